@@ -1,0 +1,223 @@
+use std::any::Any;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use crate::{
+    DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Result,
+    Span, StreamHandle,
+};
+
+/// One open device.
+///
+/// Any thread may call any method at any time. A call that fails with an error that is not
+/// [fatal](crate::BackendError::is_fatal) has changed nothing, with one exception: a copy or fill
+/// may have been queued in part. No method panics.
+///
+/// Every `unsafe` method requires that its handles came from this backend and have not been
+/// released, and that its spans are not empty and lie inside memory that is allocated and mapped.
+/// Its own `Safety` section adds to that.
+///
+/// # Safety
+///
+/// The heap builds memory safety on these promises:
+///
+/// - Segments, pages and pinned regions that are held at one time share no bytes.
+/// - Work on one stream runs in order, and sees all that earlier work on it wrote.
+/// - A marker is reported as passed, a stream as idle, or a wait on the device ends, only after all
+///   the work that it covers has ended and its writes are visible to the one who asked. That includes
+///   the markers that the covered stream was told to wait for.
+pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
+    /// What the device is, and its limits.
+    fn info(&self) -> &DeviceInfo;
+
+    /// What has been asked of the driver so far.
+    fn usage(&self) -> DeviceUsage;
+
+    /// The bytes that the driver says are free, if it can tell. This is no promise.
+    fn available_bytes(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// The device's page mapping, if it has any.
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        None
+    }
+
+    /// Allocates exactly `size` bytes of device memory, with any contents.
+    ///
+    /// # Safety
+    ///
+    /// `size` is not 0 and keeps to the granularity and limits in [`DeviceInfo`].
+    unsafe fn allocate_segment(&self, size: u64) -> Result<Region>;
+
+    /// Gives a segment back to the driver.
+    ///
+    /// # Safety
+    ///
+    /// No queued work may touch it.
+    unsafe fn release_segment(&self, segment: Region) -> Result<()>;
+
+    /// Allocates at least `size` bytes of pinned host memory, zeroed and aligned to 256 bytes.
+    ///
+    /// # Safety
+    ///
+    /// `size` is not 0 and is at most `isize::MAX`.
+    unsafe fn allocate_pinned(&self, size: u64) -> Result<PinnedRegion>;
+
+    /// Gives pinned memory back to the driver.
+    ///
+    /// # Safety
+    ///
+    /// Neither queued work nor the host may touch it again.
+    unsafe fn release_pinned(&self, pinned: PinnedRegion) -> Result<()>;
+
+    /// Creates a stream that is ordered with no other.
+    fn create_stream(&self, priority: Priority) -> Result<StreamHandle>;
+
+    /// Destroys a stream that this backend created, or forgets one that it adopted, without waiting.
+    /// Its queued work still runs, and its markers stay valid.
+    ///
+    /// # Safety
+    ///
+    /// No other call may be using the stream.
+    unsafe fn release_stream(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Whether all work queued on the stream has ended. It never blocks: a driver that cannot tell
+    /// answers `false`.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn is_idle(&self, stream: StreamHandle) -> Result<bool>;
+
+    /// Blocks until all work queued on the stream has ended.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn synchronize(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Records a marker behind all work queued on the stream so far, without blocking.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle>;
+
+    /// Whether the marker has passed. It never blocks. The answer may lag behind the device, but
+    /// turns `true` with no further call than this one.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn has_passed(&self, marker: MarkerHandle) -> Result<bool>;
+
+    /// Blocks until the marker has passed (`true`) or the timeout, if any, is over (`false`).
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn wait_on_host(&self, marker: MarkerHandle, timeout: Option<Duration>) -> Result<bool>;
+
+    /// Holds back the stream's later work until the marker has passed, without blocking the host.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn wait_on_stream(&self, stream: StreamHandle, marker: MarkerHandle) -> Result<()>;
+
+    /// Releases a marker, passed or not, without waiting. Streams that wait for it still do.
+    ///
+    /// # Safety
+    ///
+    /// No other call may be using the marker.
+    unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()>;
+
+    /// Queues a copy from the host to the device. A device that cannot queue it drains the stream and
+    /// copies at once; so for the three methods below.
+    ///
+    /// # Safety
+    ///
+    /// `from` holds `to.len` bytes that stay valid and unchanged until the copy has ended. No work
+    /// that is not ordered with this may touch `to`.
+    unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()>;
+
+    /// Queues a copy from the device to the host.
+    ///
+    /// # Safety
+    ///
+    /// `to` holds `from.len` bytes that stay valid and untouched until the copy is known to have
+    /// ended. No work that is not ordered with this may write `from`.
+    unsafe fn download(&self, stream: StreamHandle, to: HostSpan, from: Span) -> Result<()>;
+
+    /// Queues a copy inside the device.
+    ///
+    /// # Safety
+    ///
+    /// The spans have one length and do not overlap. No work that is not ordered with this may touch
+    /// `to` or write `from`.
+    unsafe fn copy(&self, stream: StreamHandle, to: Span, from: Span) -> Result<()>;
+
+    /// Queues setting every byte of `to`, which may have any offset and length.
+    ///
+    /// # Safety
+    ///
+    /// No work that is not ordered with this may touch `to`.
+    unsafe fn fill(&self, stream: StreamHandle, to: Span, byte: u8) -> Result<()>;
+}
+
+/// Addresses and physical pages that are obtained apart and joined by mapping.
+///
+/// # Safety
+///
+/// The rules of [`DeviceBackend`] hold here too. A new mapping is visible to all work that is queued
+/// after `map` returns, and mapping or unmapping disturbs no other page.
+pub unsafe trait VirtualMemory: Send + Sync {
+    /// The size of every page: a power of two, at least the device's alignment.
+    fn page_size(&self) -> u64;
+
+    /// The largest range that can be reserved: a multiple of the page size.
+    fn max_range_size(&self) -> u64;
+
+    /// Reserves `size` bytes of addresses, with no memory behind them. Offsets into the range, and
+    /// not its address, are what pages align to.
+    ///
+    /// # Safety
+    ///
+    /// `size` is a multiple of the page size, not 0 and at most [`Self::max_range_size`].
+    unsafe fn reserve_range(&self, size: u64) -> Result<Region>;
+
+    /// Gives a range's addresses back.
+    ///
+    /// # Safety
+    ///
+    /// Nothing is mapped in it.
+    unsafe fn release_range(&self, range: Region) -> Result<()>;
+
+    /// Allocates one page of physical memory, with any contents.
+    fn allocate_page(&self) -> Result<PageHandle>;
+
+    /// Gives a page back to the driver.
+    ///
+    /// # Safety
+    ///
+    /// It is not mapped.
+    unsafe fn release_page(&self, page: PageHandle) -> Result<()>;
+
+    /// Maps the pages one after the other over `at`: all of them, or on an error none. It does not
+    /// wait for queued work.
+    ///
+    /// # Safety
+    ///
+    /// `at` is unmapped, starts at a multiple of the page size inside a reserved range, and is as long
+    /// as the pages. None of them is mapped elsewhere.
+    unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()>;
+
+    /// Unmaps the pages, which keep their contents: all of them, or on an error none. It does not wait
+    /// for queued work.
+    ///
+    /// # Safety
+    ///
+    /// Exactly these pages are mapped over `at`, by any number of calls. No queued work may touch them.
+    unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()>;
+}

@@ -1,0 +1,41 @@
+/// What a device is, and its limits. These never change while it is open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The backend's name, such as `cuda`.
+    pub backend: &'static str,
+    /// The device's own name.
+    pub name: String,
+    /// Bytes of device memory.
+    pub capacity: u64,
+    /// A power of two that divides every region's address, and must divide every block's offset.
+    pub alignment: u64,
+    /// A power of two, at least `alignment`, that must divide every segment's size.
+    pub segment_granularity: u64,
+    /// The largest segment that the driver can allocate.
+    pub max_segment_size: u64,
+    /// How many segments may exist at one time.
+    pub max_segments: u64,
+    /// Whether uploads and downloads of pinned memory return before they have ended.
+    pub asynchronous_copies: bool,
+    /// Whether a stream's [`Priority`](crate::Priority) has any effect.
+    pub stream_priorities: bool,
+}
+
+impl DeviceInfo {
+    /// A device with 256-byte alignment, asynchronous copies, no priorities and no limits but its
+    /// capacity. A backend overwrites the fields in which it differs.
+    pub fn new(backend: &'static str, name: impl Into<String>, capacity: u64) -> Self {
+        Self {
+            backend,
+            name: name.into(),
+            capacity,
+            alignment: 256,
+            segment_granularity: 256,
+            max_segment_size: u64::MAX,
+            max_segments: u64::MAX,
+            asynchronous_copies: true,
+            stream_priorities: false,
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The contract between devheap and a device driver.
+//!
+//! A backend allocates, maps, copies, orders streams and reports progress. It holds no policy: it
+//! never caches memory, never decides what is safe to reuse, and need not validate its arguments,
+//! because the heap above it does all of that once for every device.
+//!
+//! Three decisions let CUDA, an XPU and Vulkan share one trait:
+//!
+//! - Device memory is a [`Span`]: a region and an offset, with the address beside them. Each driver
+//!   reads the half that it understands.
+//! - Progress is a marker that is recorded once and only ever turns from pending to passed. An
+//!   event, a timeline semaphore's value and a waiter thread can all provide that.
+//! - What a device may lack is either a separate trait ([`VirtualMemory`]) or has a correct slow
+//!   form (a copy that blocks, an idle query that says "not known"), so that a capability flag
+//!   cannot disagree with the methods.
+
+mod device;
+mod error;
+mod handles;
+mod info;
+mod meter;
+
+pub use device::{DeviceBackend, VirtualMemory};
+pub use error::{BackendError, Result};
+pub use handles::{
+    HostSpan, MarkerHandle, PageHandle, PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Span,
+    StreamHandle,
+};
+pub use info::DeviceInfo;
+pub use meter::{DeviceUsage, Meter};
