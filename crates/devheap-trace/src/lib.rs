@@ -1,0 +1,28 @@
+//! Allocation traces: what a program asked of its allocator, in order.
+//!
+//! A trace has two forms. An [`Event`] is what a file says, with the program's own ids. A [`Row`] is
+//! the same event ready to replay, with ids turned into small indices. Every [`Trace`] comes from a
+//! [`TraceBuilder`], so one that exists is valid, whether it was read or made in code.
+//!
+//! ```
+//! use devheap_trace::{Event, Trace};
+//!
+//! let read = Trace::read("action,id,size,stream\nalloc,7,4096,0\nfree,7,,\n".as_bytes())?;
+//! let made = Trace::from_events([Event::Alloc { id: 7, size: 4096, stream: 0 }, Event::Free { id: 7 }])?;
+//! assert_eq!(read.rows(), made.rows());
+//! assert_eq!(read.peak_live_bytes(), 4096);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod builder;
+mod error;
+pub mod limits;
+mod read;
+mod trace;
+mod write;
+
+pub use builder::TraceBuilder;
+pub use error::{InvalidEvent, ReadError};
+pub use trace::{Event, Row, Trace};

@@ -1,0 +1,60 @@
+//! From a file's bytes to a trace: decompress, find the header, then read one event a row.
+
+mod cells;
+mod header;
+mod lines;
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use csv::ByteRecord;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+
+use self::header::Header;
+use self::lines::Lines;
+use crate::error::Problem;
+use crate::{ReadError, Trace, TraceBuilder};
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+impl Trace {
+    /// Reads a CSV trace, plain or gzipped, within the [limits](crate::limits).
+    ///
+    /// Columns are found by name, in any order and case, and others are ignored. Cells are separated
+    /// by commas, semicolons, tabs or bars. A title above the header and empty rows are skipped.
+    pub fn read(file: impl Read) -> Result<Self, ReadError> {
+        let text = text_of(file).map_err(|error| ReadError { line: 1, problem: error.into() })?;
+        let mut lines = Lines::new(text);
+        let header = Header::find(&mut lines)?;
+        let mut rows = header::dialect(header.delimiter).from_reader(lines);
+        read_rows(&mut rows, &header)
+            .map_err(|problem| ReadError { line: rows.get_ref().row_line(), problem })
+    }
+}
+
+fn text_of<'a>(mut file: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
+    let mut start = Vec::new();
+    file.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start)?;
+    let gzipped = start == GZIP_MAGIC;
+    let file = Cursor::new(start).chain(file);
+    let bytes: Box<dyn Read> = if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)))
+}
+
+fn read_rows(rows: &mut csv::Reader<Lines<impl BufRead>>, header: &Header) -> Result<Trace, Problem> {
+    let mut builder = TraceBuilder::new();
+    let mut row = ByteRecord::new();
+    loop {
+        rows.get_mut().start_row();
+        if !rows.read_byte_record(&mut row)? {
+            return Ok(builder.finish());
+        }
+        let lines = rows.get_ref();
+        if lines.row_ran_off_the_end() {
+            return Err(Problem::OpenQuote);
+        }
+        if let Some(event) = cells::event(&row, header)? {
+            builder.push_from_line(event, lines.row_line())?;
+        }
+    }
+}

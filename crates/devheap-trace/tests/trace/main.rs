@@ -1,0 +1,5 @@
+//! The trace format, through the public API.
+
+mod building;
+mod refusals;
+mod spellings;
