@@ -1,0 +1,90 @@
+//! The in-process measurements behind `cargo xtask bench`. Each prints one JSON object.
+
+mod peers;
+mod replay;
+mod threads;
+mod timing;
+mod varlen;
+
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use devheap_trace::Trace;
+use serde_json::{Value, json};
+
+use crate::peers::{OffsetAllocator, Peer};
+
+/// The in-process measurements behind `cargo xtask bench`
+#[derive(Parser)]
+enum Command {
+    /// The most memory that a peer holds during a trace
+    Footprint { peer: PeerName, trace: PathBuf },
+    /// A peer's time per operation on a trace
+    Time { peer: PeerName, trace: PathBuf },
+    /// Time per operation when threads share one allocator
+    Threads { allocator: SharedName, threads: NonZeroUsize, trace: PathBuf },
+    /// Write the generated traces of varying length into a folder
+    Varlen {
+        folder: PathBuf,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PeerName {
+    OffsetAllocator,
+    #[cfg(feature = "gpu-allocator")]
+    GpuAllocator,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SharedName {
+    OffsetAllocator,
+}
+
+fn main() -> Result<()> {
+    let figures = match Command::parse() {
+        Command::Footprint { peer, trace } => match peer {
+            PeerName::OffsetAllocator => footprint::<OffsetAllocator>(&read(&trace)?)?,
+            #[cfg(feature = "gpu-allocator")]
+            PeerName::GpuAllocator => footprint::<peers::GpuAllocator>(&read(&trace)?)?,
+        },
+        Command::Time { peer, trace } => match peer {
+            PeerName::OffsetAllocator => time::<OffsetAllocator>(&read(&trace)?)?,
+            #[cfg(feature = "gpu-allocator")]
+            PeerName::GpuAllocator => time::<peers::GpuAllocator>(&read(&trace)?)?,
+        },
+        Command::Threads { allocator, threads, trace } => share(allocator, threads.get(), &read(&trace)?)?,
+        Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
+    };
+    println!("{figures}");
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Trace> {
+    let read = || anyhow::Ok(Trace::read(File::open(path)?)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn footprint<P: Peer>(trace: &Trace) -> Result<Value> {
+    let peak = peers::peak_footprint(&P::with_room_for(trace.slots())?, trace)?;
+    Ok(json!({ "peak_live_bytes": trace.peak_live_bytes(), "peak_reserved_bytes": peak }))
+}
+
+fn time<P: Peer>(trace: &Trace) -> Result<Value> {
+    Ok(json!({ "ns_per_op": replay::ns_per_op(&P::with_room_for(trace.slots())?, trace)? }))
+}
+
+fn share(allocator: SharedName, threads: usize, trace: &Trace) -> Result<Value> {
+    let cost = match allocator {
+        SharedName::OffsetAllocator => {
+            let shared = OffsetAllocator::with_room_for(threads * trace.slots())?;
+            threads::measure(&vec![&shared; threads], trace)?
+        }
+    };
+    Ok(json!({ "wall_ns_per_op": cost.wall_ns, "cpu_ns_per_op": cost.cpu_ns }))
+}

@@ -1,0 +1,130 @@
+//! The allocators that are compared, and the programs that measure them. Each program prints one JSON
+//! object, with the keys of `devheap replay --json` where they mean the same.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::Shell;
+
+use super::traces::Trace;
+use crate::build;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contender {
+    TorchDefault,
+    TorchExpandable,
+    Devheap,
+    DevheapSegments,
+    OffsetAllocator,
+    GpuAllocator,
+}
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TorchDefault => "PyTorch default",
+            Self::TorchExpandable => "PyTorch expandable",
+            Self::Devheap => "devheap",
+            Self::DevheapSegments => "devheap, no virtual memory",
+            Self::OffsetAllocator => "offset-allocator",
+            Self::GpuAllocator => "gpu-allocator",
+        }
+    }
+
+    pub fn is_torch(self) -> bool {
+        matches!(self, Self::TorchDefault | Self::TorchExpandable)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Measure {
+    Memory,
+    Time,
+    Threads(usize),
+}
+
+pub struct Programs {
+    pub devheap: PathBuf,
+    pub bench: PathBuf,
+    /// PyTorch's peer, or why it cannot be built.
+    pub torch_peer: Result<PathBuf>,
+}
+
+impl Programs {
+    pub fn build(sh: &Shell) -> Result<Self> {
+        let devheap = build::program(sh, "devheap-cli", "")?;
+        let bench = build::program(sh, "devheap-bench", "gpu-allocator")?;
+        eprintln!("Building PyTorch's peer; the first time, this downloads about 550 MB");
+        let printed = output_of(Command::new("sh").arg(sh.current_dir().join("xtask/torch-peer/build.sh")));
+        Ok(Self { devheap, bench, torch_peer: printed.map(|path| path.trim_end().into()) })
+    }
+
+    /// Those of `wanted` that can run here.
+    pub fn available(&self, wanted: &[Contender]) -> Vec<Contender> {
+        wanted.iter().copied().filter(|contender| self.torch_peer.is_ok() || !contender.is_torch()).collect()
+    }
+
+    /// Measures each contender in turn.
+    pub fn measure(&self, contenders: &[Contender], measure: Measure, trace: &Trace) -> Result<Vec<Figures>> {
+        eprintln!("Measuring {}", trace.name);
+        let one = |&contender: &Contender| Figures::of(self.command(contender, measure)?.arg(&trace.path));
+        contenders.iter().map(one).collect()
+    }
+
+    fn command(&self, contender: Contender, measure: Measure) -> Result<Command> {
+        use Contender::*;
+        let (program, arguments) = match (contender, measure) {
+            (TorchDefault | TorchExpandable, _) => return self.torch_command(contender, measure),
+            (_, Measure::Threads(count)) => (&self.bench, format!("threads {} {count}", contender.name())),
+            (Devheap | DevheapSegments, Measure::Memory) => {
+                (&self.devheap, "replay --json --min-capacity".into())
+            }
+            (Devheap | DevheapSegments, Measure::Time) => (&self.devheap, "replay --json --time".into()),
+            (_, Measure::Memory) => (&self.bench, format!("footprint {}", contender.name())),
+            (_, Measure::Time) => (&self.bench, format!("time {}", contender.name())),
+        };
+        let mut command = Command::new(program);
+        command
+            .args(arguments.split(' '))
+            .args((contender == DevheapSegments).then_some("--no-virtual-memory"));
+        Ok(command)
+    }
+
+    fn torch_command(&self, contender: Contender, measure: Measure) -> Result<Command> {
+        let mut command = Command::new(self.torch_peer.as_ref().ok().context("PyTorch's peer is not built")?);
+        // The user's own PyTorch settings must not change the result.
+        command.env_clear();
+        if contender == Contender::TorchExpandable {
+            command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True");
+        }
+        match measure {
+            Measure::Memory => command.args(["--no-timing", "--min-capacity"]),
+            Measure::Time => &mut command,
+            Measure::Threads(count) => command.args(["--no-timing", &format!("--threads={count}")]),
+        };
+        Ok(command)
+    }
+}
+
+/// What one run reported.
+pub struct Figures(Value);
+
+impl Figures {
+    pub fn of(command: &mut Command) -> Result<Self> {
+        let printed = output_of(command)?;
+        Ok(Self(serde_json::from_str(&printed).with_context(|| format!("{command:?} printed no JSON"))?))
+    }
+
+    pub fn get(&self, key: &str) -> Result<f64> {
+        self.0[key].as_f64().with_context(|| format!("no figure `{key}` in {}", self.0))
+    }
+}
+
+fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed with {}\n{}", output.status, complaint.trim_end());
+    Ok(String::from_utf8(output.stdout)?)
+}

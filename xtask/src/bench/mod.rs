@@ -1,0 +1,84 @@
+//! `cargo xtask bench`: runs every contender as a process of its own and prints Markdown tables.
+//!
+//! Contenders take turns on each trace, so that a machine whose speed drifts treats them alike.
+
+mod contender;
+mod memory;
+mod scaling;
+mod speed;
+mod table;
+mod threads;
+mod traces;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use xshell::{Shell, cmd};
+
+use self::contender::Programs;
+
+#[derive(Args)]
+pub struct Options {
+    /// What to measure [default: everything]
+    sections: Vec<Section>,
+    /// Trace files, or folders of them [default: ../shared/data/traces if it exists, else the bundled ones]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    traces: Vec<PathBuf>,
+    /// The seed of the generated traces
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Section {
+    /// Bytes reserved and the smallest device, with driver calls and remapped bytes
+    Memory,
+    /// The same, on generated traces in which small blocks can pin large holes
+    Varlen,
+    /// Time per operation
+    Speed,
+    /// Time per operation with 1, 2 and 8 threads, on the first trace
+    Threads,
+    /// Time per operation and bookkeeping with 1,000 and 100,000 live blocks
+    Scaling,
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    let traces = traces::find(sh, &options.traces)?;
+    let programs = Programs::build(sh)?;
+    print_preamble(sh, &programs)?;
+    let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
+    for section in sections {
+        match section {
+            Section::Memory => memory::report("Memory", &programs, &traces)?,
+            Section::Varlen => {
+                let (folder, seed) = (sh.create_temp_dir()?, options.seed.to_string());
+                let (generator, folder) = (&programs.bench, folder.path());
+                cmd!(sh, "{generator} varlen --seed {seed} {folder}").quiet().ignore_stdout().run()?;
+                let title = format!("Memory on generated traces of varying length (seed {seed})");
+                memory::report(&title, &programs, &traces::find(sh, &[folder.into()])?)?;
+            }
+            Section::Speed => speed::report(&programs, &traces)?,
+            Section::Threads => threads::report(&programs, &traces[0])?,
+            Section::Scaling => scaling::report(&programs)?,
+        }
+    }
+    Ok(())
+}
+
+fn print_preamble(sh: &Shell, programs: &Programs) -> Result<()> {
+    let cpu_info = sh.read_file("/proc/cpuinfo").unwrap_or_default();
+    let model = cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let cpu = model.map_or(std::env::consts::ARCH, |(_, name)| name);
+    let cores = std::thread::available_parallelism()?;
+    println!("# devheap benchmarks\n");
+    println!("Measured on {cpu}, {cores} cores, with no GPU. devheap runs on its simulator and the peers on");
+    println!("stand-ins for their drivers, so no time inside a real driver is counted.\n");
+    if let Err(reason) = &programs.torch_peer {
+        println!(
+            "PyTorch's columns are left out, because its peer cannot be built:\n\n```text\n{reason}\n```\n"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! `cargo xtask`: the commands that build, test, lint and measure the workspace.
+
+mod bench;
+mod build;
+mod lint;
+mod test;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// Builds, tests, lints and measures devheap
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the libraries and the `devheap` command, optimised
+    Build,
+    /// Run every test and doctest
+    Test,
+    /// Check formatting, lints and documentation, with warnings as errors
+    Lint,
+    /// Measure devheap beside PyTorch's allocator and Rust peers, as Markdown tables
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace"));
+    match task {
+        Task::Build => build::run(&sh),
+        Task::Test => test::run(&sh),
+        Task::Lint => lint::run(&sh),
+        Task::Bench(options) => bench::run(&sh, &options),
+    }
+}
