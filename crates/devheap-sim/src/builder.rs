@@ -1,0 +1,140 @@
+use std::sync::Arc;
+
+use devheap_backend::DeviceInfo;
+
+use crate::SimDevice;
+use crate::addresses::FIRST_ADDRESS;
+
+const ALIGNMENT: u64 = 256;
+
+/// Describes a [`SimDevice`]. A size that no device could have is moved to one that it could.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct SimBuilder(Settings);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub capacity: u64,
+    pub page_size: u64,
+    pub virtual_memory: bool,
+    pub max_range_size: u64,
+    pub max_segment_size: u64,
+    pub max_segments: u64,
+    pub idle_queries: bool,
+    pub asynchronous_copies: bool,
+    pub priorities: bool,
+    pub contents: bool,
+    pub reorder_seed: Option<u64>,
+    pub queries_advance_clock: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            capacity: 1 << 40,
+            page_size: 2 << 20,
+            virtual_memory: true,
+            max_range_size: 1 << 48,
+            max_segment_size: u64::MAX,
+            max_segments: u64::MAX,
+            idle_queries: true,
+            asynchronous_copies: true,
+            priorities: false,
+            contents: false,
+            reorder_seed: None,
+            queries_advance_clock: false,
+        }
+    }
+}
+
+impl Settings {
+    pub fn info(&self) -> DeviceInfo {
+        let mut info = DeviceInfo::new("sim", "simulated device", self.capacity);
+        info.alignment = ALIGNMENT;
+        info.segment_granularity = self.page_size;
+        info.max_segment_size = self.max_segment_size;
+        info.max_segments = self.max_segments;
+        info.asynchronous_copies = self.asynchronous_copies;
+        info.stream_priorities = self.priorities;
+        info
+    }
+}
+
+impl SimBuilder {
+    /// Bytes of device memory. The default is 1 TiB.
+    pub fn capacity(self, capacity: u64) -> Self {
+        Self(Settings { capacity, ..self.0 })
+    }
+
+    /// The size of a page, which also divides the size of every segment. It is rounded up to a power of
+    /// two between 256 bytes and 1 TiB. The default is 2 MiB.
+    pub fn page_size(self, size: u64) -> Self {
+        Self(Settings { page_size: size.clamp(ALIGNMENT, FIRST_ADDRESS).next_power_of_two(), ..self.0 })
+    }
+
+    /// Whether the device can map pages. On by default.
+    pub fn virtual_memory(self, virtual_memory: bool) -> Self {
+        Self(Settings { virtual_memory, ..self.0 })
+    }
+
+    /// The largest range, rounded down to whole pages and at least one. The default is 256 TiB.
+    pub fn max_range_size(self, max_range_size: u64) -> Self {
+        Self(Settings { max_range_size, ..self.0 })
+    }
+
+    /// The largest segment, rounded down to whole pages and at least one. By default there is no limit.
+    pub fn max_segment_size(self, max_segment_size: u64) -> Self {
+        Self(Settings { max_segment_size, ..self.0 })
+    }
+
+    /// How many segments may exist at one time. By default there is no limit.
+    pub fn max_segments(self, max_segments: u64) -> Self {
+        Self(Settings { max_segments, ..self.0 })
+    }
+
+    /// Whether `is_idle` can tell. If not, it always answers `false`. On by default.
+    pub fn idle_queries(self, idle_queries: bool) -> Self {
+        Self(Settings { idle_queries, ..self.0 })
+    }
+
+    /// Whether uploads and downloads return before they have ended. If not, each one synchronizes its
+    /// stream. On by default.
+    pub fn asynchronous_copies(self, asynchronous_copies: bool) -> Self {
+        Self(Settings { asynchronous_copies, ..self.0 })
+    }
+
+    /// Whether, of work that is due at the same tick, the more urgent stream's runs first. Off by default.
+    pub fn priorities(self, priorities: bool) -> Self {
+        Self(Settings { priorities, ..self.0 })
+    }
+
+    /// Whether device memory holds bytes, which copies and fills change when they end. Bytes cost host
+    /// memory only once written, and read as `0xCD` until then. Off by default: copies touch nothing.
+    pub fn contents(self, contents: bool) -> Self {
+        Self(Settings { contents, ..self.0 })
+    }
+
+    /// Gives each stream a random pace and each piece of work a random latency of at most 256 ticks, so
+    /// that streams overtake each other. The same seed and calls give the same timing. By default every
+    /// latency is 64 ticks.
+    pub fn reorder(self, seed: u64) -> Self {
+        Self(Settings { reorder_seed: Some(seed), ..self.0 })
+    }
+
+    /// Whether each `has_passed` and `is_idle` takes one tick, so that a loop that only polls comes to an
+    /// end. Off by default.
+    pub fn queries_advance_clock(self, queries_advance_clock: bool) -> Self {
+        Self(Settings { queries_advance_clock, ..self.0 })
+    }
+
+    /// Opens the device.
+    pub fn build(self) -> Arc<SimDevice> {
+        let page_size = self.0.page_size;
+        let whole_pages = |size: u64| (size / page_size).max(1) * page_size;
+        Arc::new(SimDevice::new(Settings {
+            max_range_size: whole_pages(self.0.max_range_size),
+            max_segment_size: whole_pages(self.0.max_segment_size),
+            ..self.0
+        }))
+    }
+}

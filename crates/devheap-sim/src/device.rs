@@ -1,0 +1,226 @@
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use devheap_backend::{BackendError, DeviceInfo, Result, Span, StreamHandle};
+
+use crate::builder::Settings;
+use crate::hazard::Checked;
+use crate::machine::Machine;
+use crate::order::{Past, StreamId};
+use crate::{Call, Hazard, Outstanding, SimBuilder};
+
+/// A simulated device. See the [crate's documentation](crate).
+///
+/// Work and markers end 64 ticks after they were queued, at the next [`drain`](Self::drain), or when the
+/// host waits for them, and never before what they follow. If more than 65,536 pieces are queued, the next
+/// due ends early, so only stalled work can pile up.
+///
+/// Its `unsafe` methods check every rule that they can, and are sound with any arguments but one: with
+/// [contents](SimBuilder::contents), host memory that it did not pin must outlive the copy.
+pub struct SimDevice {
+    clock: AtomicU64,
+    shared: Arc<Shared>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) settings: Settings,
+}
+
+struct Shared {
+    machine: Mutex<Machine>,
+    /// Signalled when a host wait may end: a stream was resumed, or the device was lost.
+    unblocked: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Machine> {
+        self.machine.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl SimDevice {
+    /// Starts from a device of 1 TiB with virtual memory, idle queries and asynchronous copies.
+    pub fn builder() -> SimBuilder {
+        SimBuilder::default()
+    }
+
+    /// Moves the clock on by one tick. This is a load and a store: work ends when another call looks.
+    /// Ticks from several threads at once may be miscounted, but time never goes back.
+    #[inline]
+    pub fn advance(&self) {
+        self.clock.store(self.clock.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// Ends all work that no stall holds. The host learns nothing by it, and still has to ask.
+    pub fn drain(&self) {
+        self.machine().end_due(u64::MAX);
+    }
+
+    /// Holds the stream's unfinished and future work, and whatever waits for it, while the guard lives.
+    pub fn stall(&self, stream: StreamHandle) -> Stall {
+        Stall {
+            shared: self.shared.clone(),
+            stream: self.check("stall", |machine| machine.stall(stream)).ok(),
+        }
+    }
+
+    /// Queues a kernel with these accesses. It changes no contents, and empty spans are ignored.
+    pub fn launch(&self, stream: StreamHandle, reads: &[Span], writes: &[Span]) {
+        let _reported = self.check("launch", |machine| machine.launch(stream, reads, writes));
+    }
+
+    /// Says that a block has just been lent for use on `stream`, and queues nothing.
+    ///
+    /// It is a hazard if the block overlaps another claim or is not all mapped, or if a write that was queued
+    /// on the stream now would race with an earlier access. So is unmapping or releasing it before
+    /// [`retire`](Self::retire). An empty span is ignored.
+    pub fn claim(&self, stream: StreamHandle, span: Span) {
+        if span.len > 0 {
+            let _reported = self.check("claim", |machine| machine.claim(stream, span));
+        }
+    }
+
+    /// Ends a block's claim, and queues one use of it on each of `streams`.
+    ///
+    /// A trace does not say how its program ordered these uses, so they are checked neither against each
+    /// other nor against the past. Everything later is checked against all of them, as against writes.
+    /// An empty span is ignored.
+    pub fn retire(&self, span: Span, streams: &[StreamHandle]) {
+        if span.len > 0 {
+            let _reported = self.check("retire", |machine| machine.retire(span, streams));
+        }
+    }
+
+    /// Makes the `n`-th fallible backend call from now (0 is the next) fail without effect. After a
+    /// [fatal](BackendError::is_fatal) error every later call fails too.
+    pub fn fail_call(&self, n: u64, error: BackendError) {
+        self.machine().faults.fail_call(n, error);
+    }
+
+    /// Makes the next call of one kind fail, as [`fail_call`](Self::fail_call) does. Given twice, it fails
+    /// the next two.
+    pub fn fail_next(&self, call: Call, error: BackendError) {
+        self.machine().faults.fail_next(call, error);
+    }
+
+    /// Withdraws the faults that have not struck, and tells how many there were. A lost device stays lost.
+    pub fn clear_faults(&self) -> usize {
+        self.machine().faults.clear()
+    }
+
+    /// Stops all work. Every later call, and every wait that is blocked now, fails with [`BackendError::Lost`].
+    pub fn lose_device(&self) {
+        self.machine().faults.fatal = Some(BackendError::Lost("the loss was simulated".into()));
+        self.shared.unblocked.notify_all();
+    }
+
+    /// How many backend calls have been made, failed ones too, apart from `info`, `usage` and `virtual_memory`.
+    pub fn calls(&self) -> u64 {
+        self.machine().faults.counts.iter().sum()
+    }
+
+    /// How many calls of one kind have been made.
+    pub fn calls_of(&self, call: Call) -> u64 {
+        self.machine().faults.counts[call as usize]
+    }
+
+    /// What has been created and not released.
+    pub fn outstanding(&self) -> Outstanding {
+        self.machine().outstanding()
+    }
+
+    /// The first 100 hazards.
+    pub fn hazards(&self) -> Vec<Hazard> {
+        self.machine().checker.log.kept.clone()
+    }
+
+    /// How many hazards there have been.
+    pub fn hazard_count(&self) -> u64 {
+        self.machine().checker.log.count
+    }
+
+    pub(crate) fn new(settings: Settings) -> Self {
+        let shared = Shared { machine: Mutex::new(Machine::new(settings)), unblocked: Condvar::new() };
+        Self { clock: AtomicU64::new(0), shared: Arc::new(shared), info: settings.info(), settings }
+    }
+
+    /// The device's state as of the present tick.
+    pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
+        let mut machine = self.shared.lock();
+        machine.catch_up(self.clock.load(Relaxed));
+        machine
+    }
+
+    /// Carries out a fallible backend call, unless a fault strikes it.
+    pub(crate) fn call<T>(&self, call: Call, body: impl FnOnce(&mut Machine) -> Checked<T>) -> Result<T> {
+        self.check(call.name(), |machine| {
+            let admitted = machine.faults.admit(call);
+            if admitted.as_ref().is_err_and(BackendError::is_fatal) {
+                self.shared.unblocked.notify_all();
+            }
+            admitted?;
+            body(machine)
+        })
+    }
+
+    /// Ends `past` for a host that waits. Only a stall makes that take real time.
+    pub(crate) fn wait(&self, past: &Past, timeout: Option<Duration>) -> Result<bool> {
+        let started = Instant::now();
+        let mut machine = self.machine();
+        loop {
+            machine.faults.check_alive()?;
+            if machine.try_wait(past) {
+                return Ok(true);
+            }
+            let left = timeout.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
+            if left.is_zero() {
+                return Ok(false);
+            }
+            (machine, _) =
+                self.shared.unblocked.wait_timeout(machine, left).unwrap_or_else(PoisonError::into_inner);
+            machine.catch_up(self.clock.load(Relaxed));
+        }
+    }
+
+    /// Runs `body`, and files the hazards that it meets under the method's `name`.
+    fn check<T>(&self, name: &'static str, body: impl FnOnce(&mut Machine) -> Checked<T>) -> Result<T> {
+        let mut machine = self.machine();
+        machine.checker.log.call = name;
+        body(&mut machine).map_err(|refusal| machine.checker.log.answer(refusal))
+    }
+}
+
+impl fmt::Debug for SimDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SimDevice").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}
+
+/// Holds one stream's work until it is resumed or dropped. It stays with that stream, even once the stream
+/// is released and its handle names another.
+#[must_use = "the stream resumes when the guard is dropped"]
+pub struct Stall {
+    shared: Arc<Shared>,
+    /// `None` if the handle was dead, which has been reported.
+    stream: Option<StreamId>,
+}
+
+impl Stall {
+    /// Lets the work go, unless another stall holds it too. It then ends as any work does.
+    pub fn resume(self) {}
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        if let Some(stream) = self.stream {
+            self.shared.lock().schedule.resume(stream);
+            self.shared.unblocked.notify_all();
+        }
+    }
+}
+
+impl fmt::Debug for Stall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stall").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}

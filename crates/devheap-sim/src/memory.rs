@@ -1,0 +1,248 @@
+//! Segments, ranges and pages, and the rules for their calls.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use devheap_backend::{BackendError, Meter, PageHandle, Region, RegionHandle, Span};
+
+use crate::addresses::Addresses;
+use crate::builder::Settings;
+use crate::hazard::{Checked, refuse};
+use crate::intervals::{Bytes, IntervalMap};
+
+/// Physical memory: the number in the handle of a segment or a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Backing(pub u64);
+
+/// Handles here are never issued again, so a stale one is always caught.
+#[derive(Debug)]
+pub(crate) struct Memory {
+    pub meter: Meter,
+    pub segments: HashMap<RegionHandle, Region>,
+    pub ranges: HashMap<RegionHandle, Region>,
+    /// Each page's address, while it is mapped.
+    pub pages: HashMap<PageHandle, Option<u64>>,
+    /// The segments and mapped pages, by address, with their sizes.
+    backings: BTreeMap<u64, (Backing, u64)>,
+    /// The same addresses with neighbours joined, so that one look-up checks a span of any length.
+    backed: IntervalMap<()>,
+    addresses: Addresses,
+    last_handle: u64,
+    settings: Settings,
+}
+
+impl Memory {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            meter: Meter::default(),
+            segments: HashMap::new(),
+            ranges: HashMap::new(),
+            pages: HashMap::new(),
+            backings: BTreeMap::new(),
+            backed: IntervalMap::default(),
+            addresses: Addresses::new(),
+            last_handle: 0,
+            settings,
+        }
+    }
+
+    pub fn available_bytes(&self) -> u64 {
+        self.settings.capacity - self.meter.usage().reserved_bytes
+    }
+
+    pub fn allocate_segment(&mut self, size: u64) -> Checked<Region> {
+        self.check_size(size, self.settings.max_segment_size)?;
+        if self.segments.len() as u64 >= self.settings.max_segments {
+            refuse!(Misuse, "the device allows only {} segments", self.settings.max_segments);
+        }
+        self.check_room(size)?;
+        let segment = self.new_region(size)?;
+        self.segments.insert(segment.handle, segment);
+        self.backings.insert(segment.address, (Backing(segment.handle.0), size));
+        self.backed.update(&bytes_of(segment), |_, _| Some(()));
+        self.meter.allocated(size);
+        Ok(segment)
+    }
+
+    pub fn release_segment(&mut self, segment: Region) -> Checked<Bytes> {
+        if self.segments.get(&segment.handle) != Some(&segment) {
+            refuse!(Misuse, "{segment:?} is not a live segment");
+        }
+        self.segments.remove(&segment.handle);
+        self.backings.remove(&segment.address);
+        self.backed.update(&bytes_of(segment), |_, _| None);
+        self.addresses.give_back(segment.address, segment.size);
+        self.meter.released_segment(segment.size);
+        Ok(bytes_of(segment))
+    }
+
+    pub fn reserve_range(&mut self, size: u64) -> Checked<Region> {
+        self.check_virtual_memory()?;
+        self.check_size(size, self.settings.max_range_size)?;
+        let range = self.new_region(size)?;
+        self.ranges.insert(range.handle, range);
+        Ok(range)
+    }
+
+    pub fn release_range(&mut self, range: Region) -> Checked {
+        if self.ranges.get(&range.handle) != Some(&range) {
+            refuse!(Misuse, "{range:?} is not a live range");
+        }
+        self.check_unmapped(&bytes_of(range))?;
+        self.ranges.remove(&range.handle);
+        self.addresses.give_back(range.address, range.size);
+        Ok(())
+    }
+
+    pub fn allocate_page(&mut self) -> Checked<PageHandle> {
+        self.check_virtual_memory()?;
+        self.check_room(self.settings.page_size)?;
+        let page = PageHandle(self.new_handle());
+        self.pages.insert(page, None);
+        self.meter.allocated(self.settings.page_size);
+        Ok(page)
+    }
+
+    pub fn release_page(&mut self, page: PageHandle) -> Checked {
+        self.check_page_is_free(page)?;
+        self.pages.remove(&page);
+        self.meter.released_page(page, self.settings.page_size);
+        Ok(())
+    }
+
+    pub fn map(&mut self, at: Span, pages: &[PageHandle]) -> Checked {
+        let bytes = self.page_aligned(at, pages)?;
+        self.check_unmapped(&bytes)?;
+        let mut seen = HashSet::new();
+        for &page in pages {
+            self.check_page_is_free(page)?;
+            if !seen.insert(page) {
+                refuse!(Misuse, "{page:?} is listed twice");
+            }
+        }
+        for (address, page) in self.lay_out(at, pages) {
+            self.pages.insert(page, Some(address));
+            self.backings.insert(address, (Backing(page.0), self.settings.page_size));
+        }
+        self.backed.update(&bytes, |_, _| Some(()));
+        self.meter.mapped(pages, self.settings.page_size);
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, at: Span, pages: &[PageHandle]) -> Checked<Bytes> {
+        let bytes = self.page_aligned(at, pages)?;
+        for (address, page) in self.lay_out(at, pages) {
+            if self.pages.get(&page) != Some(&Some(address)) {
+                refuse!(Misuse, "{page:?} is not mapped at {address:#x}");
+            }
+        }
+        for (address, page) in self.lay_out(at, pages) {
+            self.pages.insert(page, None);
+            self.backings.remove(&address);
+        }
+        self.backed.update(&bytes, |_, _| None);
+        self.meter.unmapped(pages);
+        Ok(bytes)
+    }
+
+    /// The addresses of a span that work may touch.
+    pub fn accessible(&self, span: Span) -> Checked<Bytes> {
+        if span.len == 0 {
+            refuse!(Misuse, "{span:?} is empty");
+        }
+        let Some(&region) = self.ranges.get(&span.region).or_else(|| self.segments.get(&span.region)) else {
+            refuse!(InvalidAccess, "{span:?} is in no live region");
+        };
+        let Some(bytes) = bytes_within(region, span) else {
+            refuse!(InvalidAccess, "{span:?} does not lie in {region:?}");
+        };
+        if let Some(gap) = self.backed.gap(&bytes) {
+            refuse!(InvalidAccess, "device bytes {gap:#x?} are not mapped");
+        }
+        Ok(bytes)
+    }
+
+    /// The physical memory that is behind an address now, and the offset into it.
+    pub fn translate(&self, address: u64) -> Option<(Backing, u64)> {
+        let (&start, &(backing, size)) = self.backings.range(..=address).next_back()?;
+        (address - start < size).then_some((backing, address - start))
+    }
+
+    fn new_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    fn new_region(&mut self, size: u64) -> Checked<Region> {
+        let address = self.addresses.take(size).ok_or(BackendError::OutOfMemory)?;
+        Ok(Region { handle: RegionHandle(self.new_handle()), address, size })
+    }
+
+    fn lay_out<'a>(
+        &self,
+        at: Span,
+        pages: &'a [PageHandle],
+    ) -> impl Iterator<Item = (u64, PageHandle)> + use<'a> {
+        let page_size = self.settings.page_size;
+        (0..).zip(pages).map(move |(index, &page)| (at.address + index * page_size, page))
+    }
+
+    /// The addresses of a span that is just the place for `pages`.
+    fn page_aligned(&self, at: Span, pages: &[PageHandle]) -> Checked<Bytes> {
+        let page_size = self.settings.page_size;
+        let Some(bytes) = self.ranges.get(&at.region).and_then(|&range| bytes_within(range, at)) else {
+            refuse!(Misuse, "{at:?} does not lie in a live range");
+        };
+        if !at.offset.is_multiple_of(page_size) {
+            refuse!(Misuse, "{at:?} does not start at a multiple of the page size, {page_size}");
+        }
+        if pages.is_empty() || page_size.checked_mul(pages.len() as u64) != Some(at.len) {
+            refuse!(Misuse, "{at:?} is empty or not as long as {} pages", pages.len());
+        }
+        Ok(bytes)
+    }
+
+    fn check_virtual_memory(&self) -> Checked {
+        if !self.settings.virtual_memory {
+            refuse!(Misuse, "the device has no virtual memory");
+        }
+        Ok(())
+    }
+
+    fn check_size(&self, size: u64, max: u64) -> Checked {
+        let page_size = self.settings.page_size;
+        if size == 0 || size > max || !size.is_multiple_of(page_size) {
+            refuse!(Misuse, "the size {size} is not a multiple of {page_size} between that and {max}");
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, size: u64) -> Checked {
+        if size > self.available_bytes() { Err(BackendError::OutOfMemory.into()) } else { Ok(()) }
+    }
+
+    fn check_unmapped(&self, bytes: &Bytes) -> Checked {
+        if let Some((mapped, ())) = self.backed.within(bytes).next() {
+            refuse!(Misuse, "device bytes {mapped:#x?} are still mapped");
+        }
+        Ok(())
+    }
+
+    fn check_page_is_free(&self, page: PageHandle) -> Checked {
+        match self.pages.get(&page) {
+            None => refuse!(Misuse, "{page:?} is not a live page"),
+            Some(Some(address)) => refuse!(Misuse, "{page:?} is still mapped at {address:#x}"),
+            Some(None) => Ok(()),
+        }
+    }
+}
+
+fn bytes_of(region: Region) -> Bytes {
+    region.address..region.address + region.size
+}
+
+/// Drivers read either a span's offset or its address, so both must be right.
+fn bytes_within(region: Region, span: Span) -> Option<Bytes> {
+    let inside =
+        span.offset.checked_add(span.len)? <= region.size && span.address == region.address + span.offset;
+    inside.then(|| span.address..span.address + span.len)
+}
