@@ -1,0 +1,79 @@
+//! Looking at blocks, holes and totals.
+
+use super::node::Link;
+use super::size_index::SizeIndex;
+use super::{BestFit, Block, Class, Extent, ExtentId};
+
+impl BestFit {
+    /// The bytes in blocks.
+    pub fn used_bytes(&self) -> u64 {
+        self.used
+    }
+
+    /// The most that [`Self::used_bytes`] has been.
+    pub fn peak_bytes(&self) -> u64 {
+        self.peak
+    }
+
+    /// The bytes in all ranges.
+    pub fn total_bytes(&self) -> u64 {
+        self.ranges.total_size
+    }
+
+    /// The host memory that this allocator holds.
+    pub fn bookkeeping_bytes(&self) -> usize {
+        self.nodes.allocated_bytes()
+            + self.classes().count() * size_of::<SizeIndex>()
+            + size_of_val(self.ranges.bounds.as_slice())
+    }
+
+    /// The block or hole of that name.
+    pub fn extent(&self, id: ExtentId) -> Option<Extent> {
+        self.view(id.0.get())
+    }
+
+    /// The stamp that a block inherited or was given.
+    #[inline]
+    pub fn stamp(&self, block: &Block) -> Option<u64> {
+        self.nodes.get(block.id.0.get()).map(|node| node.stamp)
+    }
+
+    /// The neighbour at lower offsets, unless `id` starts its range.
+    pub fn before(&self, id: ExtentId) -> Option<Extent> {
+        self.view(self.nodes[self.extent(id)?.id.0.get()].before)
+    }
+
+    /// The neighbour at higher offsets, unless `id` ends its range.
+    pub fn after(&self, id: ExtentId) -> Option<Extent> {
+        self.view(self.nodes[self.extent(id)?.id.0.get()].after)
+    }
+
+    /// Every block and hole, in no particular order.
+    pub fn extents(&self) -> impl Iterator<Item = Extent> + '_ {
+        self.nodes.in_use().filter_map(|(link, node)| Extent::new(link, node))
+    }
+
+    /// The holes of a class that have at least `size` bytes, smallest first.
+    pub fn holes(&self, class: Class, size: u64) -> impl Iterator<Item = Extent> + '_ {
+        let links =
+            self.indexes.get(class).into_iter().flat_map(move |index| index.ascending(&self.nodes, size));
+        links.filter_map(|link| self.view(link))
+    }
+
+    /// The largest hole of a class.
+    pub fn largest_hole(&self, class: Class) -> Option<Extent> {
+        self.view(self.indexes.get(class)?.largest(&self.nodes))
+    }
+
+    /// The classes that have ever had a hole.
+    pub fn classes(&self) -> impl Iterator<Item = Class> + '_ {
+        (0..=u16::MAX)
+            .zip(&self.indexes.0)
+            .filter(|(_, index)| index.is_some())
+            .map(|(class, _)| Class(class))
+    }
+
+    pub(super) fn view(&self, link: Link) -> Option<Extent> {
+        Extent::new(link, self.nodes.get(link)?)
+    }
+}
