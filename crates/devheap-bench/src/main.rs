@@ -1,7 +1,10 @@
 //! The in-process measurements behind `cargo xtask bench`. Each prints one JSON object.
 
+mod counting_allocator;
+mod heap;
 mod peers;
 mod replay;
+mod scaling;
 mod threads;
 mod timing;
 mod varlen;
@@ -26,6 +29,8 @@ enum Command {
     Time { peer: PeerName, trace: PathBuf },
     /// Time per operation when threads share one allocator
     Threads { allocator: SharedName, threads: NonZeroUsize, trace: PathBuf },
+    /// The heap's time per operation and bookkeeping with a number of live blocks
+    Scaling { pattern: scaling::Pattern, blocks: NonZeroUsize },
     /// Write the generated traces of varying length into a folder
     Varlen {
         folder: PathBuf,
@@ -43,6 +48,7 @@ enum PeerName {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum SharedName {
+    Devheap,
     OffsetAllocator,
 }
 
@@ -59,6 +65,10 @@ fn main() -> Result<()> {
             PeerName::GpuAllocator => time::<peers::GpuAllocator>(&read(&trace)?)?,
         },
         Command::Threads { allocator, threads, trace } => share(allocator, threads.get(), &read(&trace)?)?,
+        Command::Scaling { pattern, blocks } => {
+            let cost = scaling::measure(pattern, blocks.get())?;
+            json!({ "ns_per_op": cost.ns_per_op, "bookkeeping_bytes_per_block": cost.bytes_per_block })
+        }
         Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
     };
     println!("{figures}");
@@ -81,6 +91,11 @@ fn time<P: Peer>(trace: &Trace) -> Result<Value> {
 
 fn share(allocator: SharedName, threads: usize, trace: &Trace) -> Result<Value> {
     let cost = match allocator {
+        SharedName::Devheap => {
+            let heap = heap::simulated()?;
+            let streams = (0..threads).map(|_| heap.stream()).collect::<Result<Vec<_>, _>>()?;
+            threads::measure(&Vec::from_iter(&streams), trace)?
+        }
         SharedName::OffsetAllocator => {
             let shared = OffsetAllocator::with_room_for(threads * trace.slots())?;
             threads::measure(&vec![&shared; threads], trace)?

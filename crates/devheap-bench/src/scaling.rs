@@ -1,0 +1,70 @@
+//! The heap's cost with a steady number of live blocks, of which random ones are replaced.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use fastrand::Rng;
+
+use crate::{counting_allocator, heap, timing};
+
+/// Enough for most of 100,000 blocks to be replaced in every repeat.
+const REPLACEMENTS: usize = 200_000;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Pattern {
+    /// Sizes from 512 bytes to 2 MiB, with each power of two as likely as the next
+    RandomSizes,
+    /// Blocks of 4 KiB between blocks that never die, so that all holes have one size
+    EqualHoles,
+}
+
+impl Pattern {
+    fn size(self, rng: &mut Rng) -> u64 {
+        match self {
+            Self::RandomSizes => {
+                let floor = 1 << rng.u32(9..21);
+                rng.u64(floor..2 * floor)
+            }
+            Self::EqualHoles => 4096,
+        }
+    }
+}
+
+pub struct Cost {
+    pub ns_per_op: f64,
+    /// All that the heap and its simulator hold from the system allocator, over the live blocks.
+    pub bytes_per_block: f64,
+}
+
+pub fn measure(pattern: Pattern, blocks: usize) -> Result<Cost> {
+    let rng = &mut Rng::with_seed(1);
+    // Made before the count starts, because they are not the heap's.
+    let [mut replaced, mut kept, mut holes] = [(); 3].map(|()| Vec::with_capacity(blocks));
+    let mut script = Vec::with_capacity(REPLACEMENTS);
+    let held_before = counting_allocator::held_bytes();
+
+    let heap = heap::simulated()?;
+    let stream = heap.stream()?;
+    while replaced.len() + kept.len() < blocks {
+        let mut alloc = || stream.alloc(pattern.size(rng)).map(Some);
+        replaced.push(alloc()?);
+        if let Pattern::EqualHoles = pattern {
+            kept.push(alloc()?);
+            holes.push(alloc()?);
+            kept.push(alloc()?);
+        }
+    }
+    holes.clear();
+
+    let ns_per_op = timing::warm_median_ns(2 * REPLACEMENTS as u64, || {
+        script.extend((0..REPLACEMENTS).map(|_| (rng.usize(..replaced.len()), pattern.size(rng))));
+        timing::cpu_time(|| {
+            for (victim, size) in script.drain(..) {
+                replaced[victim] = None;
+                replaced[victim] = Some(stream.alloc(size)?);
+            }
+            Ok(())
+        })
+    })?;
+    let held = counting_allocator::held_bytes() - held_before;
+    Ok(Cost { ns_per_op, bytes_per_block: held as f64 / (replaced.len() + kept.len()) as f64 })
+}
