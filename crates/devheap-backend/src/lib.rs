@@ -14,6 +14,8 @@
 //!   form (a copy that blocks, an idle query that says "not known"), so that a capability flag
 //!   cannot disagree with the methods.
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod device;
 mod error;
 mod handles;
