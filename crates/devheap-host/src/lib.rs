@@ -1,0 +1,49 @@
+//! A device made of ordinary RAM, for Linux.
+//!
+//! It does for real what an accelerator does, so that a mistake above it has real effects:
+//!
+//! - A device address is a host pointer. Memory is committed when it is first touched, and goes back
+//!   to the system when it is released.
+//! - A stream is a thread, and [`HostDevice::launch`] queues a closure on it as a kernel.
+//! - Pages are pieces of one `memfd`, mapped into ranges that fault wherever nothing is mapped.
+//!
+//! ```
+//! use devheap_backend::{DeviceBackend, Priority};
+//! use devheap_host::HostDevice;
+//!
+//! let device = HostDevice::builder().capacity(64 << 20).build()?;
+//! let stream = device.create_stream(Priority::Normal)?;
+//! let (done, is_done) = std::sync::mpsc::channel();
+//!
+//! let hold = device.hold(stream)?;
+//! device.launch(stream, move || done.send(()).unwrap())?;
+//! assert!(is_done.try_recv().is_err());
+//! hold.release();
+//! is_done.recv()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod builder;
+mod device;
+mod memory;
+mod os;
+mod page_file;
+mod page_table;
+mod streams;
+mod timeline;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use builder::HostDeviceBuilder;
+use devheap_backend::BackendError;
+pub use device::HostDevice;
+pub use streams::Hold;
+
+/// No caller's code runs under this crate's locks, so poison marks nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unknown_handle(call: &'static str) -> BackendError {
+    BackendError::Failed { call, reason: "the handle is released, or not from this device".into() }
+}

@@ -1,0 +1,128 @@
+use std::collections::HashMap;
+use std::ptr::NonNull;
+
+use devheap_backend::{
+    BackendError, DeviceUsage, Meter, PageHandle, PinnedHandle, PinnedRegion, Region, RegionHandle, Result,
+    Span,
+};
+
+use crate::os::{self, Mapping};
+use crate::page_file::PageFile;
+use crate::page_table::PageTable;
+use crate::unknown_handle;
+
+/// All the memory of one device. Dropping it gives back whatever was not released.
+#[derive(Debug)]
+pub struct Memory {
+    capacity: u64,
+    page_size: u64,
+    meter: Meter,
+    /// Segments, ranges and pinned regions, by address, which is also their handle.
+    mappings: HashMap<u64, Mapping>,
+    pages: PageFile,
+    table: PageTable,
+}
+
+impl Memory {
+    pub fn new(capacity: u64, page_size: u64) -> Result<Self> {
+        // An eighth of the process's mappings is left for the rest of the program.
+        let table = PageTable::new(page_size, os::max_map_count() / 8 * 7);
+        let pages = PageFile::new(page_size)?;
+        Ok(Self { capacity, page_size, meter: Meter::default(), mappings: HashMap::new(), pages, table })
+    }
+
+    pub fn page_size(&self) -> u64 {
+        self.page_size
+    }
+
+    pub fn usage(&self) -> DeviceUsage {
+        self.meter.usage()
+    }
+
+    pub fn available_bytes(&self) -> u64 {
+        self.capacity - self.usage().reserved_bytes
+    }
+
+    pub fn allocate_segment(&mut self, size: u64) -> Result<Region> {
+        self.ensure_room(size)?;
+        let address = self.keep(Mapping::overcommitted(size)?);
+        self.meter.allocated(size);
+        Ok(Region { handle: RegionHandle(address), address, size })
+    }
+
+    pub fn release_segment(&mut self, segment: Region) -> Result<()> {
+        self.release("release_segment", segment.handle.0)?;
+        self.meter.released_segment(segment.size);
+        Ok(())
+    }
+
+    /// The memory is not locked: a thread can copy it asynchronously as it is.
+    pub fn allocate_pinned(&mut self, size: u64) -> Result<PinnedRegion> {
+        let address = self.keep(Mapping::accounted(size)?);
+        let start = NonNull::new(os::pointer(address)).expect("the kernel never picks address 0");
+        self.meter.pinned(size);
+        Ok(PinnedRegion { handle: PinnedHandle(address), start, size })
+    }
+
+    pub fn release_pinned(&mut self, pinned: PinnedRegion) -> Result<()> {
+        self.release("release_pinned", pinned.handle.0)?;
+        self.meter.released_pinned(pinned.size);
+        Ok(())
+    }
+
+    pub fn reserve_range(&mut self, size: u64) -> Result<Region> {
+        let address = self.keep(Mapping::reserved(size)?);
+        Ok(Region { handle: RegionHandle(address), address, size })
+    }
+
+    pub fn release_range(&mut self, range: Region) -> Result<()> {
+        self.release("release_range", range.handle.0)
+    }
+
+    pub fn allocate_page(&mut self) -> Result<PageHandle> {
+        self.ensure_room(self.page_size)?;
+        let page = self.pages.allocate()?;
+        self.meter.allocated(self.page_size);
+        Ok(page)
+    }
+
+    pub fn release_page(&mut self, page: PageHandle) -> Result<()> {
+        self.pages.release(page)?;
+        self.meter.released_page(page, self.page_size);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`devheap_backend::VirtualMemory::map`].
+    pub unsafe fn map(&mut self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        // SAFETY: `at` is an unmapped part of one of our ranges, and as long as the pages.
+        self.table.update(at, Some(pages), || unsafe { self.pages.map(at.address, pages) })?;
+        self.meter.mapped(pages, self.page_size);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`devheap_backend::VirtualMemory::unmap`].
+    pub unsafe fn unmap(&mut self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        // SAFETY: `at` is part of one of our ranges, and no work touches it.
+        self.table.update(at, None, || unsafe { os::map_nothing(at.address, at.len) })?;
+        self.meter.unmapped(pages);
+        Ok(())
+    }
+
+    fn ensure_room(&self, size: u64) -> Result<()> {
+        if size <= self.available_bytes() { Ok(()) } else { Err(BackendError::OutOfMemory) }
+    }
+
+    fn keep(&mut self, mapping: Mapping) -> u64 {
+        let address = mapping.address();
+        self.mappings.insert(address, mapping);
+        address
+    }
+
+    fn release(&mut self, call: &'static str, address: u64) -> Result<()> {
+        self.mappings.remove(&address).map(drop).ok_or_else(|| unknown_handle(call))
+    }
+}

@@ -1,0 +1,147 @@
+//! The system calls.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::{io, ptr};
+
+use devheap_backend::{BackendError, Result};
+use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE, c_int};
+
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+const UNCOMMITTED: c_int = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+pub fn error(call: &'static str, error: io::Error) -> BackendError {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => BackendError::OutOfMemory,
+        _ => BackendError::Failed { call, reason: error.to_string() },
+    }
+}
+
+fn last_error(call: &'static str) -> BackendError {
+    error(call, io::Error::last_os_error())
+}
+
+/// The pointer behind a device address.
+pub fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+pub fn page_size() -> u64 {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+pub fn physical_memory() -> u64 {
+    // SAFETY: it only reads a setting.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 };
+    pages.saturating_mul(page_size())
+}
+
+/// How many mappings a process may have: the kernel's default where `/proc` is hidden.
+pub fn max_map_count() -> usize {
+    let setting = fs::read_to_string("/proc/sys/vm/max_map_count").ok();
+    setting.and_then(|text| text.trim().parse().ok()).unwrap_or(65_530)
+}
+
+/// An empty file in RAM.
+pub fn memory_file() -> Result<File> {
+    // SAFETY: the name ends in a zero byte.
+    match unsafe { libc::memfd_create(c"devheap-pages".as_ptr(), libc::MFD_CLOEXEC) } {
+        -1 => Err(last_error("memfd_create")),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
+    }
+}
+
+/// Gives the memory behind part of a file back to the system.
+pub fn punch_hole(file: &File, offset: u64, len: u64) -> Result<()> {
+    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    // SAFETY: it takes no pointer, and the descriptor is open.
+    match unsafe { libc::fallocate(file.as_raw_fd(), mode, offset as libc::off_t, len as libc::off_t) } {
+        0 => Ok(()),
+        _ => Err(last_error("fallocate")),
+    }
+}
+
+/// # Safety
+///
+/// With `MAP_FIXED`, the caller owns the addresses and nothing is using them.
+unsafe fn mmap(
+    address: u64,
+    len: u64,
+    access: c_int,
+    flags: c_int,
+    file: Option<(&File, u64)>,
+) -> Result<u64> {
+    let len = usize::try_from(len).map_err(|_| BackendError::OutOfMemory)?;
+    let (descriptor, offset) =
+        file.map_or((-1, 0), |(file, offset)| (file.as_raw_fd(), offset as libc::off_t));
+    // SAFETY: without `MAP_FIXED` the kernel picks unused addresses; with it the caller vouches.
+    match unsafe { libc::mmap(pointer(address).cast(), len, access, flags, descriptor, offset) } {
+        libc::MAP_FAILED => Err(last_error("mmap")),
+        start => Ok(start.expose_provenance() as u64),
+    }
+}
+
+/// Puts part of a file behind reserved addresses.
+///
+/// # Safety
+///
+/// The addresses lie in the caller's [`Mapping`], and nothing is using them.
+pub unsafe fn map_file(address: u64, len: u64, file: &File, offset: u64) -> Result<()> {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe { mmap(address, len, READ_WRITE, MAP_SHARED | MAP_FIXED, Some((file, offset))) }.map(drop)
+}
+
+/// Makes addresses fault again. Unlike `munmap`, it leaves no gap that another thread could be given.
+///
+/// # Safety
+///
+/// As for [`map_file`].
+pub unsafe fn map_nothing(address: u64, len: u64) -> Result<()> {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe { mmap(address, len, PROT_NONE, UNCOMMITTED | MAP_FIXED, None) }.map(drop)
+}
+
+/// Addresses that are given back on drop, with whatever is mapped in them.
+#[derive(Debug)]
+pub struct Mapping {
+    address: u64,
+    len: u64,
+}
+
+impl Mapping {
+    /// Zeroed memory that may exceed what the system could commit.
+    pub fn overcommitted(len: u64) -> Result<Self> {
+        Self::new(len, READ_WRITE, UNCOMMITTED)
+    }
+
+    /// Zeroed memory that the system may refuse.
+    pub fn accounted(len: u64) -> Result<Self> {
+        Self::new(len, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS)
+    }
+
+    /// Addresses that fault.
+    pub fn reserved(len: u64) -> Result<Self> {
+        Self::new(len, PROT_NONE, UNCOMMITTED)
+    }
+
+    fn new(len: u64, access: c_int, flags: c_int) -> Result<Self> {
+        // SAFETY: no constructor passes `MAP_FIXED`.
+        let address = unsafe { mmap(0, len, access, flags, None) }?;
+        Ok(Self { address, len })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the addresses, and is kept until no work can touch them.
+        if unsafe { libc::munmap(pointer(self.address).cast(), self.len as usize) } != 0 {
+            log::warn!("{} bytes of addresses leak: {}", self.len, last_error("munmap"));
+        }
+    }
+}

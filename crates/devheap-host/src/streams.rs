@@ -1,0 +1,147 @@
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::mem;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
+use devheap_backend::{MarkerHandle, Result, StreamHandle};
+
+use crate::timeline::Marker;
+use crate::{lock, os, unknown_handle};
+
+pub type Job = Box<dyn FnOnce() + Send>;
+
+/// Keeps a stream from going on, until it is released or dropped. See [`HostDevice::hold`].
+///
+/// [`HostDevice::hold`]: crate::HostDevice::hold
+#[derive(Debug)]
+#[must_use = "the stream goes on as soon as this is dropped"]
+pub struct Hold {
+    _until_dropped: Sender<Infallible>,
+}
+
+impl Hold {
+    /// Lets the stream go on.
+    pub fn release(self) {}
+}
+
+#[derive(Debug)]
+struct Stream {
+    queue: Sender<Job>,
+    /// The point behind the last queued job.
+    end: Marker,
+    thread: JoinHandle<()>,
+}
+
+/// Handles are never issued twice, so that a stale one is an error.
+#[derive(Debug, Default)]
+struct Registry {
+    last_handle: u64,
+    streams: HashMap<StreamHandle, Stream>,
+    markers: HashMap<MarkerHandle, Marker>,
+    /// The threads of released streams, which end when their queues run dry.
+    draining: Vec<JoinHandle<()>>,
+}
+
+impl Registry {
+    fn next_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+}
+
+/// The streams and markers of one device. Dropping it lets all queued work run, and waits for it.
+#[derive(Debug)]
+pub struct Streams {
+    registry: Mutex<Registry>,
+    /// Dropping this disconnects `closed`, which ends every hold.
+    open: Option<Sender<Infallible>>,
+    closed: Receiver<Infallible>,
+}
+
+impl Streams {
+    pub fn new() -> Self {
+        let (open, closed) = bounded(0);
+        Self { registry: Mutex::default(), open: Some(open), closed }
+    }
+
+    /// Starts a thread that passes each queued job to `run`, which must not unwind.
+    pub fn create(&self, run: impl Fn(Job) + Send + 'static) -> Result<StreamHandle> {
+        let (queue, jobs) = unbounded();
+        let end = Marker::default();
+        let timeline = Arc::clone(&end.timeline);
+        let work = move || {
+            for job in jobs {
+                run(job);
+                timeline.advance();
+            }
+        };
+        let thread = thread::Builder::new().name("devheap-stream".into()).spawn(work);
+        let thread = thread.map_err(|error| os::error("starting a stream's thread", error))?;
+
+        let mut registry = lock(&self.registry);
+        let handle = StreamHandle(registry.next_handle());
+        registry.streams.insert(handle, Stream { queue, end, thread });
+        Ok(handle)
+    }
+
+    pub fn release(&self, stream: StreamHandle) -> Result<()> {
+        let mut registry = lock(&self.registry);
+        let stream = registry.streams.remove(&stream).ok_or_else(|| unknown_handle("release_stream"))?;
+        registry.draining.retain(|thread| !thread.is_finished());
+        registry.draining.push(stream.thread);
+        Ok(())
+    }
+
+    pub fn queue(&self, stream: StreamHandle, job: Job) -> Result<()> {
+        // The tick and the place in the queue are taken under one lock, so that they agree.
+        let mut registry = lock(&self.registry);
+        let stream = registry.streams.get_mut(&stream).ok_or_else(|| unknown_handle("queueing work"))?;
+        stream.queue.send(job).expect("a stream's thread outlives its queue");
+        stream.end.tick += 1;
+        Ok(())
+    }
+
+    pub fn hold(&self, stream: StreamHandle) -> Result<Hold> {
+        let (hold, released) = bounded(0);
+        let closed = self.closed.clone();
+        self.queue(stream, Box::new(move || select! { recv(released) -> _ => {}, recv(closed) -> _ => {} }))?;
+        Ok(Hold { _until_dropped: hold })
+    }
+
+    /// The point behind all that is queued on the stream now.
+    pub fn end_of(&self, stream: StreamHandle) -> Result<Marker> {
+        let end = lock(&self.registry).streams.get(&stream).map(|stream| stream.end.clone());
+        end.ok_or_else(|| unknown_handle("finding a stream"))
+    }
+
+    pub fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle> {
+        let marker = self.end_of(stream)?;
+        let mut registry = lock(&self.registry);
+        let handle = MarkerHandle(registry.next_handle());
+        registry.markers.insert(handle, marker);
+        Ok(handle)
+    }
+
+    pub fn marker(&self, marker: MarkerHandle) -> Result<Marker> {
+        lock(&self.registry).markers.get(&marker).cloned().ok_or_else(|| unknown_handle("finding a marker"))
+    }
+
+    pub fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
+        lock(&self.registry).markers.remove(&marker).map(drop).ok_or_else(|| unknown_handle("release_marker"))
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.open = None;
+        let Registry { streams, draining: mut threads, .. } = mem::take(&mut *lock(&self.registry));
+        threads.extend(streams.into_values().map(|stream| stream.thread));
+        // A kernel may own the last reference to its device. It cannot wait for its own stream, nor
+        // for another that may be waiting for it, so then the threads end on their own.
+        if threads.iter().all(|thread| thread.thread().id() != thread::current().id()) {
+            threads.into_iter().for_each(|thread| _ = thread.join());
+        }
+    }
+}
