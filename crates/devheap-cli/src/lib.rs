@@ -1,0 +1,35 @@
+//! The `devheap` command, as a library so that other programs can embed it.
+
+mod args;
+mod device;
+mod output_file;
+mod replay;
+mod status;
+mod terminal;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+pub use crate::status::Status;
+
+/// Runs a command line, whose first word is the program's name. It prints to standard output and
+/// standard error, and never exits the process.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Status {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            // There is nowhere left to report a failure to print.
+            let _ = usage.print();
+            return if usage.use_stderr() { Status::BadInput } else { Status::Done };
+        }
+    };
+    let result = match cli.command {
+        Command::Replay(args) => replay::command(&args, cli.json),
+    };
+    result.unwrap_or_else(|failure| {
+        terminal::complain(&failure);
+        failure.status()
+    })
+}

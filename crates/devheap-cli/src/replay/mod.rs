@@ -1,0 +1,88 @@
+//! `devheap replay`: one run of a trace from an empty heap, then on request a search and a timing,
+//! each on heaps and devices of its own.
+
+mod report;
+mod rig;
+mod run;
+mod search;
+mod table;
+mod timing;
+mod work;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use devheap::trace::Trace;
+use devheap::trace::limits::MAX_TEXT_BYTES;
+
+use self::report::Report;
+use self::rig::{Rig, Settings};
+use crate::args::ReplayArgs;
+use crate::output_file::OutputFile;
+use crate::status::{Failure, Result, Status};
+use crate::terminal;
+
+pub(crate) fn command(args: &ReplayArgs, json: bool) -> Result<Status> {
+    let placements = args.placements.as_deref().map(|path| OutputFile::new(path, &args.file)).transpose()?;
+    let mut trace = read(&args.file)?;
+    trace.scale_down(args.scale);
+
+    let settings = Settings {
+        backend: args.backend,
+        capacity: args.capacity,
+        virtual_memory: !args.no_virtual_memory,
+        verify: args.verify,
+    };
+    if args.verify {
+        work::check_bytes_fit(&trace, settings, args.scale.get())?;
+    }
+    let mut addresses = Vec::new();
+    let rig = Rig::new(&trace, settings)?;
+    let run = run::replay(&trace, &rig, "Replaying", placements.is_some().then_some(&mut addresses))?;
+    let mut report = Report::new(args, &trace, &rig, run);
+    drop(rig);
+
+    let settings = Settings { verify: false, ..settings };
+    if args.min_capacity {
+        report.search = Some(search::min_capacity(&trace, settings, &report.run)?);
+    }
+    if args.time {
+        let fits = report.run.out_of_memory.is_none();
+        report.timing = Some(if fits { timing::measure(&trace, settings)? } else { None });
+    }
+
+    let status = report.status();
+    let draft = placements
+        .as_ref()
+        .filter(|_| status == Status::Done)
+        .map(|file| file.draft(|out| write_placements(out, &trace, &addresses)))
+        .transpose()?;
+    if json {
+        report.troubles().for_each(terminal::complain);
+        terminal::print(format_args!("{}\n", report.to_json()))?;
+    } else {
+        terminal::print(&report)?;
+    }
+    draft.map_or(Ok(()), |draft| draft.commit())?;
+    Ok(status)
+}
+
+fn read(path: &Path) -> Result<Trace> {
+    if path == Path::new("-") {
+        return Trace::read(io::stdin().lock()).map_err(|error| Failure::in_file(path, error));
+    }
+    let file = File::open(path).map_err(|error| Failure::in_file(path, error))?;
+    let len = file.metadata().map_err(|error| Failure::in_file(path, error))?.len();
+    if len > MAX_TEXT_BYTES {
+        let limit = terminal::size(MAX_TEXT_BYTES);
+        return Err(Failure::in_file(path, format_args!("the file is past the limit of {limit}")));
+    }
+    Trace::read(terminal::progress("Reading", len).wrap_read(file))
+        .map_err(|error| Failure::in_file(path, error))
+}
+
+fn write_placements(out: &mut dyn Write, trace: &Trace, addresses: &[u64]) -> io::Result<()> {
+    writeln!(out, "id,address")?;
+    trace.alloc_ids().iter().zip(addresses).try_for_each(|(id, address)| writeln!(out, "{id},{address}"))
+}

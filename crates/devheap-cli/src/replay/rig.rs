@@ -1,0 +1,62 @@
+use devheap::backend::DeviceBackend;
+use devheap::trace::Trace;
+use devheap::{Heap, Stream};
+
+use crate::device::{Backend, Device};
+use crate::status::Result;
+
+/// What the command line says about the device and the heap.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) backend: Backend,
+    pub(super) capacity: Option<u64>,
+    pub(super) virtual_memory: bool,
+    pub(super) verify: bool,
+}
+
+/// A freshly opened device, with an empty heap and the streams that a trace needs.
+pub(super) struct Rig {
+    pub(super) streams: Vec<Stream>,
+    pub(super) heap: Heap,
+    pub(super) device: Device,
+    pub(super) settings: Settings,
+}
+
+impl Rig {
+    pub(super) fn new(trace: &Trace, settings: Settings) -> Result<Self> {
+        let device = settings.backend.open(settings.capacity, settings.virtual_memory, settings.verify)?;
+        let mut heap = Heap::builder(device.backend()).virtual_memory(settings.virtual_memory);
+        if let Some(capacity) = settings.capacity {
+            heap = heap.budget(capacity);
+        }
+        let heap = heap.build()?;
+        let streams = trace.stream_ids().iter().map(|_| heap.stream()).collect::<Result<_, _>>()?;
+        Ok(Self { streams, heap, device, settings })
+    }
+
+    pub(super) fn backend(&self) -> &dyn DeviceBackend {
+        &**self.heap.backend()
+    }
+
+    pub(super) fn stream(&self, index: u16) -> &Stream {
+        &self.streams[usize::from(index)]
+    }
+
+    /// The most memory that the heap can hold.
+    pub(super) fn capacity(&self) -> u64 {
+        self.backend().info().capacity.min(self.settings.capacity.unwrap_or(u64::MAX))
+    }
+
+    /// Lets all queued work end, as it does at a `step`. The heap is not told, and counts no wait.
+    pub(super) fn drain(&self) -> Result<()> {
+        if let Some(simulator) = self.device.simulator() {
+            simulator.drain();
+            return Ok(());
+        }
+        for stream in &self.streams {
+            // SAFETY: the stream is this backend's, and lives as long as `self`.
+            unsafe { self.backend().synchronize(stream.handle()) }?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! One replay from an empty heap, with the program's work queued and the device's checks on.
+
+use devheap::trace::{Row, Trace};
+use devheap::{Error, OutOfMemory};
+
+use super::rig::Rig;
+use super::work::{Block, Findings, Work};
+use crate::status::{Failure, Result};
+use crate::terminal;
+
+const ROWS_PER_PROGRESS_UPDATE: usize = 256;
+
+/// What a replay cost, up to the end of the trace or the row that did not fit.
+#[derive(Debug)]
+pub(super) struct Run {
+    pub(super) peak_reserved_bytes: u64,
+    pub(super) costs: Costs,
+    pub(super) last_step: Option<Costs>,
+    pub(super) findings: Findings,
+    pub(super) out_of_memory: Option<Refusal>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Costs {
+    pub(super) driver_calls: u64,
+    pub(super) remapped_bytes: u64,
+    pub(super) stream_waits: u64,
+    pub(super) host_waits: u64,
+}
+
+/// The row that did not fit.
+#[derive(Debug)]
+pub(super) struct Refusal {
+    pub(super) row: usize,
+    pub(super) error: Box<OutOfMemory>,
+}
+
+impl Costs {
+    fn so_far(rig: &Rig) -> Self {
+        let (usage, stats) = (rig.backend().usage(), rig.heap.stats());
+        Self {
+            driver_calls: usage.driver_calls,
+            remapped_bytes: usage.remapped_bytes,
+            stream_waits: stats.stream_waits,
+            host_waits: stats.host_waits,
+        }
+    }
+
+    fn since(self, earlier: Self) -> Self {
+        Self {
+            driver_calls: self.driver_calls - earlier.driver_calls,
+            remapped_bytes: self.remapped_bytes - earlier.remapped_bytes,
+            stream_waits: self.stream_waits - earlier.stream_waits,
+            host_waits: self.host_waits - earlier.host_waits,
+        }
+    }
+}
+
+/// Replays the trace, and appends each allocation's address to `addresses`.
+pub(super) fn replay(trace: &Trace, rig: &Rig, task: &str, addresses: Option<&mut Vec<u64>>) -> Result<Run> {
+    let progress = terminal::progress(task, trace.rows().len() as u64);
+    let mut player = Player {
+        rig,
+        work: Work::new(trace, rig)?,
+        blocks: std::iter::repeat_with(|| None).take(trace.slots()).collect(),
+        addresses,
+        steps_left: trace.steps(),
+        last_step_start: None,
+        last_step: None,
+    };
+    let mut out_of_memory = None;
+    for (index, &row) in trace.rows().iter().enumerate() {
+        if index % ROWS_PER_PROGRESS_UPDATE == 0 {
+            progress.set_position(index as u64);
+        }
+        out_of_memory = player.play(index, row).map_err(|failure| failure.at(describe(trace, index)))?;
+        if out_of_memory.is_some() {
+            break;
+        }
+    }
+    player.finish(out_of_memory)
+}
+
+/// Names a row for people. It takes time in proportion to the index.
+pub(super) fn describe(trace: &Trace, row: usize) -> String {
+    let event = trace.events().nth(row).expect("the row is in the trace");
+    match trace.line_of(row) {
+        Some(line) => format!("line {line} ({event})"),
+        None => format!("row {} ({event})", row + 1),
+    }
+}
+
+struct Player<'a> {
+    rig: &'a Rig,
+    work: Work<'a>,
+    blocks: Vec<Option<Block>>,
+    addresses: Option<&'a mut Vec<u64>>,
+    steps_left: u64,
+    last_step_start: Option<Costs>,
+    last_step: Option<Costs>,
+}
+
+const LIVE: &str = "a trace names only live blocks";
+
+impl Player<'_> {
+    fn play(&mut self, index: usize, row: Row) -> Result<Option<Refusal>> {
+        if let Some(simulator) = self.rig.device.simulator() {
+            simulator.advance();
+        }
+        match row {
+            Row::Alloc { slot, size, stream } => {
+                let buffer = match self.rig.stream(stream).alloc(size) {
+                    Ok(buffer) => buffer,
+                    Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
+                    Err(error) => return Err(Failure::from(error)),
+                };
+                if let Some(addresses) = &mut self.addresses {
+                    addresses.push(buffer.address());
+                }
+                self.blocks[slot as usize] = Some(self.work.begin(buffer, stream, index)?);
+            }
+            Row::Record { slot, stream } => {
+                self.blocks[slot as usize].as_mut().expect(LIVE).record(self.rig, stream)?;
+            }
+            Row::Free { slot } => self.work.use_and_free(self.blocks[slot as usize].take().expect(LIVE))?,
+            Row::Step => self.step()?,
+        }
+        Ok(None)
+    }
+
+    fn step(&mut self) -> Result<()> {
+        self.rig.drain()?;
+        self.steps_left -= 1;
+        match self.steps_left {
+            1 => self.last_step_start = Some(Costs::so_far(self.rig)),
+            0 => self.last_step = self.last_step_start.map(|start| Costs::so_far(self.rig).since(start)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Reads the costs, then ends the blocks that are still live so that they are checked too.
+    fn finish(mut self, out_of_memory: Option<Refusal>) -> Result<Run> {
+        let peak_reserved_bytes = self.rig.backend().usage().peak_reserved_bytes;
+        let costs = Costs::so_far(self.rig);
+        self.blocks.into_iter().flatten().try_for_each(|block| self.work.use_and_free(block))?;
+        let findings = self.work.finish()?;
+        Ok(Run { peak_reserved_bytes, costs, last_step: self.last_step, findings, out_of_memory })
+    }
+}

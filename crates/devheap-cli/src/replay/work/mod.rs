@@ -1,0 +1,172 @@
+//! The device work that a replay queues in the traced program's place.
+//!
+//! It goes straight to the backend, as a raw-pointer kernel would, and orders only what the program
+//! itself would have to: a recorded stream reads a block after the block is filled. Only the heap's
+//! placement and its manual record keep that work apart from the next owner's.
+
+mod pattern;
+mod staging;
+#[cfg(test)]
+mod tests;
+
+use devheap::Buffer;
+use devheap::backend::Span;
+use devheap::trace::Trace;
+
+use self::pattern::Pattern;
+use self::staging::{CHUNK_BYTES, Expected, Marker, RING_BYTES, Staging};
+use super::rig::{Rig, Settings};
+use super::run::describe;
+use crate::status::{Failure, Result};
+use crate::terminal::size;
+
+/// How many hazards are described. All are counted.
+const DESCRIBED: usize = 5;
+
+/// A live buffer and the streams that use it.
+pub(super) struct Block {
+    buffer: Buffer,
+    pattern: Pattern,
+    own_stream: u16,
+    recorded_streams: Vec<u16>,
+    filled: Option<Marker>,
+}
+
+impl Block {
+    pub(super) fn record(&mut self, rig: &Rig, stream: u16) -> Result<()> {
+        self.buffer.record_use(rig.stream(stream))?;
+        if stream != self.own_stream
+            && let Err(place) = self.recorded_streams.binary_search(&stream)
+        {
+            self.recorded_streams.insert(place, stream);
+        }
+        Ok(())
+    }
+
+    fn streams(&self) -> impl Iterator<Item = u16> {
+        std::iter::once(self.own_stream).chain(self.recorded_streams.iter().copied())
+    }
+}
+
+/// What the simulator's checker and the verification found.
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// The simulator's hazards, and the copies that read back wrong bytes.
+    pub(super) hazards: u64,
+    pub(super) first_hazards: Vec<String>,
+    pub(super) verified_bytes: u64,
+}
+
+pub(super) struct Work<'a> {
+    trace: &'a Trace,
+    rig: &'a Rig,
+    /// None on the simulator without `--verify`, where no bytes move.
+    staging: Option<Staging<'a>>,
+    allocs: usize,
+}
+
+impl<'a> Work<'a> {
+    pub(super) fn new(trace: &'a Trace, rig: &'a Rig) -> Result<Self> {
+        let moves_bytes = rig.settings.verify || rig.device.simulator().is_none();
+        Ok(Self { trace, rig, staging: moves_bytes.then(|| Staging::new(rig)).transpose()?, allocs: 0 })
+    }
+
+    /// Takes over the buffer of the trace's next `alloc` row, and fills it under `--verify`.
+    pub(super) fn begin(&mut self, buffer: Buffer, stream: u16, row: usize) -> Result<Block> {
+        let pattern = Pattern { id: self.trace.alloc_ids()[self.allocs], row };
+        self.allocs += 1;
+        let mut block =
+            Block { buffer, pattern, own_stream: stream, recorded_streams: Vec::new(), filled: None };
+        let Some(span) = block.buffer.span() else { return Ok(block) };
+        if let Some(simulator) = self.rig.device.simulator() {
+            simulator.claim(self.rig.stream(stream).handle(), span);
+        }
+        if let Some(staging) = self.staging.as_mut().filter(|_| self.rig.settings.verify) {
+            for (position, chunk) in chunks(span) {
+                // SAFETY: the buffer is live, its free protects its own stream, and no other stream
+                // touches it before `filled` has passed.
+                unsafe { staging.upload(stream, chunk, |bytes| pattern.write(position, bytes)) }?;
+            }
+            block.filled =
+                (self.rig.streams.len() > 1).then(|| Marker::record(self.rig, stream)).transpose()?;
+        }
+        Ok(block)
+    }
+
+    /// Queues one use of the block on its own stream and on each recorded one, then frees it.
+    pub(super) fn use_and_free(&mut self, block: Block) -> Result<()> {
+        let Some(span) = block.buffer.span() else { return Ok(()) };
+        if let Some(staging) = &mut self.staging {
+            if let Some(filled) = &block.filled {
+                block.recorded_streams.iter().try_for_each(|&stream| filled.hold_back(self.rig, stream))?;
+            }
+            let verify = self.rig.settings.verify;
+            for stream in block.streams() {
+                for (position, chunk) in chunks(if verify { span } else { span.part(0, 1) }) {
+                    let expected = verify.then_some(Expected { pattern: block.pattern, position });
+                    // SAFETY: the buffer is live, its free protects all of these streams, and its only
+                    // write is ordered before this read.
+                    unsafe { staging.download(stream, chunk, expected) }?;
+                }
+            }
+        }
+        if let Some(simulator) = self.rig.device.simulator() {
+            let streams: Vec<_> = block.streams().map(|stream| self.rig.stream(stream).handle()).collect();
+            simulator.retire(span, &streams);
+        }
+        Ok(())
+    }
+
+    /// Waits for all work and says what was found.
+    pub(super) fn finish(mut self) -> Result<Findings> {
+        self.rig.drain()?;
+        let mut findings = Findings::default();
+        if let Some(staging) = &mut self.staging {
+            let checks = staging.finish()?;
+            findings.verified_bytes = checks.bytes;
+            findings.hazards = checks.failed;
+            findings.first_hazards.extend(checks.first_failures.iter().map(|failure| {
+                format!(
+                    "the block of {} is corrupt at byte {}, as read on stream {}",
+                    describe(self.trace, failure.row),
+                    failure.position,
+                    self.trace.stream_ids()[usize::from(failure.stream)],
+                )
+            }));
+        }
+        if let Some(simulator) = self.rig.device.simulator() {
+            findings.hazards += simulator.hazard_count();
+            findings
+                .first_hazards
+                .extend(simulator.hazards().iter().take(DESCRIBED).map(ToString::to_string));
+        }
+        Ok(findings)
+    }
+}
+
+/// The span in pieces that staging can hold, each with its position.
+fn chunks(span: Span) -> impl Iterator<Item = (u64, Span)> {
+    (0..span.len)
+        .step_by(CHUNK_BYTES as usize)
+        .map(move |at| (at, span.part(at, CHUNK_BYTES.min(span.len - at))))
+}
+
+/// Refuses a verification that would run the machine itself out of memory.
+pub(super) fn check_bytes_fit(trace: &Trace, settings: Settings, scale: u64) -> Result<()> {
+    let Some(available) = settings.backend.room_for_contents() else { return Ok(()) };
+    // A heap reserves more than is live: with segments, up to half as much again.
+    let reserved = trace.peak_live_bytes().saturating_add(trace.peak_live_bytes() / 2);
+    let room = available.saturating_sub(RING_BYTES).max(1);
+    let needed = reserved.min(settings.capacity.unwrap_or(u64::MAX));
+    if needed <= room {
+        return Ok(());
+    }
+    let enough =
+        reserved.div_ceil(room).saturating_mul(scale).checked_next_power_of_two().unwrap_or(u64::MAX);
+    Err(Failure::BadInput(format!(
+        "--verify puts real bytes in every block, which may take {}, but this machine has {} available; \
+         try --scale {enough} or more",
+        size(needed),
+        size(available),
+    )))
+}

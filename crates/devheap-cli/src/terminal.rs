@@ -1,0 +1,56 @@
+//! What people see: sizes, tables, complaints and progress.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::status::{Failure, Result};
+
+/// Prints the report. A reader that has gone, as `head` does, is no failure.
+pub(crate) fn print(report: impl Display) -> Result<()> {
+    let mut out = io::stdout().lock();
+    match write!(out, "{report}").and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::BadInput(format!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn complain(text: impl Display) {
+    // There is nowhere left to report a failure to print.
+    let _ = writeln!(io::stderr(), "devheap: {text}");
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    format!("{:.2}", ByteSize(bytes).display().iec())
+}
+
+/// A bar on standard error that shows only on a terminal, and is wiped when it is dropped.
+pub(crate) fn progress(task: impl Into<String>, len: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}%").expect("the template is valid");
+    ProgressBar::new(len).with_style(style).with_message(task.into()).with_finish(ProgressFinish::AndClear)
+}
+
+/// Labels, figures and remarks in three aligned columns.
+#[derive(Default)]
+pub(crate) struct Table(Vec<(&'static str, String, String)>);
+
+impl Table {
+    pub(crate) fn row(&mut self, label: &'static str, figure: impl Display, remark: impl Display) {
+        self.0.push((label, figure.to_string(), remark.to_string()));
+    }
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let labels = self.0.iter().map(|(label, ..)| label.len()).max().unwrap_or(0);
+        let figures = self.0.iter().map(|(_, figure, _)| figure.len()).max().unwrap_or(0);
+        self.0.iter().try_for_each(|(label, figure, remark)| {
+            writeln!(f, "{}", format!("  {label:labels$}  {figure:>figures$}  {remark}").trim_end())
+        })
+    }
+}
