@@ -5,5 +5,12 @@
 #![forbid(unsafe_code)]
 
 mod best_fit;
+mod lru_pool;
+mod rounding;
 
 pub use best_fit::{BestFit, Block, Class, Extent, ExtentId, FitError, Inconsistency, RangeId, Tag};
+pub use lru_pool::{
+    Backing, ForeignPoolBlock, LruCache, LruCounters, LruLimits, LruPool, LruPoolBuilder, PoolBlock,
+    PoolError,
+};
+pub use rounding::{Rounding, SizeClass, SizeClassError};
