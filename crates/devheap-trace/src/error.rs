@@ -97,7 +97,7 @@ pub(crate) enum NumberFlaw {
     Negative,
     #[error("overflows 64 bits")]
     Overflows,
-    #[error("has an exponent, so digits may be lost; write it in full")]
+    #[error("has an exponent that leaves a fraction or hides digits; write it in full")]
     Exponent,
     #[error("has a separator that may mark thousands or a fraction; write plain digits")]
     Separator,

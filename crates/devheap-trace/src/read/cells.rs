@@ -75,7 +75,7 @@ fn whole_number(text: &[u8]) -> Result<u64, NumberFlaw> {
     let digits = text.strip_suffix(".0").or_else(|| text.strip_suffix(".00")).unwrap_or(text);
     let parsed = match digits.strip_prefix("0x").or_else(|| digits.strip_prefix("0X")) {
         Some(hex) => u64::from_str_radix(hex, 16),
-        None => digits.parse(),
+        None => digits.parse().or_else(|error| written_out(text).map_or(Err(error), |digits| digits.parse())),
     };
     parsed.map_err(|error| {
         let is_float = text.parse::<f64>().is_ok() && text.contains(|c: char| c.is_ascii_digit());
@@ -92,4 +92,13 @@ fn whole_number(text: &[u8]) -> Result<u64, NumberFlaw> {
             NumberFlaw::NotANumber
         }
     })
+}
+
+/// The digits of a number such as `1.024E+03`, if every one of them is there. A spreadsheet shortens
+/// 154435584 to `1.54E+08`, so zeros that the exponent would add cannot be trusted.
+fn written_out(text: &str) -> Option<String> {
+    let (mantissa, exponent) = text.split_once(['e', 'E'])?;
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+    let (shifted, rest) = fraction.split_at_checked(exponent.parse().ok()?)?;
+    rest.bytes().all(|digit| digit == b'0').then(|| format!("{whole}{shifted}"))
 }

@@ -69,14 +69,15 @@ impl<R: BufRead> Lines<R> {
             self.row_bytes += piece.len();
         }
         let rest_of_crlf = first == b'\n' && self.last_byte == b'\r';
+        if self.ended_lines == MAX_ROWS && !rest_of_crlf {
+            return Err(Problem::TooManyLines);
+        }
         self.ended_lines += u64::from(ends_line(last) && !rest_of_crlf);
         self.bytes += piece.len() as u64;
         self.last_byte = last;
 
         if self.row_bytes > MAX_ROW_BYTES {
             Err(Problem::RowTooLong)
-        } else if self.ended_lines > MAX_ROWS {
-            Err(Problem::TooManyLines)
         } else if self.bytes > MAX_TEXT_BYTES {
             Err(Problem::TooMuchText)
         } else {

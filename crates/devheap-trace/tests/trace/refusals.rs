@@ -22,6 +22,8 @@ fn a_bad_row_is_named_by_its_line_whatever_the_endings() {
         ("alloc,2,18446744073709551616,0", "overflows 64 bits"),
         ("alloc,2,18446744073709551615,0", "sum of live sizes"),
         ("alloc,2,1.54E+08,0", "exponent"),
+        ("alloc,2,1.25e1,0", "exponent"),
+        ("alloc,2,-1.2e1,0", "negative"),
         ("alloc,2,1.000,0", "separator"),
         ("alloc,2,\"1,024\",0", "separator"),
         ("alloc,2,1,024,0", "past the header's last column"),

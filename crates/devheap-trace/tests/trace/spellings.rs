@@ -84,6 +84,9 @@ fn cells_that_an_action_does_not_use_may_be_absent_or_filled() {
 #[test]
 fn whole_floats_and_hexadecimal_are_numbers() {
     assert_reads_the_same("action,id,size,stream\nalloc,1.0,4096.00,0.0\nrecord,0x1,,0X10\nstep\nfree,01\n");
+    assert_reads_the_same(
+        "action,id,size,stream\nalloc,1e0,4.096E+03,0\nrecord,1,,1.600e+01\nstep\nfree,1\n",
+    );
 }
 
 #[test]
