@@ -60,7 +60,7 @@ pub(crate) struct ReplayArgs {
 fn size(text: &str) -> Result<u64, &'static str> {
     match text.trim().parse() {
         // The parser saturates at the largest value.
-        Ok(ByteSize(bytes @ 1..u64::MAX)) => Ok(bytes),
+        Ok(ByteSize(bytes)) if 0 < bytes && bytes < u64::MAX => Ok(bytes),
         _ => Err("expected a size above 0 and below 16EiB, in bytes or with a unit, such as 1.5GB or 80GiB"),
     }
 }
