@@ -16,18 +16,18 @@ pub fn report(programs: &Programs) -> Result<()> {
         let with = |blocks| Figures::of(Command::new(&programs.bench).args(["scaling", pattern, blocks]));
         let (few, many) = (with("1000")?, with("100000")?);
         let (few_ns, many_ns) = (few.get("ns_per_op")?, many.get("ns_per_op")?);
-        let figures = [few_ns, many_ns, many_ns / few_ns, many.get("bookkeeping_bytes_per_block")?];
-        table.row(label, figures.map(|figure| format!("{figure:.1}")));
+        let (ratio, bytes) = (many_ns / few_ns, many.get("bookkeeping_bytes_per_block")?);
+        table.row(
+            label,
+            [format!("{few_ns:.1}"), format!("{many_ns:.1}"), format!("{ratio:.2}"), format!("{bytes:.1}")],
+        );
     }
 
     println!("## Scaling\n");
-    println!(
-        "devheap frees a block chosen at random and allocates another, so the number of live blocks stays put."
-    );
-    println!(
-        "Bytes a block are all that the heap and the simulator hold from the system allocator, holes' records"
-    );
-    println!("included, over 100,000 live blocks. The caller's `Buffer` handles are not counted.\n");
+    println!("A random block is freed and another allocated, so the number of live blocks stays put.");
+    println!("The time includes fetching its `Buffer` from the caller's array. Bytes a block are all");
+    println!("that the heap and the simulator hold from the system allocator, holes' records included,");
+    println!("over 100,000 live blocks. The caller's array is not counted.\n");
     println!("{table}");
     Ok(())
 }
