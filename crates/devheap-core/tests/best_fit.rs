@@ -2,8 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use devheap_core::{BestFit, Block, Class, FitError, RangeId, Tag};
+use devheap_core::{BestFit, Block, Class, Extent, FitError, RangeId, Tag};
 use fastrand::Rng;
+
+fn class(number: u16) -> Class {
+    Class::new(number).unwrap()
+}
+
+fn extent(fit: &BestFit, block: &Block) -> Extent {
+    fit.extent(block.id()).filter(|extent| extent.offset == block.offset()).unwrap()
+}
 
 fn with_range(size: u64) -> BestFit {
     let mut fit = BestFit::new();
@@ -40,7 +48,7 @@ fn ranges_never_merge_and_leave_only_when_empty() {
     let (low, high) = (fit.add_range(0, 10).unwrap(), fit.add_range(10, 12).unwrap());
     assert!(fit.allocate(13).is_err());
     let block = fit.allocate(11).unwrap();
-    assert_eq!((block.range(), block.offset()), (high, 10));
+    assert_eq!((extent(&fit, &block).range, block.offset()), (high, 10));
     assert_eq!(fit.remove_range(high), Err(FitError::NotFree));
     fit.remove_range(low).unwrap();
     assert_eq!(fit.remove_range(low), Err(FitError::Unknown));
@@ -55,7 +63,7 @@ fn the_pieces_of_a_group_are_adjacent_aligned_and_freed_one_by_one() {
     let _first = fit.allocate(1).unwrap();
     let mut pieces = fit.allocate_group(&[10, 64, 65], 64).unwrap();
     assert_eq!(
-        pieces.iter().map(|p| (p.offset(), p.size())).collect::<Vec<_>>(),
+        pieces.iter().map(|p| (p.offset(), extent(&fit, p).size)).collect::<Vec<_>>(),
         [(64, 64), (128, 64), (192, 128)]
     );
     fit.free(pieces.remove(1)).unwrap();
@@ -70,6 +78,30 @@ fn one_aligned_hole_is_found_among_many_misaligned_ones() {
         fit.add_range(start, 256).unwrap();
     }
     assert_eq!(fit.allocate_aligned(256, 256).unwrap().offset(), 256);
+}
+
+#[test]
+fn a_hole_that_can_grow_is_used_last() {
+    let (classes, growth) = ([class(0); 2], class(1));
+    let mut fit = with_range(100);
+    let [first, _kept, last, beyond] = [30, 1, 20, 49].map(|size| fit.allocate(size).unwrap());
+    fit.free_as(beyond, Tag { class: growth, stamp: 0 }).unwrap();
+    fit.free(first).unwrap();
+    fit.free(last).unwrap();
+    assert_eq!([20, 20].map(|size| fit.allocate_from(classes, growth, size).unwrap().offset()), [0, 31]);
+}
+
+#[test]
+fn a_free_can_absorb_another_class_and_what_lies_behind_it() {
+    let tag = |number, stamp| Tag { class: class(number), stamp };
+    let mut fit = with_range(50);
+    let [a, b, c, d, e] = [10; 5].map(|size| fit.allocate(size).unwrap());
+    for (block, tag) in [(a, tag(2, 9)), (b, tag(1, 0)), (d, tag(1, 0)), (e, tag(3, 0))] {
+        fit.free_as(block, tag).unwrap();
+    }
+    fit.free_absorbing(c, tag(2, 5), class(1)).unwrap();
+    let hole = fit.largest_hole(class(2)).unwrap();
+    assert_eq!((hole.offset, hole.size, hole.stamp, fit.check()), (0, 40, 9, Ok(())));
 }
 
 #[test]
@@ -115,11 +147,11 @@ impl Shadow {
     }
 
     /// Returns the size of the last hole that the block came from.
-    fn take(&mut self, block: &Block) -> u64 {
-        let (mut at, end, mut hole_size) = (block.offset(), block.offset() + block.size(), 0);
+    fn take(&mut self, block: Extent) -> u64 {
+        let (mut at, end, mut hole_size) = (block.offset, block.end(), 0);
         while at < end {
-            let (&(range, s), &(e, tag)) = self.0.range(..=(block.range(), at)).next_back().unwrap();
-            assert!(range == block.range() && at < e, "{block:?} overlaps another block");
+            let (&(range, s), &(e, tag)) = self.0.range(..=(block.range, at)).next_back().unwrap();
+            assert!(range == block.range && at < e, "{block:?} overlaps another block");
             self.0.remove(&(range, s));
             let rests = [(s, at), (end, e)].into_iter().filter(|(s, e)| s < e);
             self.0.extend(rests.map(|(s, e)| ((range, s), (e, tag))));
@@ -150,7 +182,7 @@ fn random_operations(seed: u64, size: impl Fn(&mut Rng) -> u64) {
     let (mut blocks, mut ranges) = (Vec::<Block>::new(), Vec::new());
     for step in 0..1500 {
         let (size, tag) =
-            (size(rng), Tag { class: Class(rng.u16(0..5).saturating_sub(2)), stamp: rng.u64(..9) });
+            (size(rng), Tag { class: class(rng.u16(0..5).saturating_sub(2)), stamp: rng.u64(..9) });
         match rng.u32(0..100) {
             0..2 => {
                 let (start, size) = (rng.u64(..1000), size * rng.u64(1..60));
@@ -159,38 +191,47 @@ fn random_operations(seed: u64, size: impl Fn(&mut Rng) -> u64) {
                 ranges.push(range);
             }
             2..42 => {
-                let expected = shadow.best(&[Class(0), tag.class], size, 1);
-                let block = fit.allocate_from([Class(0), tag.class], size);
-                assert_eq!(block.as_ref().map(|block| shadow.take(block)), expected, "seed {seed}");
+                let expected = shadow.best(&[class(0), tag.class], size, 1);
+                let block = fit.allocate_from([class(0), tag.class], class(9), size);
+                assert_eq!(
+                    block.as_ref().map(|block| shadow.take(extent(&fit, block))),
+                    expected,
+                    "seed {seed}"
+                );
                 blocks.extend(block);
             }
             42..52 => {
                 let alignment = 1 << rng.u32(0..12);
-                let expected = shadow.best(&[Class(0)], size, alignment);
+                let expected = shadow.best(&[class(0)], size, alignment);
                 let block = fit.allocate_aligned(size, alignment).ok();
                 assert!(block.iter().all(|block| block.offset() % alignment == 0));
-                assert_eq!(block.as_ref().map(|block| shadow.take(block)), expected, "seed {seed}");
+                assert_eq!(
+                    block.as_ref().map(|block| shadow.take(extent(&fit, block))),
+                    expected,
+                    "seed {seed}"
+                );
                 blocks.extend(block);
             }
             52..58 => {
                 let Some(hole) = rng.choice(fit.holes(tag.class, 0).collect::<Vec<_>>()) else { continue };
                 let block = fit.allocate_at(hole.id, hole.offset + rng.u64(..=hole.size), size, 0).ok();
-                blocks.extend(block.inspect(|block| _ = shadow.take(block)));
+                blocks.extend(block.inspect(|block| _ = shadow.take(extent(&fit, block))));
             }
             _ if !blocks.is_empty() => {
                 let block = blocks.swap_remove(rng.usize(..blocks.len()));
-                shadow.give(block.range(), block.offset(), block.offset() + block.size(), tag);
+                let freed = extent(&fit, &block);
+                shadow.give(freed.range, freed.offset, freed.end(), tag);
                 fit.free_as(block, tag).unwrap();
             }
             _ => {}
         }
         if step % 25 == 0 {
             shadow.assert_matches(&fit);
-            assert_eq!(fit.used_bytes(), blocks.iter().map(Block::size).sum::<u64>());
+            assert_eq!(fit.used_bytes(), blocks.iter().map(|block| extent(&fit, block).size).sum::<u64>());
         }
     }
     blocks.into_iter().for_each(|block| fit.free(block).unwrap());
-    for class in [Class(1), Class(2)] {
+    for class in [class(1), class(2)] {
         while let Some(hole) = fit.largest_hole(class) {
             fit.retag(hole.id, Tag::default()).unwrap();
         }

@@ -26,13 +26,14 @@ impl BestFit {
     pub fn check(&self) -> Result<(), Inconsistency> {
         let mut tiled = vec![0u64; self.ranges.bounds.len()];
         let (mut used, mut holes) = (0, 0);
-        for (link, node) in self.nodes.in_use() {
+        for link in self.nodes.in_use() {
+            let (node, state) = (&self.nodes[link], self.nodes.state(link));
             let untiled = Inconsistency::Tiling(node.range);
             let bounds = self.ranges.bounds.get(node.range.index()).copied().flatten().ok_or(untiled)?;
             let (before, after) = (&self.nodes[node.before], &self.nodes[node.after]);
             let starts_right = match node.before {
                 NONE => node.offset == bounds.start,
-                _ => before.state != State::Spare && before.after == link,
+                _ => self.nodes.state(node.before) != State::SPARE && before.after == link,
             };
             let ends_right = match node.after {
                 NONE => node.end() == bounds.start + bounds.size,
@@ -42,12 +43,12 @@ impl BestFit {
                 return Err(untiled);
             }
             tiled[node.range.index()] += node.size;
-            match node.state {
-                State::Hole(_) if after.state == node.state => {
+            match state.class() {
+                Some(_) if self.nodes.state(node.after) == state => {
                     return Err(Inconsistency::Unmerged(node.range, node.end()));
                 }
-                State::Hole(_) => holes += 1,
-                _ => used += node.size,
+                Some(_) => holes += 1,
+                None => used += node.size,
             }
         }
         for ((range, bounds), &tiled) in (0..).zip(&self.ranges.bounds).zip(&tiled) {
@@ -86,11 +87,11 @@ mod tests {
     use crate::Class;
 
     /// A block, a hole, a block and a hole, with the first hole's link.
-    fn sample() -> (BestFit, u32) {
+    fn sample() -> (BestFit, super::super::node::Link) {
         let mut fit = BestFit::new();
         fit.add_range(0, 1000).unwrap();
         let [_, middle, _] = [10, 20, 30].map(|size| fit.allocate(size).unwrap());
-        let link = middle.id.0.get();
+        let link = middle.id().link();
         fit.free(middle).unwrap();
         assert_eq!(fit.check(), Ok(()));
         (fit, link)
@@ -104,11 +105,11 @@ mod tests {
 
         let (mut fit, hole) = sample();
         let next = fit.nodes[hole].after;
-        fit.nodes[next].state = State::Hole(Class(0));
+        fit.nodes.set_state(next, State::hole(Class::default()));
         assert!(matches!(fit.check(), Err(Inconsistency::Unmerged(..))));
 
         let (mut fit, hole) = sample();
-        fit.indexes.get_or_make(Class(0)).remove(&mut fit.nodes, hole);
+        fit.indexes.get_or_make(Class::default()).remove(&mut fit.nodes, hole);
         assert_eq!(fit.check(), Err(Inconsistency::SizeIndex));
 
         let (mut fit, _) = sample();

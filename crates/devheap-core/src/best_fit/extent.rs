@@ -18,7 +18,24 @@ impl RangeId {
 /// A kind of hole. Holes merge only with their own class, and a request names the classes it may use.
 /// Each class in use costs 8 KiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Class(pub u16);
+pub struct Class(u16);
+
+impl Class {
+    /// How many classes there are.
+    pub const COUNT: u16 = 1 << 15;
+
+    /// The class of this number, which is below [`Self::COUNT`]. The default is 0.
+    #[inline]
+    pub const fn new(number: u16) -> Option<Self> {
+        if number < Self::COUNT { Some(Self(number)) } else { None }
+    }
+
+    /// Its number.
+    #[inline]
+    pub const fn number(self) -> u16 {
+        self.0
+    }
+}
 
 /// What the caller notes on a hole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,47 +48,41 @@ pub struct Tag {
 
 /// Names a block for as long as it lives, or a hole until the next change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ExtentId(pub(super) NonZeroU32);
+pub struct ExtentId(NonZeroU32);
+
+impl ExtentId {
+    #[inline(always)]
+    pub(super) fn of(link: Link) -> Self {
+        Self(NonZeroU32::new(link.0).expect("node 0 is never in a range"))
+    }
+
+    #[inline(always)]
+    pub(super) fn link(self) -> Link {
+        Link(self.0.get())
+    }
+}
 
 /// Offsets that are in use. It is not `Copy`, so it cannot be freed twice.
 #[derive(Debug, PartialEq, Eq)]
 #[must_use = "a block that is dropped stays allocated"]
+// Twelve bytes, so that a caller's handle has room for four of its own.
+#[repr(C, packed(4))]
 pub struct Block {
-    pub(super) id: ExtentId,
-    pub(super) range: RangeId,
     pub(super) offset: u64,
-    pub(super) size: u64,
+    pub(super) id: ExtentId,
 }
 
 impl Block {
-    #[inline]
-    pub(super) fn new(link: Link, node: &Node) -> Self {
-        let id = ExtentId(NonZeroU32::new(link).expect("node 0 is never a block"));
-        Self { id, range: node.range, offset: node.offset, size: node.size }
-    }
-
-    /// Its name, for looking at its neighbours.
+    /// Its name, by which [`BestFit::extent`](super::BestFit::extent) tells its size and range.
     #[inline]
     pub fn id(&self) -> ExtentId {
         self.id
-    }
-
-    /// The range that holds it.
-    #[inline]
-    pub fn range(&self) -> RangeId {
-        self.range
     }
 
     /// Where it starts, in the same terms as its range's start.
     #[inline]
     pub fn offset(&self) -> u64 {
         self.offset
-    }
-
-    /// Its size.
-    #[inline]
-    pub fn size(&self) -> u64 {
-        self.size
     }
 }
 
@@ -94,14 +105,16 @@ pub struct Extent {
 }
 
 impl Extent {
-    pub(super) fn new(link: Link, node: &Node) -> Option<Self> {
-        let class = match node.state {
-            State::Spare => return None,
-            State::Block => None,
-            State::Hole(class) => Some(class),
-        };
+    pub(super) fn new(link: Link, node: &Node, state: State) -> Option<Self> {
         let Node { range, offset, size, stamp, .. } = *node;
-        Some(Self { id: ExtentId(NonZeroU32::new(link)?), range, offset, size, class, stamp })
+        (state != State::SPARE).then(|| Self {
+            id: ExtentId::of(link),
+            range,
+            offset,
+            size,
+            class: state.class(),
+            stamp,
+        })
     }
 
     /// The offset just past it.

@@ -29,28 +29,28 @@ impl BestFit {
 
     /// The block or hole of that name.
     pub fn extent(&self, id: ExtentId) -> Option<Extent> {
-        self.view(id.0.get())
+        self.view(id.link())
     }
 
-    /// The stamp that a block inherited or was given.
+    /// The stamp that a block inherited or was given last.
     #[inline]
     pub fn stamp(&self, block: &Block) -> Option<u64> {
-        self.nodes.get(block.id.0.get()).map(|node| node.stamp)
+        self.nodes.get(block.id().link().0 as usize).map(|node| node.stamp)
     }
 
     /// The neighbour at lower offsets, unless `id` starts its range.
     pub fn before(&self, id: ExtentId) -> Option<Extent> {
-        self.view(self.nodes[self.extent(id)?.id.0.get()].before)
+        self.view(self.nodes[self.extent(id)?.id.link()].before)
     }
 
     /// The neighbour at higher offsets, unless `id` ends its range.
     pub fn after(&self, id: ExtentId) -> Option<Extent> {
-        self.view(self.nodes[self.extent(id)?.id.0.get()].after)
+        self.view(self.nodes[self.extent(id)?.id.link()].after)
     }
 
     /// Every block and hole, in no particular order.
     pub fn extents(&self) -> impl Iterator<Item = Extent> + '_ {
-        self.nodes.in_use().filter_map(|(link, node)| Extent::new(link, node))
+        self.nodes.in_use().filter_map(|link| self.view(link))
     }
 
     /// The holes of a class that have at least `size` bytes, smallest first.
@@ -70,10 +70,10 @@ impl BestFit {
         (0..=u16::MAX)
             .zip(&self.indexes.0)
             .filter(|(_, index)| index.is_some())
-            .map(|(class, _)| Class(class))
+            .filter_map(|(class, _)| Class::new(class))
     }
 
     pub(super) fn view(&self, link: Link) -> Option<Extent> {
-        Extent::new(link, self.nodes.get(link)?)
+        Extent::new(link, self.nodes.get(link.0 as usize)?, self.nodes.state(link))
     }
 }

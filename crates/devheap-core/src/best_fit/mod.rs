@@ -12,7 +12,7 @@ mod size_index;
 pub use check::Inconsistency;
 pub use extent::{Block, Class, Extent, ExtentId, FitError, RangeId, Tag};
 
-use node::{Link, NONE, Nodes, State};
+use node::{Link, NONE, Node, Nodes, State};
 use ranges::Ranges;
 use size_index::SizeIndex;
 
@@ -29,7 +29,7 @@ use size_index::SizeIndex;
 /// ```
 ///
 /// Allocating and freeing take constant time, whatever the number of blocks and holes. Each block or
-/// hole costs 56 bytes. Of holes with one size, the one freed last is taken first, so the same calls
+/// hole costs 58 bytes. Of holes with one size, the one freed last is taken first, so the same calls
 /// always give the same offsets.
 ///
 /// ```
@@ -60,22 +60,26 @@ struct Indexes(Vec<Option<Box<SizeIndex>>>);
 impl Indexes {
     #[inline]
     fn get(&self, class: Class) -> Option<&SizeIndex> {
-        self.0.get(usize::from(class.0))?.as_deref()
+        self.0.get(usize::from(class.number()))?.as_deref()
     }
 
-    #[inline]
+    #[inline(always)]
+    fn get_mut(&mut self, class: Class) -> Option<&mut SizeIndex> {
+        self.0.get_mut(usize::from(class.number()))?.as_deref_mut()
+    }
+
+    #[inline(always)]
     fn get_or_make(&mut self, class: Class) -> &mut SizeIndex {
-        if self.get(class).is_none() {
-            self.make(class);
+        let at = usize::from(class.number());
+        if at >= self.0.len() {
+            self.extend_to(at);
         }
-        self.0[usize::from(class.0)].as_deref_mut().expect("just made")
+        self.0[at].get_or_insert_with(SizeIndex::new)
     }
 
     #[cold]
-    fn make(&mut self, class: Class) {
-        let at = usize::from(class.0);
-        self.0.resize_with(self.0.len().max(at + 1), || None);
-        self.0[at] = Some(SizeIndex::new());
+    fn extend_to(&mut self, at: usize) {
+        self.0.resize_with(at + 1, || None);
     }
 }
 
@@ -99,37 +103,78 @@ impl BestFit {
         if size == 0 {
             return Err(FitError::Empty);
         }
-        self.allocate_from([Class::default()], size).ok_or_else(|| self.no_hole(size))
+        self.allocate_in(Class::default(), None, size).ok_or_else(|| self.no_hole(size))
     }
 
-    /// Takes the front of the smallest hole that holds `size` in any of the classes, the earlier class
-    /// on a tie. `None` if there is no such hole or `size` is 0.
+    /// Takes the front of the smallest hole that holds `size` in either class, the first on a tie. `None`
+    /// if there is no such hole or `size` is 0.
+    ///
+    /// A hole that a hole of the class `growth` follows can be extended, which makes it the most useful of
+    /// all. It is passed over if its class has a larger one.
     #[inline(always)]
-    pub fn allocate_from<const N: usize>(&mut self, classes: [Class; N], size: u64) -> Option<Block> {
-        let (mut head, mut class) = (NONE, Class::default());
-        for candidate in classes {
-            let Some(index) = self.indexes.get(candidate) else { continue };
-            let found = index.smallest_holding(&self.nodes, size);
-            if found != NONE && (head == NONE || self.nodes[found].size < self.nodes[head].size) {
-                (head, class) = (found, candidate);
-            }
-        }
-        if head == NONE || size == 0 {
+    pub fn allocate_from(&mut self, classes: [Class; 2], growth: Class, size: u64) -> Option<Block> {
+        if size == 0 {
             return None;
         }
-        // The hole behind the head was freed last, and taking it leaves the trie as it is.
-        let hole = match self.nodes[head].by_size.next {
-            NONE => head,
-            next => next,
-        };
-        let index = self.indexes.get_or_make(class);
-        index.remove(&mut self.nodes, hole);
-        let mut block = hole;
-        if self.nodes[hole].size > size {
-            block = self.nodes.split_front(hole, size);
-            index.insert(&mut self.nodes, hole);
+        let class =
+            if self.has_holes(classes[1]) { self.class_with_best_fit(classes, size) } else { classes[0] };
+        self.allocate_in(class, Some(growth), size)
+    }
+
+    #[inline(always)]
+    fn has_holes(&self, class: Class) -> bool {
+        self.indexes.get(class).is_some_and(|index| !index.is_empty())
+    }
+
+    #[cold]
+    fn class_with_best_fit(&self, classes: [Class; 2], size: u64) -> Class {
+        let [first, second] = classes.map(|class| {
+            let head =
+                self.indexes.get(class).map_or(NONE, |index| index.smallest_holding(&self.nodes, size));
+            (head == NONE, self.nodes[head].size)
+        });
+        if second < first { classes[1] } else { classes[0] }
+    }
+
+    #[inline(always)]
+    fn allocate_in(&mut self, class: Class, growth: Option<Class>, size: u64) -> Option<Block> {
+        let index = self.indexes.get_mut(class)?;
+        let mut all = self.nodes.open();
+        let mut link = index.smallest_holding(all.nodes, size);
+        if link == NONE {
+            return None;
         }
-        Some(self.occupy(block))
+        let Node { after, by_size, .. } = all.nodes[link];
+        if by_size.next != NONE {
+            // The hole behind the head was freed last, and taking it leaves the trie as it is.
+            link = by_size.next;
+        } else if Some(*all.state(after)) == growth.map(State::hole) {
+            let larger = index.next_larger(all.nodes, link);
+            link = if larger == NONE { link } else { larger };
+        }
+        index.remove(all.nodes, link);
+        *all.state(link) = State::BLOCK;
+        let node = &mut all.nodes[link];
+        let Node { offset, size: whole, stamp, range, after, .. } = *node;
+        if whole > size {
+            node.size = size;
+            let rest = Node {
+                offset: offset + size,
+                size: whole - size,
+                stamp,
+                range,
+                before: link,
+                after,
+                ..Node::SPARE
+            };
+            let rest = all.take_spare(rest, State::hole(class));
+            all.nodes[link].after = rest;
+            all.nodes[after].before = rest;
+            index.insert(all.nodes, rest, whole - size);
+            self.nodes.restock();
+        }
+        self.count_used(size);
+        Some(Block { offset, id: ExtentId::of(link) })
     }
 
     /// As [`Self::allocate`], at a multiple of `alignment`.
@@ -185,56 +230,73 @@ impl BestFit {
 
     /// Makes the block a hole with this tag, merged with the holes of its class beside it. The merged
     /// hole has the block's name.
-    #[inline(always)]
     pub fn free_as(&mut self, block: Block, tag: Tag) -> Result<(), FitError> {
+        self.free_absorbing(block, tag, tag.class)
+    }
+
+    /// As [`Self::free_as`], but the hole also takes in its neighbours of the class `absorbed`.
+    #[inline(always)]
+    pub fn free_absorbing(&mut self, block: Block, tag: Tag, absorbed: Class) -> Result<(), FitError> {
         let link = self.link_of(&block)?;
-        self.used -= block.size;
+        self.used -= self.nodes[link].size;
+        if self.has_holes(absorbed) && absorbed != tag.class {
+            self.absorb_neighbours(link, tag.class, absorbed);
+        }
         self.make_hole(link, tag);
         Ok(())
     }
 
-    /// Another allocator's block is noticed unless this one has a block just like it.
-    #[inline(always)]
-    fn link_of(&self, block: &Block) -> Result<Link, FitError> {
-        let link = block.id.0.get();
-        match self.nodes.get(link) {
-            Some(node)
-                if node.state == State::Block && (node.offset, node.size) == (block.offset, block.size) =>
-            {
-                Ok(link)
+    #[cold]
+    fn absorb_neighbours(&mut self, link: Link, class: Class, absorbed: Class) {
+        for neighbour in [self.nodes[link].before, self.nodes[link].after] {
+            if self.nodes.state(neighbour) == State::hole(absorbed) {
+                self.move_hole(neighbour, Tag { class, stamp: self.nodes[neighbour].stamp });
             }
-            _ => Err(FitError::Unknown),
         }
     }
 
-    /// Turns a node that is in no index into a block.
+    /// Another allocator's block is noticed unless this one has a block at the same place in its books.
     #[inline(always)]
-    fn occupy(&mut self, link: Link) -> Block {
-        let node = &mut self.nodes[link];
-        node.state = State::Block;
-        self.used += node.size;
-        self.peak = self.peak.max(self.used);
-        Block::new(link, node)
+    fn link_of(&self, block: &Block) -> Result<Link, FitError> {
+        let link = block.id().link();
+        let is_own = self.nodes.state(link) == State::BLOCK && self.nodes[link].offset == block.offset();
+        if is_own { Ok(link) } else { Err(FitError::Unknown) }
+    }
+
+    #[inline(always)]
+    fn count_used(&mut self, size: u64) {
+        self.used += size;
+        if self.used > self.peak {
+            self.peak = self.used;
+        }
     }
 
     /// Turns a node that is in no index into a hole that takes in its neighbours of that class.
     #[inline(always)]
     fn make_hole(&mut self, link: Link, tag: Tag) {
-        let (nodes, index) = (&mut self.nodes, self.indexes.get_or_make(tag.class));
-        let state = State::Hole(tag.class);
-        let node = &nodes[link];
-        let (mut offset, mut size, mut stamp) = (node.offset, node.size, tag.stamp);
-        for neighbour in [node.before, node.after] {
-            let hole = &nodes[neighbour];
-            if hole.state == state {
-                (offset, size, stamp) = (offset.min(hole.offset), size + hole.size, stamp.max(hole.stamp));
-                index.remove(nodes, neighbour);
-                nodes.remove(neighbour);
-            }
+        let index = self.indexes.get_or_make(tag.class);
+        let mut all = self.nodes.open();
+        let (state, mut stamp) = (State::hole(tag.class), tag.stamp);
+        *all.state(link) = state;
+        let Node { mut size, before, after, .. } = all.nodes[link];
+        if *all.state(before) == state {
+            let hole = all.nodes[before];
+            (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
+            (all.nodes[link].offset, all.nodes[link].before) = (hole.offset, hole.before);
+            all.nodes[hole.before].after = link;
+            index.remove(all.nodes, before);
+            all.make_spare(before);
         }
-        let node = &mut nodes[link];
-        (node.offset, node.size, node.stamp, node.state) = (offset, size, stamp, state);
-        index.insert(nodes, link);
+        if *all.state(after) == state {
+            let hole = all.nodes[after];
+            (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
+            all.nodes[link].after = hole.after;
+            all.nodes[hole.after].before = link;
+            index.remove(all.nodes, after);
+            all.make_spare(after);
+        }
+        (all.nodes[link].size, all.nodes[link].stamp) = (size, stamp);
+        index.insert(all.nodes, link, size);
     }
 
     fn no_hole(&self, size: u64) -> FitError {

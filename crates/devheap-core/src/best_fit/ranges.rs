@@ -1,7 +1,7 @@
 //! Adding and removing ranges.
 
 use super::node::{Node, State};
-use super::{BestFit, ExtentId, FitError, RangeId, Tag};
+use super::{BestFit, Extent, ExtentId, FitError, RangeId, Tag};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
@@ -37,9 +37,9 @@ impl BestFit {
             RangeId(ranges.bounds.len() as u32 - 1)
         });
         ranges.bounds[range.index()] = Some(Bounds { start, size });
-        let link = self.nodes.insert(Node { offset: start, size, range, ..Node::SPARE });
+        let link = self.nodes.insert(Node { offset: start, size, range, ..Node::SPARE }, State::BLOCK);
         self.make_hole(link, tag);
-        Ok((range, self.view(link).ok_or(FitError::Unknown)?.id))
+        Ok((range, ExtentId::of(link)))
     }
 
     /// Removes a range that is one hole, of any class.
@@ -53,11 +53,11 @@ impl BestFit {
 
     /// Removes the range that this hole fills, in constant time.
     pub fn remove_range_of(&mut self, hole: ExtentId) -> Result<(), FitError> {
-        let Node { state, range, size, .. } = *self.nodes.get(hole.0.get()).ok_or(FitError::Unknown)?;
-        let State::Hole(class) = state else { return Err(FitError::NotFree) };
+        let Extent { class, range, size, .. } = self.extent(hole).ok_or(FitError::Unknown)?;
+        let class = class.ok_or(FitError::NotFree)?;
         self.ranges.bounds[range.index()].take_if(|bounds| bounds.size == size).ok_or(FitError::NotFree)?;
-        self.indexes.get_or_make(class).remove(&mut self.nodes, hole.0.get());
-        self.nodes.remove(hole.0.get());
+        self.indexes.get_or_make(class).remove(&mut self.nodes, hole.link());
+        self.nodes.remove(hole.link());
         self.ranges.unused_ids.push(range);
         self.ranges.total_size -= size;
         Ok(())

@@ -1,6 +1,6 @@
 //! Changes at places that the caller chooses.
 
-use super::node::{Link, NONE, State};
+use super::node::{Link, State};
 use super::{BestFit, Block, ExtentId, FitError, Tag};
 
 impl BestFit {
@@ -18,7 +18,7 @@ impl BestFit {
         }
         let end = offset.checked_add(size).ok_or(FitError::Overflow)?;
         self.extent(from).ok_or(FitError::Unknown)?;
-        let first = self.hole_with(from.0.get(), offset)?;
+        let first = self.hole_with(from.link(), offset)?;
         let last = self.hole_with(first, end - 1)?;
 
         self.unindex(last);
@@ -42,31 +42,44 @@ impl BestFit {
             self.nodes.remove(next);
         }
         self.nodes[first].stamp = stamp;
-        Ok(self.occupy(first))
+        self.nodes.set_state(first, State::BLOCK);
+        self.count_used(size);
+        Ok(Block { offset, id: ExtentId::of(first) })
     }
 
     /// Gives a hole another tag, and merges it with the holes of that class beside it. It keeps its name.
     pub fn retag(&mut self, hole: ExtentId, tag: Tag) -> Result<(), FitError> {
         self.extent(hole).ok_or(FitError::Unknown)?.class.ok_or(FitError::NotFree)?;
-        self.unindex(hole.0.get());
-        self.make_hole(hole.0.get(), tag);
+        self.move_hole(hole.link(), tag);
         Ok(())
+    }
+
+    pub(super) fn move_hole(&mut self, hole: Link, tag: Tag) {
+        self.unindex(hole);
+        self.make_hole(hole, tag);
     }
 
     /// Cuts the first `size` bytes off a block, as a block of their own. Neither part may be empty.
     pub fn split(&mut self, block: &mut Block, size: u64) -> Result<Block, FitError> {
         let link = self.link_of(block)?;
-        if size == 0 || size >= block.size {
+        if size == 0 || size >= self.nodes[link].size {
             return Err(FitError::Empty);
         }
         let front = self.nodes.split_front(link, size);
-        *block = Block::new(link, &self.nodes[link]);
-        Ok(Block::new(front, &self.nodes[front]))
+        block.offset = self.nodes[link].offset;
+        Ok(Block { offset: self.nodes[front].offset, id: ExtentId::of(front) })
+    }
+
+    /// Gives a block another stamp.
+    pub fn restamp(&mut self, block: &Block, stamp: u64) -> Result<(), FitError> {
+        let link = self.link_of(block)?;
+        self.nodes[link].stamp = stamp;
+        Ok(())
     }
 
     /// Walks over holes from `link` to the one that contains `offset`.
     fn hole_with(&self, mut link: Link, offset: u64) -> Result<Link, FitError> {
-        while link != NONE && matches!(self.nodes[link].state, State::Hole(_)) {
+        while self.nodes.state(link).class().is_some() {
             let hole = &self.nodes[link];
             if (hole.offset..hole.end()).contains(&offset) {
                 return Ok(link);
@@ -77,14 +90,15 @@ impl BestFit {
     }
 
     fn unindex(&mut self, hole: Link) {
-        if let State::Hole(class) = self.nodes[hole].state {
+        if let Some(class) = self.nodes.state(hole).class() {
             self.indexes.get_or_make(class).remove(&mut self.nodes, hole);
         }
     }
 
     fn reindex(&mut self, hole: Link) {
-        if let State::Hole(class) = self.nodes[hole].state {
-            self.indexes.get_or_make(class).insert(&mut self.nodes, hole);
+        if let Some(class) = self.nodes.state(hole).class() {
+            let size = self.nodes[hole].size;
+            self.indexes.get_or_make(class).insert(&mut self.nodes, hole, size);
         }
     }
 }
