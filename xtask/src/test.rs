@@ -14,6 +14,6 @@ const RELEASE_ARITHMETIC: [&str; 4] = [
 
 pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --locked --workspace").run()?;
-    cmd!(sh, "cargo test --locked --workspace --test overflow {RELEASE_ARITHMETIC...}").run()?;
+    cmd!(sh, "cargo test --locked --workspace --test heap {RELEASE_ARITHMETIC...} bad_requests").run()?;
     Ok(())
 }

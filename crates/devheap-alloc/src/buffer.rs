@@ -1,0 +1,103 @@
+use std::fmt;
+use std::ops::RangeBounds;
+
+use devheap_backend::Span;
+
+use crate::heap::Shared;
+use crate::state::{Access, Lease, State};
+use crate::tether::{Locked, Returnable, Tether};
+use crate::{Result, Stream, View, ViewMut};
+
+/// Device memory at an address that never changes.
+///
+/// Dropping it returns at once. Its bytes are lent again only after the work that may touch them: all
+/// that is queued on the stream that allocated it, its uses through [`Stream::submit`], and all that is
+/// queued on [recorded](Self::record_use) streams.
+pub struct Buffer(Tether<Holding>);
+
+/// What a buffer has from its heap.
+struct Holding {
+    /// `None` for an empty buffer.
+    lease: Option<Lease>,
+    len: u64,
+}
+
+impl Returnable for Holding {
+    #[inline(always)]
+    fn give_back(&mut self, state: &mut State) {
+        if let Some(lease) = self.lease.take() {
+            state.give_back(lease, self.len);
+        }
+    }
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub(crate) fn new(mut heap: Locked<'_>, lease: Option<Lease>, len: u64) -> Self {
+        if lease.is_some() {
+            heap.state.count_live(len);
+        }
+        Self(heap.tie(Holding { lease, len }))
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        self.0.heap()
+    }
+
+    #[inline]
+    pub(crate) fn lease(&self) -> Option<&Lease> {
+        self.0.value.lease.as_ref()
+    }
+
+    /// The length that was asked for.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.0.value.len
+    }
+
+    /// Whether the buffer owns no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The device address of the first byte, or 0 for an empty buffer.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.lease().map_or(0, |lease| lease.block.offset())
+    }
+
+    /// Where the bytes are in the backend's terms, unless there are none.
+    pub fn span(&self) -> Option<Span> {
+        self.lease().map(|lease| self.shared().lock().span(lease, self.len()))
+    }
+
+    /// Part of the buffer, to read. A use of a view counts as a use of the whole buffer.
+    pub fn view(&self, bytes: impl RangeBounds<u64>) -> Result<View<'_>> {
+        View::whole(self).view(bytes)
+    }
+
+    /// Part of the buffer, to write. A use of a view counts as a use of the whole buffer.
+    pub fn view_mut(&mut self, bytes: impl RangeBounds<u64>) -> Result<ViewMut<'_>> {
+        self.view(bytes).map(ViewMut)
+    }
+
+    /// Declares that work on another stream reaches this buffer by its address. The bytes are then not
+    /// reused before all the work that is queued on that stream when the buffer is dropped.
+    ///
+    /// This orders nothing. Make that stream [wait for](Stream::wait_for) the one that allocated the buffer
+    /// before its first use, since the bytes' former owner may still be at work there.
+    pub fn record_use(&self, stream: &Stream) -> Result<()> {
+        stream.ensure_owns(self.shared())?;
+        if let Some(lease) = self.lease().filter(|lease| lease.home != stream.slot()) {
+            self.shared().lock().note_use(lease, stream.slot(), Access::Recorded);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len(), self.address())
+    }
+}

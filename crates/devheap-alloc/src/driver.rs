@@ -1,0 +1,268 @@
+//! The heap's binding to its backend.
+//!
+//! Handles are wrapped in owners that are not `Copy`, so that a released one cannot be passed again.
+//! The one rule that types do not carry, that memory is idle before it is unmapped or released, is kept
+//! by `state::pages` and `state::segments`, which give up nothing but holes of the idle class.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use devheap_backend::{
+    BackendError, DeviceBackend, DeviceInfo, MarkerHandle, PageHandle, Priority, Region, Result, Span,
+    StreamHandle, VirtualMemory,
+};
+
+#[derive(Debug)]
+pub(crate) struct Driver {
+    backend: Arc<dyn DeviceBackend>,
+    fatal: OnceLock<BackendError>,
+}
+
+impl Driver {
+    pub fn new(backend: Arc<dyn DeviceBackend>) -> Arc<Self> {
+        Arc::new(Self { backend, fatal: OnceLock::new() })
+    }
+
+    pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
+        &self.backend
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
+    }
+
+    /// Fails once the device is lost or the driver has shut down.
+    pub fn ensure_alive(&self) -> Result<()> {
+        self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[inline(always)]
+    pub fn is_alive(&self) -> bool {
+        self.fatal.get().is_none()
+    }
+
+    /// Makes one call, unless an earlier one has shown that none can succeed.
+    pub fn call<T>(&self, call: impl FnOnce(&dyn DeviceBackend) -> Result<T>) -> Result<T> {
+        self.ensure_alive()?;
+        call(&*self.backend).inspect_err(|error| {
+            if error.is_fatal() {
+                self.fatal.get_or_init(|| error.clone());
+            }
+        })
+    }
+
+    /// Makes a call whose failure nobody can be told of. A failed call changed nothing, so it gets a
+    /// second try before its object is leaked.
+    pub fn release(&self, what: &str, call: impl Fn(&dyn DeviceBackend) -> Result<()>) {
+        match self.call(&call).or_else(|_| self.call(&call)) {
+            Err(error) if !error.is_fatal() => log::warn!("leaking {what}: {error}"),
+            _ => {}
+        }
+    }
+
+    pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {
+        let handle = self.call(|backend| backend.create_stream(priority))?;
+        Ok(DeviceStream { driver: self.clone(), handle })
+    }
+
+    /// # Safety
+    ///
+    /// The handle is this backend's, and nothing else will release it.
+    pub unsafe fn adopt_stream(self: &Arc<Self>, handle: StreamHandle) -> DeviceStream {
+        DeviceStream { driver: self.clone(), handle }
+    }
+
+    pub fn allocate_segment(&self, size: u64) -> Result<Segment> {
+        let info = self.info();
+        assert!(size > 0 && size <= info.max_segment_size && size.is_multiple_of(info.segment_granularity));
+        // SAFETY: the size was just checked, and `state::segments` keeps to the count.
+        self.call(|backend| unsafe { backend.allocate_segment(size) }).map(Segment)
+    }
+
+    pub fn release_segment(&self, segment: Segment) {
+        // SAFETY: the segment is owned, and idle as the module's documentation says.
+        self.release("a segment", |backend| unsafe { backend.release_segment(segment.0) });
+    }
+
+    pub fn reserve_range(&self, size: u64) -> Result<Range> {
+        self.call(|backend| {
+            let memory = virtual_memory(backend)?;
+            assert!(size > 0 && size <= memory.max_range_size() && size.is_multiple_of(memory.page_size()));
+            // SAFETY: the size was just checked.
+            let region = unsafe { memory.reserve_range(size) }?;
+            Ok(Range { region, page_size: memory.page_size(), pages: Vec::new() })
+        })
+    }
+
+    /// Gives back a range, with the pages that are still mapped in it.
+    pub fn release_range(&self, mut range: Range) {
+        let mut first = 0;
+        while first < range.pages.len() {
+            let count = range.pages[first..].iter().take_while(|page| page.is_some()).count();
+            if count > 0 {
+                let (offset, len) = (first as u64 * range.page_size, count as u64 * range.page_size);
+                match self.unmap(&mut range, offset, len).or_else(|_| self.unmap(&mut range, offset, len)) {
+                    Ok(pages) => pages.into_iter().for_each(|page| self.release_page(page)),
+                    Err(error) => return log::debug!("leaking an address range: {error}"),
+                }
+            }
+            first += count + 1;
+        }
+        // SAFETY: the range is owned, and the loop has left nothing mapped in it.
+        self.release("an address range", |backend| unsafe {
+            virtual_memory(backend)?.release_range(range.region)
+        });
+    }
+
+    pub fn allocate_page(&self) -> Result<Page> {
+        self.call(|backend| virtual_memory(backend)?.allocate_page()).map(Page)
+    }
+
+    pub fn release_page(&self, page: Page) {
+        // SAFETY: a `Page` outside a `Range` is owned and not mapped.
+        self.release("a page", |backend| unsafe { virtual_memory(backend)?.release_page(page.0) });
+    }
+
+    /// Maps the last of `spare` over whole pages of the range, and takes them out of it.
+    pub fn map(&self, range: &mut Range, offset: u64, len: u64, spare: &mut Vec<Page>) -> Result<()> {
+        let (span, table) = range.table(offset, len);
+        assert!(table.iter().all(Option::is_none));
+        let rest = spare.len() - table.len();
+        let handles: Vec<_> = spare[rest..].iter().map(|page| page.0).collect();
+        // SAFETY: the table shows the span unmapped, and the pages are in no range's table.
+        self.call(|backend| unsafe { virtual_memory(backend)?.map(span, &handles) })?;
+        table.iter_mut().zip(spare.drain(rest..)).for_each(|(entry, page)| *entry = Some(page));
+        Ok(())
+    }
+
+    pub fn unmap(&self, range: &mut Range, offset: u64, len: u64) -> Result<Vec<Page>> {
+        let (span, table) = range.table(offset, len);
+        let handles: Vec<_> = table.iter().flatten().map(|page| page.0).collect();
+        assert_eq!(handles.len(), table.len());
+        // SAFETY: the table shows these pages mapped here, and they are idle as the module's
+        // documentation says.
+        self.call(|backend| unsafe { virtual_memory(backend)?.unmap(span, &handles) })?;
+        Ok(table.iter_mut().filter_map(Option::take).collect())
+    }
+}
+
+fn virtual_memory(backend: &dyn DeviceBackend) -> Result<&dyn VirtualMemory> {
+    backend.virtual_memory().ok_or(BackendError::Unsupported("virtual memory"))
+}
+
+/// A segment. Dropping it leaks it, since only the heap's books know when it is idle.
+#[derive(Debug)]
+pub(crate) struct Segment(Region);
+
+impl Segment {
+    pub fn region(&self) -> Region {
+        self.0
+    }
+}
+
+/// A page of physical memory. Dropping it leaks it.
+#[derive(Debug)]
+pub(crate) struct Page(PageHandle);
+
+/// An address range with the pages mapped in it. Dropping it leaks them.
+#[derive(Debug)]
+pub(crate) struct Range {
+    region: Region,
+    page_size: u64,
+    /// By page number, as far as any has ever been mapped.
+    pages: Vec<Option<Page>>,
+}
+
+impl Range {
+    pub fn region(&self) -> Region {
+        self.region
+    }
+
+    pub fn mapped_bytes(&self) -> u64 {
+        self.pages.iter().flatten().count() as u64 * self.page_size
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        self.pages.capacity() * size_of::<Option<Page>>()
+    }
+
+    fn table(&mut self, offset: u64, len: u64) -> (Span, &mut [Option<Page>]) {
+        assert!((offset | len).is_multiple_of(self.page_size) && len > 0 && offset + len <= self.region.size);
+        let (first, end) = ((offset / self.page_size) as usize, ((offset + len) / self.page_size) as usize);
+        self.pages.resize_with(self.pages.len().max(end), || None);
+        (self.region.span(offset, len), &mut self.pages[first..end])
+    }
+}
+
+/// A stream of the backend, released on drop.
+#[derive(Debug)]
+pub(crate) struct DeviceStream {
+    driver: Arc<Driver>,
+    handle: StreamHandle,
+}
+
+impl DeviceStream {
+    pub fn handle(&self) -> StreamHandle {
+        self.handle
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        self.driver.call(|backend| unsafe { backend.is_idle(self.handle) })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`.
+        self.driver.call(|backend| unsafe { backend.synchronize(self.handle) })
+    }
+
+    pub fn record_marker(&self) -> Result<Arc<Marker>> {
+        // SAFETY: the handle lives as long as `self`.
+        let handle = self.driver.call(|backend| unsafe { backend.record_marker(self.handle) })?;
+        Ok(Arc::new(Marker { driver: self.driver.clone(), handle }))
+    }
+
+    pub fn wait_for(&self, marker: &Marker) -> Result<()> {
+        assert!(Arc::ptr_eq(&self.driver, &marker.driver));
+        // SAFETY: both handles are this backend's, and live as long as their owners.
+        self.driver.call(|backend| unsafe { backend.wait_on_stream(self.handle, marker.handle) })
+    }
+}
+
+impl Drop for DeviceStream {
+    fn drop(&mut self) {
+        // SAFETY: every use of the handle borrows `self`, or a `Stream` that keeps it alive.
+        self.driver.release("a stream", |backend| unsafe { backend.release_stream(self.handle) });
+    }
+}
+
+/// A marker of the backend, released on drop. It is shared so that the host can wait without the lock.
+#[derive(Debug)]
+pub(crate) struct Marker {
+    driver: Arc<Driver>,
+    handle: MarkerHandle,
+}
+
+impl Marker {
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        self.driver.call(|backend| unsafe { backend.has_passed(self.handle) })
+    }
+
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+        // SAFETY: the handle lives as long as `self`.
+        self.driver.call(|backend| unsafe { backend.wait_on_host(self.handle, timeout) })
+    }
+
+    /// Waits where no error can be reported, and says whether the marker is known to have passed.
+    pub fn outlast(&self) -> bool {
+        self.wait(None).or_else(|_| self.wait(None)) == Ok(true)
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        // SAFETY: every use of the handle borrows `self`.
+        self.driver.release("a marker", |backend| unsafe { backend.release_marker(self.handle) });
+    }
+}

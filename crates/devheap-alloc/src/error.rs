@@ -1,0 +1,66 @@
+use devheap_backend::BackendError;
+
+use crate::OutOfMemory;
+
+/// The result of a call to the heap.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The heap still works afterwards, unless its device is lost.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit. The figures say where the memory is.
+    #[error(transparent)]
+    OutOfMemory(#[from] Box<OutOfMemory>),
+    /// The request makes no sense, and was not tried.
+    #[error(transparent)]
+    InvalidRequest(#[from] InvalidRequest),
+    /// The host has no memory left to pin.
+    #[error("cannot pin {0} bytes of host memory")]
+    OutOfHostMemory(u64),
+    /// The driver failed.
+    #[error(transparent)]
+    Device(#[from] BackendError),
+    /// The heap's books contradict each other, which is a bug in devheap.
+    #[error("the heap's books are inconsistent: {0}")]
+    Inconsistent(String),
+}
+
+/// What is wrong with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidRequest {
+    /// An element count times an element size does not fit 64 bits.
+    #[error("the size overflows 64 bits")]
+    SizeOverflow,
+    /// An alignment is not a power of two, or is too large.
+    #[error("the alignment {0} is not a power of two of at most 2 MiB")]
+    Alignment(u64),
+    /// A view reaches outside what it is a view of.
+    #[error("bytes {start}..{end} are not inside a buffer of {len} bytes")]
+    OutOfBounds {
+        /// The first byte asked for.
+        start: u64,
+        /// The byte after the last.
+        end: u64,
+        /// How many bytes there are.
+        len: u64,
+    },
+    /// The two sides of a copy differ in length.
+    #[error("cannot copy {from} bytes into {to} bytes")]
+    LengthMismatch {
+        /// The length of the source.
+        from: u64,
+        /// The length of the destination.
+        to: u64,
+    },
+    /// A buffer or stream of one heap was given to another.
+    #[error("the buffer or stream belongs to another heap")]
+    ForeignHeap,
+    /// The heap has as many streams as it can track.
+    #[error("a heap has at most {0} streams at one time")]
+    TooManyStreams(usize),
+    /// A builder's setting cannot work.
+    #[error("{0}")]
+    Setting(&'static str),
+}

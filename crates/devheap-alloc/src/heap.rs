@@ -1,0 +1,132 @@
+use std::fmt;
+use std::sync::Arc;
+
+use devheap_backend::{DeviceBackend, StreamHandle};
+
+use crate::builder::Settings;
+use crate::driver::Driver;
+use crate::lock::{Guard, Lock};
+use crate::pinned::PinnedStore;
+use crate::state::{Fence, State};
+use crate::{HeapBuilder, Pinned, Result, Stats, Stream, StreamOptions};
+
+/// The memory of one device. Buffers are allocated through its [streams](Self::stream).
+///
+/// Clones are the same heap, and any thread may use them. Its streams and buffers keep it alive. Dropping
+/// the last of all these waits for the queued work and gives the memory back, or leaks it if the driver
+/// is gone.
+#[derive(Clone)]
+pub struct Heap {
+    pub(crate) shared: Arc<Shared>,
+}
+
+pub(crate) struct Shared {
+    state: Lock<State>,
+    pub driver: Arc<Driver>,
+    pub settings: Settings,
+    pub pinned: Arc<PinnedStore>,
+}
+
+impl Shared {
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Blocks until a fence has passed, without the lock.
+    pub fn wait_for(&self, fence: Fence) -> Result<()> {
+        let marker = self.lock().timelines[fence.slot].marker_for(fence.tick)?;
+        if let Some((tick, marker)) = marker
+            && marker.wait(None)?
+        {
+            self.lock().timelines[fence.slot].note_passed(tick);
+        }
+        Ok(())
+    }
+}
+
+impl Heap {
+    /// Starts setting up a heap on a device.
+    pub fn builder(backend: Arc<dyn DeviceBackend>) -> HeapBuilder {
+        HeapBuilder::new(backend)
+    }
+
+    pub(crate) fn new(backend: Arc<dyn DeviceBackend>, settings: Settings) -> Self {
+        let driver = Driver::new(backend);
+        let state = Lock::new(State::new(driver.clone(), settings));
+        Self {
+            shared: Arc::new(Shared { state, pinned: PinnedStore::new(driver.clone()), driver, settings }),
+        }
+    }
+
+    /// The device.
+    pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
+        self.shared.driver.backend()
+    }
+
+    /// The most that the heap may hold from the driver.
+    pub fn budget(&self) -> u64 {
+        self.shared.settings.budget
+    }
+
+    /// Creates a stream.
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_with(StreamOptions::new())
+    }
+
+    /// Creates a stream with options.
+    pub fn stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        Stream::new(self, self.shared.driver.create_stream(options.priority)?, options)
+    }
+
+    /// Takes over a stream of the backend. Dropping the last clone of the result hands it back: its last
+    /// marker is recorded, and the backend releases the handle.
+    ///
+    /// # Safety
+    ///
+    /// The handle is this heap's backend's, nothing else releases it, and the stream behind it lives until
+    /// it is handed back.
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt_stream(&self, handle: StreamHandle, options: StreamOptions) -> Result<Stream> {
+        // SAFETY: the caller's promise.
+        Stream::new(self, unsafe { self.shared.driver.adopt_stream(handle) }, options)
+    }
+
+    /// Allocates `len` bytes of pinned host memory, for uploads and downloads.
+    pub fn pinned(&self, len: u64) -> Result<Pinned> {
+        self.shared.pinned.allocate(len)
+    }
+
+    /// Blocks until all the work queued so far on the heap's streams has ended, dropped streams' too.
+    pub fn synchronize(&self) -> Result<()> {
+        let fences: Vec<_> = {
+            let timelines = &mut self.shared.lock().timelines;
+            timelines.slots().map(|slot| timelines.now(slot)).collect()
+        };
+        fences.into_iter().try_for_each(|fence| self.shared.wait_for(fence))
+    }
+
+    /// Gives idle memory back to the driver, without waiting, and returns how many bytes of device memory
+    /// that was. Call [`Self::synchronize`] first to make all freed memory idle.
+    pub fn trim(&self) -> Result<u64> {
+        self.shared.pinned.release_finished();
+        Ok(self.shared.lock().trim()?)
+    }
+
+    /// The heap's counters.
+    pub fn stats(&self) -> Stats {
+        self.shared.lock().snapshot()
+    }
+
+    /// Recounts every block, hole and page, in linear time. An error is a bug in devheap.
+    pub fn check(&self) -> Result<()> {
+        self.shared.lock().check()
+    }
+}
+
+impl fmt::Debug for Heap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = &self.shared.driver.info().name;
+        f.debug_struct("Heap").field("device", device).field("budget", &self.budget()).finish_non_exhaustive()
+    }
+}

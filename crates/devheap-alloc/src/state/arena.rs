@@ -1,0 +1,142 @@
+//! An arena is one best fit over regions of its own. Its offsets are device addresses.
+//!
+//! A hole's class says who may use it:
+//!
+//! - [`UNMAPPED`]: addresses with no memory behind them.
+//! - [`IDLE`]: no queued work touches it. Any stream may use it, and it may be unmapped or released.
+//! - a stream's [`lane`]: only that stream's work up to the tick in the hole's stamp touches it, or work
+//!   that the stream had waited for by then. The stream itself may use it at once.
+
+use devheap_backend::Region;
+use devheap_core::{BestFit, Block, Class, Extent, ExtentId, RangeId, Tag};
+
+use super::timeline::{Fence, Slot, Tick};
+use crate::driver::{Range, Segment};
+
+pub(super) const UNMAPPED: Class = Class::new(0).unwrap();
+pub(super) const IDLE: Class = Class::new(1).unwrap();
+const FIRST_LANE: u16 = 2;
+
+#[inline]
+pub(super) fn lane(slot: Slot) -> Class {
+    Class::new(FIRST_LANE + slot.0).expect("there are more classes than streams")
+}
+
+/// The tag of a hole that waits for this fence.
+#[inline]
+pub(super) fn behind(fence: Fence) -> Tag {
+    Tag { class: lane(fence.slot), stamp: fence.tick.0 }
+}
+
+pub(super) const fn plain(class: Class) -> Tag {
+    Tag { class, stamp: 0 }
+}
+
+/// What a hole in a lane waits for.
+pub(super) fn fence_of(hole: &Extent) -> Option<Fence> {
+    Some(Fence { slot: Slot(hole.class?.number().checked_sub(FIRST_LANE)?), tick: Tick(hole.stamp) })
+}
+
+/// The core refuses only what names no block or hole of its own, which these books never do.
+pub(super) const IN_BOOKS: &str = "the heap names only its own blocks and holes";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ArenaId(pub u16);
+
+impl ArenaId {
+    pub const LARGE: Self = Self(0);
+    /// Small blocks are kept apart, where one that lives long cannot split a large hole.
+    pub const SMALL: Self = Self(1);
+
+    #[inline]
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+#[derive(Debug)]
+pub(super) enum Memory {
+    Segment(Segment),
+    Range(Range),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Arena {
+    pub fit: BestFit,
+    /// By [`RangeId`].
+    memory: Vec<Option<Memory>>,
+    /// Bytes of segments and mapped pages.
+    pub reserved: u64,
+}
+
+impl Arena {
+    /// Adds a region as one hole.
+    pub fn add(&mut self, memory: Memory, tag: Tag) -> ExtentId {
+        let region = region_of(&memory);
+        let (range, hole) = self.fit.add_range_as(region.address, region.size, tag).expect(IN_BOOKS);
+        self.memory.resize_with(self.memory.len().max(range.index() + 1), || None);
+        self.memory[range.index()] = Some(memory);
+        hole
+    }
+
+    /// Takes out the region that this hole fills.
+    pub fn remove(&mut self, hole: &Extent) -> Memory {
+        self.fit.remove_range_of(hole.id).expect(IN_BOOKS);
+        self.memory[hole.range.index()].take().expect(IN_BOOKS)
+    }
+
+    pub fn fills_its_region(&self, hole: &Extent) -> bool {
+        self.region(hole.range).size == hole.size
+    }
+
+    pub fn extent_of(&self, block: &Block) -> Extent {
+        self.fit.extent(block.id()).expect(IN_BOOKS)
+    }
+
+    pub fn region(&self, range: RangeId) -> Region {
+        region_of(self.memory[range.index()].as_ref().expect(IN_BOOKS))
+    }
+
+    pub fn range_mut(&mut self, range: RangeId) -> &mut Range {
+        match &mut self.memory[range.index()] {
+            Some(Memory::Range(range)) => range,
+            _ => unreachable!("{IN_BOOKS}"),
+        }
+    }
+
+    pub fn memory(&self) -> impl Iterator<Item = &Memory> {
+        self.memory.iter().flatten()
+    }
+
+    pub fn into_memory(self) -> impl Iterator<Item = Memory> {
+        self.memory.into_iter().flatten()
+    }
+
+    /// Gives part of a hole another tag, and names the hole that it is then in.
+    pub fn retag_part(&mut self, hole: ExtentId, offset: u64, size: u64, tag: Tag) -> ExtentId {
+        let part = self.fit.allocate_at(hole, offset, size, 0).expect(IN_BOOKS);
+        let id = part.id();
+        self.fit.free_as(part, tag).expect(IN_BOOKS);
+        id
+    }
+
+    /// The best fit among the stream's own holes and the idle ones.
+    #[inline(always)]
+    pub fn take(&mut self, slot: Slot, size: u64) -> Option<Block> {
+        self.fit.allocate_from([lane(slot), IDLE], UNMAPPED, size)
+    }
+
+    /// Frees a block into a stream's lane. Idle neighbours join it: others then wait a little longer for
+    /// them, but the stream's holes stay whole, and on one stream this is plain best fit.
+    #[inline(always)]
+    pub fn free(&mut self, block: Block, fence: Fence) {
+        self.fit.free_absorbing(block, behind(fence), IDLE).expect(IN_BOOKS);
+    }
+}
+
+fn region_of(memory: &Memory) -> Region {
+    match memory {
+        Memory::Segment(segment) => segment.region(),
+        Memory::Range(range) => range.region(),
+    }
+}

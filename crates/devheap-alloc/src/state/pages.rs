@@ -1,0 +1,254 @@
+//! Growth by mapping pages into address ranges. Under pressure, idle pages move to where they are needed.
+
+use devheap_backend::Result;
+use devheap_core::{Extent, ExtentId, RangeId, Tag};
+
+use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, behind, plain};
+use super::growth::unless_refused;
+use super::runs::Window;
+use super::{Grown, Reach, Request, State};
+
+/// How many of the unmapped holes that are too small alone are tried with their neighbours.
+const GAP_PROBES: usize = 256;
+
+/// Whole pages inside one hole.
+#[derive(Clone, Copy, Debug)]
+struct Pages {
+    arena: ArenaId,
+    hole: ExtentId,
+    range: RangeId,
+    offset: u64,
+    size: u64,
+}
+
+/// A place for a request, and the pages that it lacks.
+#[derive(Debug)]
+struct Site {
+    window: Window,
+    range: RangeId,
+    gaps: Vec<Pages>,
+    missing: u64,
+}
+
+impl State {
+    pub(super) fn grow_by_pages(
+        &mut self,
+        arena: ArenaId,
+        request: &Request,
+        may_move: bool,
+    ) -> Result<Grown> {
+        loop {
+            let Some(site) = self.find_site(arena, request)? else { return Ok(Grown::Refused) };
+            let movable = if may_move { self.idle_pages(Some((&site, request.size))) } else { Vec::new() };
+            let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
+            if site.missing > self.spare_bytes() + self.headroom() + movable_bytes {
+                return Ok(Grown::OverBudget);
+            }
+            let short = self.allocate_spare_pages(site.missing)?;
+            if short == 0 {
+                return self.build_on(site, request);
+            }
+            if short > movable_bytes {
+                return Ok(Grown::Refused);
+            }
+            // Unmapping merges holes, the site's among them, so it is looked for again.
+            self.unmap_up_to(movable, short)?;
+        }
+    }
+
+    /// The place that lacks the fewest pages, in a new range if there is none.
+    fn find_site(&mut self, arena: ArenaId, request: &Request) -> Result<Option<Site>> {
+        let fit = &self.arenas[arena.index()].fit;
+        let surely_enough = self.settings.region_size(request).unwrap_or(u64::MAX);
+        let gaps = fit.holes(UNMAPPED, 0).take_while(|gap| gap.size < surely_enough).take(GAP_PROBES);
+        let gaps = gaps.chain(fit.holes(UNMAPPED, surely_enough).take(GAP_PROBES));
+        let best = gaps.filter_map(|gap| self.site_at(arena, gap, request)).min_by_key(|site| site.missing);
+        if best.is_some() {
+            return Ok(best);
+        }
+        let range = self.add_range(arena, surely_enough)?;
+        Ok(range.and_then(|gap| self.site_at(arena, gap, request)))
+    }
+
+    /// The site that starts with the usable memory just before an unmapped hole.
+    fn site_at(&self, arena: ArenaId, gap: Extent, request: &Request) -> Option<Site> {
+        let start = self.start_of_run(arena, gap, request, Reach::Ordered);
+        let offset = start.offset.checked_next_multiple_of(request.alignment)?;
+        let end = offset.checked_add(request.size)?;
+        let (base, page) = (self.arenas[arena.index()].region(gap.range).address, self.page_size());
+        let mut gaps = Vec::new();
+        for extent in self.extents_from(arena, start) {
+            if extent.class == Some(UNMAPPED) {
+                let low = extent.offset.max(offset - (offset - base) % page);
+                let high = extent.end().min(base.checked_add((end - base).checked_next_multiple_of(page)?)?);
+                if low < high {
+                    gaps.push(Pages {
+                        arena,
+                        hole: extent.id,
+                        range: gap.range,
+                        offset: low,
+                        size: high - low,
+                    });
+                }
+            } else if !self.is_usable(arena, &extent, request, Reach::Ordered) {
+                return None;
+            }
+            if extent.end() >= end {
+                let missing = gaps.iter().map(|gap| gap.size).sum();
+                return Some(Site {
+                    window: Window { arena, from: start.id, offset },
+                    range: gap.range,
+                    gaps,
+                    missing,
+                });
+            }
+        }
+        None
+    }
+
+    /// Maps spare pages over the site's gaps, and lends it out.
+    fn build_on(&mut self, site: Site, request: &Request) -> Result<Grown> {
+        let mut window = site.window;
+        // The rest of a new page goes to the stream's own lane, to join the hole that it extends.
+        let tag = behind(self.timelines.now(request.slot));
+        for gap in site.gaps {
+            let hole = self.map(gap, tag)?;
+            if self.arenas[gap.arena.index()].fit.extent(hole).expect(IN_BOOKS).offset <= window.offset {
+                window.from = hole;
+            }
+        }
+        self.claim(window, request).map(Grown::Served)
+    }
+
+    pub(super) fn reserve_pages(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
+        let mut left = size;
+        while left > 0 {
+            let Some(gap) = self.add_range(arena, self.page_size())? else { return Ok(false) };
+            let size = left.min(gap.size);
+            if self.allocate_spare_pages(size)? > 0 {
+                return Ok(false);
+            }
+            self.map(Pages { arena, hole: gap.id, range: gap.range, offset: gap.offset, size }, plain(IDLE))?;
+            left -= size;
+        }
+        Ok(true)
+    }
+
+    /// Reserves addresses: plenty if the driver has them, since they cost no memory, and at least `least`.
+    fn add_range(&mut self, arena: ArenaId, least: u64) -> Result<Option<Extent>> {
+        let budget = self.settings.budget;
+        let plenty = if arena == ArenaId::SMALL { budget / 8 } else { budget.saturating_mul(2) };
+        let mut size = plenty.min(self.settings.largest_region);
+        loop {
+            size = (size - size % self.page_size()).max(least);
+            if let Some(range) = unless_refused(self.driver.reserve_range(size))? {
+                let arena = &mut self.arenas[arena.index()];
+                let hole = arena.add(Memory::Range(range), plain(UNMAPPED));
+                return Ok(arena.fit.extent(hole));
+            }
+            if size == least {
+                return Ok(None);
+            }
+            size /= 2;
+        }
+    }
+
+    /// Allocates pages until `size` bytes are spare, and returns by how much it fell short.
+    fn allocate_spare_pages(&mut self, size: u64) -> Result<u64> {
+        while self.spare_bytes() < size && self.headroom() >= self.page_size() {
+            let Some(page) = unless_refused(self.driver.allocate_page())? else { break };
+            self.spare_pages.push(page);
+            self.count_reserved(self.page_size());
+        }
+        Ok(size.saturating_sub(self.spare_bytes()))
+    }
+
+    /// The whole pages in idle holes, apart from those that a request at this site would cover. The
+    /// largest holes come first, which takes the fewest calls and leaves the fewest gaps.
+    fn idle_pages(&self, keep: Option<(&Site, u64)>) -> Vec<Pages> {
+        let page = self.page_size();
+        let mut found = Vec::new();
+        for id in self.arena_ids() {
+            let arena = &self.arenas[id.index()];
+            for hole in arena.fit.holes(IDLE, page) {
+                let base = arena.region(hole.range).address;
+                let (mut low, mut high) = (hole.offset, hole.end());
+                if let Some((site, size)) =
+                    keep.filter(|(site, _)| (site.window.arena, site.range) == (id, hole.range))
+                {
+                    match site.window.offset {
+                        start if high <= start => {}
+                        start if low < start && high <= start + size => high = start,
+                        start => low = low.max(start + size),
+                    }
+                }
+                let (low, high) = ((low - base).next_multiple_of(page), (high - base) / page * page);
+                if low < high {
+                    found.push(Pages {
+                        arena: id,
+                        hole: hole.id,
+                        range: hole.range,
+                        offset: base + low,
+                        size: high - low,
+                    });
+                }
+            }
+        }
+        found.sort_by_key(|pages| std::cmp::Reverse(pages.size));
+        found
+    }
+
+    /// Makes spare up to `size` bytes of these pages, from the end of each hole.
+    fn unmap_up_to(&mut self, idle: Vec<Pages>, mut size: u64) -> Result<()> {
+        for pages in idle {
+            let taken = pages.size.min(size);
+            if taken == 0 {
+                break;
+            }
+            let (arena, offset) = (&mut self.arenas[pages.arena.index()], pages.offset + pages.size - taken);
+            let range = arena.range_mut(pages.range);
+            self.spare_pages.extend(self.driver.unmap(range, offset - range.region().address, taken)?);
+            arena.retag_part(pages.hole, offset, taken, plain(UNMAPPED));
+            arena.reserved -= taken;
+            size -= taken;
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, gap: Pages, tag: Tag) -> Result<ExtentId> {
+        let arena = &mut self.arenas[gap.arena.index()];
+        let range = arena.range_mut(gap.range);
+        self.driver.map(range, gap.offset - range.region().address, gap.size, &mut self.spare_pages)?;
+        arena.reserved += gap.size;
+        Ok(arena.retag_part(gap.hole, gap.offset, gap.size, tag))
+    }
+
+    /// Releases every idle page, and the ranges that this leaves empty.
+    pub(super) fn release_idle_pages(&mut self) -> Result<()> {
+        let unmapped = self.unmap_up_to(self.idle_pages(None), u64::MAX);
+        self.release_spare_pages();
+        for arena in &mut self.arenas {
+            let empty: Vec<_> =
+                arena.fit.holes(UNMAPPED, 0).filter(|hole| arena.fills_its_region(hole)).collect();
+            for hole in empty {
+                if let Memory::Range(range) = arena.remove(&hole) {
+                    self.driver.release_range(range);
+                }
+            }
+        }
+        unmapped
+    }
+
+    pub fn release_spare_pages(&mut self) {
+        self.stats.reserved_bytes -= self.spare_bytes();
+        self.spare_pages.drain(..).for_each(|page| self.driver.release_page(page));
+    }
+
+    pub(super) fn spare_bytes(&self) -> u64 {
+        self.spare_pages.len() as u64 * self.page_size()
+    }
+
+    fn page_size(&self) -> u64 {
+        self.settings.granularity
+    }
+}

@@ -1,0 +1,61 @@
+//! Learning what the device has finished, and making that memory idle.
+
+use devheap_backend::Result;
+
+use super::arena::{IDLE, IN_BOOKS, lane, plain};
+use super::{Slot, State, Tick};
+
+impl State {
+    /// Asks every stream that memory waits for, and makes idle what has come free.
+    pub fn poll_all(&mut self) -> Result<()> {
+        self.poll(None)
+    }
+
+    /// As [`Self::poll_all`], but leaves alone a stream's own lane, which it can use as it is.
+    pub fn poll_others(&mut self, slot: Slot) -> Result<()> {
+        self.poll(Some(slot))
+    }
+
+    fn poll(&mut self, except: Option<Slot>) -> Result<()> {
+        for slot in self.timelines.slots() {
+            let timeline = &mut self.timelines[slot];
+            match timeline.is_outstanding() {
+                true if Some(slot) == except => timeline.poll_markers()?,
+                true => timeline.poll()?,
+                false => {}
+            }
+        }
+        self.advance_pending();
+        self.timelines.slots().filter(|&slot| Some(slot) != except).for_each(|slot| self.sweep(slot));
+        Ok(())
+    }
+
+    /// Makes idle the holes of a lane whose ticks have passed. A hole enters a lane before its tick has
+    /// passed, so there is nothing to find until another tick does.
+    fn sweep(&mut self, slot: Slot) {
+        let (at, passed) = (usize::from(slot.0), self.timelines[slot].passed());
+        self.swept.resize(self.swept.len().max(at + 1), Tick(0));
+        if std::mem::replace(&mut self.swept[at], passed) == passed {
+            return;
+        }
+        for arena in &mut self.arenas {
+            let over = arena.fit.holes(lane(slot), 0).filter(|hole| hole.stamp <= passed.0);
+            for hole in over.map(|hole| hole.id).collect::<Vec<_>>() {
+                arena.fit.retag(hole, plain(IDLE)).expect(IN_BOOKS);
+            }
+        }
+    }
+
+    /// The streams that freed memory waits for.
+    pub fn streams_holding_memory(&self) -> Vec<Slot> {
+        let has_lane =
+            |&slot: &Slot| self.arenas.iter().any(|arena| arena.fit.largest_hole(lane(slot)).is_some());
+        let fences = self.pending.blocks.values().flat_map(|pending| pending.fences());
+        let mut slots: Vec<_> = (self.timelines.slots().filter(has_lane))
+            .chain(fences.filter(|&fence| !self.timelines.has_passed(fence)).map(|fence| fence.slot))
+            .collect();
+        slots.sort_unstable();
+        slots.dedup();
+        slots
+    }
+}

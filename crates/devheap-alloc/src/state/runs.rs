@@ -1,0 +1,163 @@
+//! Finding room across the borders of classes.
+//!
+//! Holes of different classes do not merge, because the merged hole would be as restricted as its worst
+//! part. A *run* is a row of neighbouring holes and pending blocks that one stream can use all the same.
+
+use devheap_backend::Result;
+use devheap_core::{Extent, ExtentId};
+
+use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of};
+use super::{Fence, Lease, Request, State};
+
+/// A quick search starts from this many holes of each class, and goes this far from each.
+const PROBES: usize = 32;
+
+/// What a search may use, and how hard it looks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Memory that the stream can use without waiting, where it is quickly found.
+    Nearby,
+    /// All memory that the stream can use without waiting.
+    Ordered,
+    /// Also memory that it can use after a wait on the device.
+    Waitable,
+}
+
+/// Where a request would go.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Window {
+    pub arena: ArenaId,
+    /// The extent at which its run starts.
+    pub from: ExtentId,
+    pub offset: u64,
+}
+
+impl State {
+    /// Serves the request from the smallest run that holds it.
+    pub fn take_run(&mut self, request: &Request, reach: Reach) -> Result<Option<Lease>> {
+        let first = Self::arena_for(request.size);
+        let second = match first {
+            ArenaId::SMALL if reach == Reach::Nearby && self.small_arena_may_grow() => None,
+            ArenaId::SMALL => Some(ArenaId::LARGE),
+            _ => (reach != Reach::Nearby).then_some(ArenaId::SMALL),
+        };
+        let window =
+            [first].into_iter().chain(second).find_map(|arena| self.smallest_run(arena, request, reach));
+        window.map(|window| self.claim(window, request)).transpose()
+    }
+
+    fn smallest_run(&self, arena: ArenaId, request: &Request, reach: Reach) -> Option<Window> {
+        let fit = &self.arenas[arena.index()].fit;
+        let classes = || fit.classes().filter(|&class| class != UNMAPPED);
+        let pending =
+            self.pending.blocks.keys().filter(|key| key.0 == arena).filter_map(|key| fit.extent(key.1));
+        let usable = |extent: &Extent| self.is_usable(arena, extent, request, reach);
+        let best = if reach == Reach::Nearby {
+            let is_mixed = classes().filter(|&class| fit.largest_hole(class).is_some()).nth(1).is_some()
+                || !self.pending.blocks.is_empty();
+            // A run that is worth finding has a part of some size.
+            let parts = classes()
+                .filter(|_| is_mixed)
+                .flat_map(|class| fit.holes(class, request.size / 8).take(PROBES));
+            let wholes = classes().flat_map(|class| {
+                (fit.holes(class, request.size).take(PROBES))
+                    .chain(fit.holes(class, request.size.saturating_add(request.alignment)).take(1))
+            });
+            (parts.chain(wholes).chain(pending.take(PROBES)).filter(usable))
+                .map(|seed| self.start_of_run(arena, seed, request, reach))
+                .filter_map(|start| self.measure_run(arena, start, request, reach, 2 * PROBES))
+                .min_by_key(|&(size, _)| size)
+        } else {
+            (classes().flat_map(|class| fit.holes(class, 0)).chain(pending).filter(usable))
+                .filter(|extent| !fit.before(extent.id).is_some_and(|before| usable(&before)))
+                .filter_map(|start| self.measure_run(arena, start, request, reach, usize::MAX))
+                .min_by_key(|&(size, _)| size)
+        };
+        best.map(|(_, window)| window)
+    }
+
+    /// Goes back from an extent over those before it that the request can use.
+    pub(super) fn start_of_run(
+        &self,
+        arena: ArenaId,
+        from: Extent,
+        request: &Request,
+        reach: Reach,
+    ) -> Extent {
+        let fit = &self.arenas[arena.index()].fit;
+        let earlier =
+            |extent: &Extent| fit.before(extent.id).filter(|it| self.is_usable(arena, it, request, reach));
+        std::iter::successors(Some(from), earlier).take(PROBES).last().unwrap_or(from)
+    }
+
+    /// The size of the run from `start`, if it holds the request.
+    fn measure_run(
+        &self,
+        arena: ArenaId,
+        start: Extent,
+        request: &Request,
+        reach: Reach,
+        limit: usize,
+    ) -> Option<(u64, Window)> {
+        let run = self.extents_from(arena, start).take_while(|it| self.is_usable(arena, it, request, reach));
+        let end = run.take(limit).last()?.end();
+        let offset = start.offset.checked_next_multiple_of(request.alignment)?;
+        (offset.checked_add(request.size)? <= end)
+            .then_some((end - start.offset, Window { arena, from: start.id, offset }))
+    }
+
+    pub(super) fn extents_from(&self, arena: ArenaId, start: Extent) -> impl Iterator<Item = Extent> {
+        let fit = &self.arenas[arena.index()].fit;
+        std::iter::successors(Some(start), |extent| fit.after(extent.id))
+    }
+
+    pub(super) fn is_usable(&self, arena: ArenaId, extent: &Extent, request: &Request, reach: Reach) -> bool {
+        let is_free = match extent.class {
+            Some(class) => class != UNMAPPED,
+            None => self.pending.blocks.contains_key(&(arena, extent.id)),
+        };
+        is_free
+            && self.fences_of(arena, extent).all(|fence| {
+                self.timelines.is_ordered_after(request.slot, fence)
+                    || reach == Reach::Waitable && self.timelines[fence.slot].is_safe_to_wait_for()
+            })
+    }
+
+    /// What a hole or a pending block waits for.
+    pub(super) fn fences_of(&self, arena: ArenaId, extent: &Extent) -> impl Iterator<Item = Fence> + use<'_> {
+        let pending = extent.class.is_none().then(|| self.pending.blocks.get(&(arena, extent.id))).flatten();
+        pending.into_iter().flat_map(|pending| pending.fences()).chain(fence_of(extent))
+    }
+
+    /// Lends out a window of a run, after making the stream wait for whatever in it is not ordered yet.
+    pub(super) fn claim(&mut self, window: Window, request: &Request) -> Result<Lease> {
+        let Window { arena, mut from, offset } = window;
+        let start = self.arenas[arena.index()].fit.extent(from).expect(IN_BOOKS);
+        let parts: smallvec::SmallVec<[Extent; 8]> = (self.extents_from(arena, start))
+            .take_while(|part| part.offset < offset + request.size)
+            .filter(|part| part.end() > offset)
+            .collect();
+        let mut fences: smallvec::SmallVec<[Fence; 8]> =
+            parts.iter().flat_map(|part| self.fences_of(arena, part)).collect();
+        // Latest first, so that one wait for each stream covers its earlier fences.
+        fences.sort_unstable_by(|a, b| b.cmp(a));
+        for &fence in &fences {
+            self.timelines.order_after(request.slot, fence)?;
+        }
+
+        let is_idle = parts.iter().all(|part| part.class == Some(IDLE));
+        let now = self.timelines.now(request.slot);
+        let fit = &mut self.arenas[arena.index()].fit;
+        from = parts[0].id;
+        for part in parts.iter().filter(|part| part.class.is_none()) {
+            fit.free_as(self.pending.remove((arena, part.id)).block, behind(now)).expect(IN_BOOKS);
+            if fit.extent(part.id).expect(IN_BOOKS).offset <= offset {
+                from = part.id;
+            }
+        }
+        let block = fit
+            .allocate_at(from, offset, request.size, if is_idle { 0 } else { now.tick.0 })
+            .expect(IN_BOOKS);
+        Ok(Lease { block, arena, home: request.slot })
+    }
+}

@@ -1,0 +1,288 @@
+//! Streams as timelines of rising ticks.
+//!
+//! A stream's current tick is *open*: it stands for all work queued so far and costs nothing to hand
+//! out. Recording a marker closes it and opens the next. A tick has *passed* once its marker has, or
+//! once the stream was seen idle. Ticks are handed out and closed under the heap's lock, and only after
+//! the work that they stand for is queued, so a marker is always behind all the work of its tick.
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use devheap_backend::{BackendError, Result};
+
+use crate::driver::{DeviceStream, Marker};
+use crate::{InvalidRequest, StreamId, StreamOptions};
+
+/// Tick 0 stands for no work, and has always passed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Tick(pub u64);
+
+/// A timeline's place in [`Timelines`]. A new stream may take over the slot of one that is gone and
+/// whose work has ended. Its ticks go on rising, so whatever still names the slot errs on the safe side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub u16);
+
+/// The work of one stream up to a tick.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Fence {
+    pub slot: Slot,
+    pub tick: Tick,
+}
+
+const MAX_STREAMS: usize = 4096;
+
+/// Recording a marker first drops those that have passed once a stream has this many.
+const MARKERS_BEFORE_POLLING: usize = 16;
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    pub id: StreamId,
+    pub options: StreamOptions,
+    /// `None` once the stream is gone. Its last tick then stays current, and is closed.
+    stream: Option<DeviceStream>,
+    /// Whether a free needs nothing but the current tick.
+    pub frees_quietly: bool,
+    current: Tick,
+    /// The latest tick that was handed out.
+    needed: Tick,
+    passed: Tick,
+    /// The closed ticks that are not known to have passed, oldest first.
+    markers: VecDeque<(Tick, Arc<Marker>)>,
+    /// By slot, the latest tick that this stream was told to wait for.
+    awaited: Vec<Tick>,
+    /// The tick at which this stream last waited for one that may block.
+    entangled: Tick,
+}
+
+impl Timeline {
+    /// The tick of all work queued so far.
+    #[inline]
+    pub fn now(&mut self) -> Tick {
+        self.needed = self.current;
+        self.current
+    }
+
+    pub fn passed(&self) -> Tick {
+        self.passed
+    }
+
+    /// Whether a tick that was handed out is not known to have passed.
+    pub fn is_outstanding(&self) -> bool {
+        self.needed > self.passed
+    }
+
+    /// Whether the heap may, of its own accord, make another stream wait for this one.
+    pub fn is_safe_to_wait_for(&self) -> bool {
+        !self.options.may_block && self.entangled <= self.passed
+    }
+
+    /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
+    pub fn marker_for(&mut self, tick: Tick) -> Result<Option<(Tick, Arc<Marker>)>> {
+        if self.markers.len() >= MARKERS_BEFORE_POLLING {
+            self.poll_markers()?;
+        }
+        if tick <= self.passed {
+            return Ok(None);
+        }
+        let at = self.markers.partition_point(|&(closed, _)| closed < tick);
+        if at == self.markers.len() {
+            let marker = self.stream.as_ref().ok_or_else(untraceable)?.record_marker()?;
+            self.markers.push_back((self.current, marker));
+            self.current.0 += 1;
+        }
+        Ok(Some(self.markers[at].clone()))
+    }
+
+    /// Closes the current tick now, so that its marker does not cover later work too. If that fails
+    /// the tick stays open, and is closed when it is needed.
+    pub fn close_now(&mut self) -> Tick {
+        let tick = self.now();
+        if let Err(error) = self.marker_for(tick) {
+            log::debug!("a marker of {} is put off: {error}", self.id);
+        }
+        tick
+    }
+
+    /// Learns what has passed, and sees to it that the rest will be learnt later.
+    pub fn poll(&mut self) -> Result<()> {
+        self.poll_markers()?;
+        match &self.stream {
+            Some(stream) if self.is_outstanding() && stream.is_idle()? => {
+                self.note_passed(self.current);
+                self.current.0 += 1;
+            }
+            Some(_) => drop(self.marker_for(self.needed)?),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn poll_markers(&mut self) -> Result<()> {
+        while let Some((tick, marker)) = self.markers.front()
+            && marker.has_passed()?
+        {
+            self.note_passed(*tick);
+        }
+        Ok(())
+    }
+
+    pub fn note_passed(&mut self, tick: Tick) {
+        self.passed = self.passed.max(tick);
+        while self.markers.front().is_some_and(|&(closed, _)| closed <= tick) {
+            self.markers.pop_front();
+        }
+    }
+
+    pub fn oldest_marker(&self) -> Option<(Tick, Arc<Marker>)> {
+        self.markers.front().cloned()
+    }
+
+    /// The latest tick that was handed out, unless it has passed.
+    pub fn outstanding(&self) -> Option<Tick> {
+        self.is_outstanding().then_some(self.needed)
+    }
+
+    /// Ends the timeline with a last marker. If there can be none, the stream is returned: its last tick
+    /// passes only if the caller sees it drain.
+    pub fn retire(&mut self) -> Option<(Tick, DeviceStream)> {
+        let last = self.now();
+        self.frees_quietly = false;
+        let stream = self.stream.take()?;
+        if stream.is_idle() == Ok(true) {
+            self.note_passed(last);
+            return None;
+        }
+        match stream.record_marker() {
+            Ok(marker) => self.markers.push_back((last, marker)),
+            Err(_) => return Some((last, stream)),
+        }
+        None
+    }
+
+    /// Waits for all the work of a retired stream, and says whether it is known to have ended.
+    pub fn outlast(&mut self) -> bool {
+        if let Some((tick, marker)) = self.markers.back()
+            && marker.outlast()
+        {
+            self.note_passed(*tick);
+        }
+        self.is_vacant()
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.stream.is_none() && self.passed == self.current
+    }
+}
+
+fn untraceable() -> BackendError {
+    BackendError::Failed {
+        call: "record_marker",
+        reason: "the stream was dropped without its last marker".into(),
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Timelines {
+    all: Vec<Timeline>,
+    streams_made: u64,
+    /// Waits that were queued on the device.
+    pub stream_waits: u64,
+}
+
+impl Timelines {
+    pub fn add(&mut self, stream: DeviceStream, options: StreamOptions) -> crate::Result<Slot> {
+        let mut at = self.all.len();
+        for (index, timeline) in
+            self.all.iter_mut().enumerate().filter(|(_, timeline)| timeline.stream.is_none())
+        {
+            timeline.poll_markers()?;
+            if timeline.is_vacant() {
+                at = index;
+                break;
+            }
+        }
+        if at == MAX_STREAMS {
+            return Err(InvalidRequest::TooManyStreams(MAX_STREAMS).into());
+        }
+        let passed = self.all.get(at).map_or(Tick(0), |vacant| vacant.passed);
+        let timeline = Timeline {
+            id: StreamId(self.streams_made),
+            options,
+            stream: Some(stream),
+            frees_quietly: !options.marker_at_every_free,
+            current: Tick(passed.0 + 1),
+            needed: passed,
+            passed,
+            markers: VecDeque::new(),
+            awaited: Vec::new(),
+            entangled: Tick(0),
+        };
+        self.streams_made += 1;
+        match self.all.get_mut(at) {
+            Some(vacant) => *vacant = timeline,
+            None => self.all.push(timeline),
+        }
+        Ok(Slot(at as u16))
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = Slot> + use<> {
+        (0..self.all.len() as u16).map(Slot)
+    }
+
+    /// The fence of all work queued on a stream so far.
+    pub fn now(&mut self, slot: Slot) -> Fence {
+        Fence { slot, tick: self[slot].now() }
+    }
+
+    pub fn has_passed(&self, fence: Fence) -> bool {
+        fence.tick <= self[fence.slot].passed
+    }
+
+    /// The latest tick of `other` whose work surely ends before anything queued on `slot` from now on.
+    pub fn ordered_up_to(&self, slot: Slot, other: Slot) -> Tick {
+        if slot == other {
+            return Tick(u64::MAX);
+        }
+        self[slot].awaited.get(usize::from(other.0)).copied().unwrap_or_default().max(self[other].passed)
+    }
+
+    pub fn is_ordered_after(&self, slot: Slot, fence: Fence) -> bool {
+        fence.tick <= self.ordered_up_to(slot, fence.slot)
+    }
+
+    /// Holds a stream's later work behind the fence, on the device, unless it is there already.
+    pub fn order_after(&mut self, slot: Slot, fence: Fence) -> Result<()> {
+        if self.is_ordered_after(slot, fence) {
+            return Ok(());
+        }
+        let Some((tick, marker)) = self[fence.slot].marker_for(fence.tick)? else { return Ok(()) };
+        let entangles = !self[fence.slot].is_safe_to_wait_for();
+        let waiter = &mut self[slot];
+        waiter.stream.as_ref().ok_or_else(untraceable)?.wait_for(&marker)?;
+        let other = usize::from(fence.slot.0);
+        waiter.awaited.resize(waiter.awaited.len().max(other + 1), Tick(0));
+        waiter.awaited[other] = tick;
+        if entangles {
+            waiter.entangled = waiter.now();
+        }
+        self.stream_waits += 1;
+        Ok(())
+    }
+}
+
+impl Index<Slot> for Timelines {
+    type Output = Timeline;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Timeline {
+        &self.all[usize::from(slot.0)]
+    }
+}
+
+impl IndexMut<Slot> for Timelines {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut Timeline {
+        &mut self.all[usize::from(slot.0)]
+    }
+}

@@ -1,0 +1,35 @@
+use crate::RecoveryStep;
+
+/// A heap's counters at one moment. Empty buffers own no bytes and are not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The lengths of the live buffers.
+    pub live_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// What the heap holds from the driver.
+    pub reserved_bytes: u64,
+    /// The most that `reserved_bytes` has been.
+    pub peak_reserved_bytes: u64,
+    /// Buffers handed out.
+    pub allocations: u64,
+    /// Buffers given back.
+    pub frees: u64,
+    /// Times that one stream was made to wait for another, on the device.
+    pub stream_waits: u64,
+    /// Times that an allocation blocked the host until queued work ended.
+    pub host_waits: u64,
+    /// Requests that failed for lack of memory.
+    pub out_of_memory_errors: u64,
+    /// The host memory in the heap's tables of blocks, holes, uses and pages.
+    pub bookkeeping_bytes: u64,
+    pub(crate) recoveries: [u64; RecoveryStep::COUNT],
+}
+
+impl Stats {
+    /// How many requests got as far as this step of recovery.
+    pub fn recoveries(&self, step: RecoveryStep) -> u64 {
+        self.recoveries[step as usize]
+    }
+}

@@ -1,0 +1,10 @@
+//! The heap's behaviour, through the facade, on the simulator and on real bytes.
+
+mod bad_requests;
+mod footprint;
+mod random_work;
+mod rig;
+mod stream_safety;
+mod threads;
+mod transfers;
+mod warm_path;

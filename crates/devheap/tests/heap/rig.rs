@@ -1,0 +1,92 @@
+//! A heap on a simulated device, which must end with no hazard and nothing leaked.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use devheap::sim::{SimBuilder, SimDevice};
+use devheap::{Buffer, Error, Heap, HeapBuilder, OutOfMemory, Readable, Stream};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
+
+/// Declare it first, so that it is dropped last.
+pub struct Rig {
+    heap: Option<Heap>,
+    pub device: Arc<SimDevice>,
+}
+
+pub fn device() -> SimBuilder {
+    SimDevice::builder().contents(true)
+}
+
+impl Rig {
+    pub fn new(device: SimBuilder) -> Self {
+        Self::with(device, |heap| heap)
+    }
+
+    pub fn with(device: SimBuilder, settings: impl FnOnce(HeapBuilder) -> HeapBuilder) -> Self {
+        let device = device.build();
+        Self { heap: Some(settings(Heap::builder(device.clone())).build().unwrap()), device }
+    }
+
+    pub fn streams<const N: usize>(&self) -> [Stream; N] {
+        std::array::from_fn(|_| self.stream().unwrap())
+    }
+
+    /// Queues a kernel that reads the buffer, through `submit`.
+    pub fn read(&self, stream: &Stream, buffer: &Buffer) {
+        stream.submit(&[buffer], &mut [], |job| self.device.launch(job.stream(), job.reads(), &[])).unwrap();
+    }
+
+    /// Queues a kernel that writes the buffer, behind the heap's back.
+    pub fn write_raw(&self, stream: &Stream, buffer: &Buffer) {
+        self.device.launch(stream.handle(), &[], buffer.span().as_slice());
+    }
+}
+
+impl Deref for Rig {
+    type Target = Heap;
+
+    fn deref(&self) -> &Heap {
+        self.heap.as_ref().unwrap()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.check().unwrap();
+            self.heap = None;
+            assert_eq!(self.device.hazards(), []);
+            assert!(self.device.outstanding().is_empty(), "{:?}", self.device.outstanding());
+        }
+    }
+}
+
+pub fn filled(stream: &Stream, len: u64, byte: u8) -> Buffer {
+    let mut buffer = stream.alloc(len).unwrap();
+    stream.fill(&mut buffer, byte).unwrap();
+    buffer
+}
+
+pub fn contents(stream: &Stream, bytes: &impl Readable, len: u64) -> Vec<u8> {
+    stream.download(bytes, stream.heap().pinned(len).unwrap()).unwrap().wait().unwrap().to_vec()
+}
+
+pub fn holds(stream: &Stream, buffer: &Buffer, byte: u8) -> bool {
+    contents(stream, buffer, buffer.len()) == vec![byte; buffer.len() as usize]
+}
+
+pub fn overlap(buffer: &Buffer, address: u64, len: u64) -> bool {
+    buffer.address() < address + len && address < buffer.address() + buffer.len()
+}
+
+/// The figures of a request that must have run out of memory. They must add up.
+#[track_caller]
+pub fn figures<T: std::fmt::Debug>(result: Result<T, Error>) -> OutOfMemory {
+    let Err(Error::OutOfMemory(it)) = result else { panic!("expected out of memory, got {result:?}") };
+    let parts = it.live_bytes + it.padding_bytes + it.pending_bytes + it.stranded_bytes + it.free_bytes;
+    assert_eq!(parts, it.budget_bytes, "{it:?}");
+    *it
+}
