@@ -31,6 +31,7 @@ impl HostDeviceBuilder {
     }
 
     /// The size of a page: a power of two from the system's page size to 1 GiB. The default is 2 MiB.
+    /// Every range starts at a multiple of it.
     pub fn page_size(mut self, bytes: u64) -> Self {
         self.page_size = bytes;
         self

@@ -66,7 +66,13 @@ impl HostDevice {
         Self { info, has_virtual_memory, streams: Streams::new(), shared }
     }
 
-    /// Queues `work` as a kernel. It runs on the stream's thread, so it must not wait for that stream.
+    /// Queues `work` as a kernel. It runs on the stream's thread.
+    ///
+    /// A kernel cannot wait for pending work on any stream of this device, since that work may be
+    /// queued behind it. Where `synchronize` or `wait_on_host` would block a kernel, it returns
+    /// [`BackendError::Failed`] at once, and the device goes on working. So a kernel may drop the last
+    /// handle to a heap, but a heap that cannot wait for its work leaves its memory reserved until the
+    /// device is dropped.
     ///
     /// A kernel that panics loses the device, as a fault does on a GPU. Work that has not started, on
     /// any stream, is dropped without running. No marker is reported as passed any more: every call
@@ -157,7 +163,7 @@ unsafe impl DeviceBackend for HostDevice {
     }
 
     unsafe fn synchronize(&self, stream: StreamHandle) -> Result<()> {
-        self.streams.end_of(stream)?.wait(None);
+        self.streams.wait("synchronize", &self.streams.end_of(stream)?, None)?;
         self.unless_lost(())
     }
 
@@ -170,7 +176,7 @@ unsafe impl DeviceBackend for HostDevice {
     }
 
     unsafe fn wait_on_host(&self, marker: MarkerHandle, timeout: Option<Duration>) -> Result<bool> {
-        self.unless_lost(self.streams.marker(marker)?.wait(timeout))
+        self.unless_lost(self.streams.wait("wait_on_host", &self.streams.marker(marker)?, timeout)?)
     }
 
     unsafe fn wait_on_stream(&self, stream: StreamHandle, marker: MarkerHandle) -> Result<()> {

@@ -17,7 +17,7 @@ pub struct Memory {
     capacity: u64,
     page_size: u64,
     meter: Meter,
-    /// Segments, ranges and pinned regions, by address, which is also their handle.
+    /// Segments, ranges and pinned regions, by where their mapping starts, which is also their handle.
     mappings: HashMap<u64, Mapping>,
     pages: PageFile,
     table: PageTable,
@@ -71,8 +71,10 @@ impl Memory {
     }
 
     pub fn reserve_range(&mut self, size: u64) -> Result<Region> {
-        let address = self.keep(Mapping::reserved(size)?);
-        Ok(Region { handle: RegionHandle(address), address, size })
+        // The system aligns only to its own page, so spare addresses let the range start on one of ours.
+        let spare = self.page_size - os::page_size();
+        let start = self.keep(Mapping::reserved(size.saturating_add(spare))?);
+        Ok(Region { handle: RegionHandle(start), address: start.next_multiple_of(self.page_size), size })
     }
 
     pub fn release_range(&mut self, range: Region) -> Result<()> {

@@ -3,9 +3,10 @@ use std::convert::Infallible;
 use std::mem;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
-use devheap_backend::{MarkerHandle, Result, StreamHandle};
+use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle};
 
 use crate::timeline::Marker;
 use crate::{lock, os, unknown_handle};
@@ -48,6 +49,13 @@ impl Registry {
     fn next_handle(&mut self) -> u64 {
         self.last_handle += 1;
         self.last_handle
+    }
+
+    /// Whether the caller is a kernel, on a live stream or a released one.
+    fn owns_current_thread(&self) -> bool {
+        let current = thread::current().id();
+        let mut threads = self.streams.values().map(|stream| &stream.thread).chain(&self.draining);
+        threads.any(|thread| thread.thread().id() == current)
     }
 }
 
@@ -128,6 +136,16 @@ impl Streams {
         lock(&self.registry).markers.get(&marker).cloned().ok_or_else(|| unknown_handle("finding a marker"))
     }
 
+    /// Blocks the caller, unless it is a kernel: any stream may be waiting for that kernel to end.
+    pub fn wait(&self, call: &'static str, marker: &Marker, timeout: Option<Duration>) -> Result<bool> {
+        let would_block = timeout != Some(Duration::ZERO) && !marker.has_passed();
+        if would_block && lock(&self.registry).owns_current_thread() {
+            let reason = "a kernel cannot wait for pending work, which may be queued behind that kernel";
+            return Err(BackendError::Failed { call, reason: reason.into() });
+        }
+        Ok(marker.wait(timeout))
+    }
+
     pub fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         lock(&self.registry).markers.remove(&marker).map(drop).ok_or_else(|| unknown_handle("release_marker"))
     }
@@ -136,11 +154,13 @@ impl Streams {
 impl Drop for Streams {
     fn drop(&mut self) {
         self.open = None;
-        let Registry { streams, draining: mut threads, .. } = mem::take(&mut *lock(&self.registry));
+        let registry = mem::take(&mut *lock(&self.registry));
+        let is_kernel = registry.owns_current_thread();
+        let Registry { streams, draining: mut threads, .. } = registry;
         threads.extend(streams.into_values().map(|stream| stream.thread));
         // A kernel may own the last reference to its device. It cannot wait for its own stream, nor
         // for another that may be waiting for it, so then the threads end on their own.
-        if threads.iter().all(|thread| thread.thread().id() != thread::current().id()) {
+        if !is_kernel {
             threads.into_iter().for_each(|thread| _ = thread.join());
         }
     }

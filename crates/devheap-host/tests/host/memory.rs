@@ -176,3 +176,25 @@ fn tens_of_thousands_of_scattered_pages_work_and_the_kernels_limit_is_out_of_mem
         Ok(())
     })
 }
+
+#[test]
+fn every_range_starts_on_a_page_and_has_all_its_addresses() -> Result<()> {
+    for page_size in [SMALL_PAGE, 2 * MIB, 1024 * MIB] {
+        let device = HostDevice::builder().page_size(page_size).build()?;
+        for pages in 1..=8 {
+            unsafe {
+                // It shifts where the system puts the next mapping.
+                device.allocate_segment(device.info().segment_granularity)?;
+                let range = device.reserve_range(pages * page_size)?;
+                assert_eq!((range.address % page_size, range.size), (0, pages * page_size));
+                let last_byte = Region { address: range.address + range.size - 1, size: 1, ..range };
+                assert_eq!(kernel_mappings(range), ["---p"]);
+                assert_eq!(kernel_mappings(last_byte), ["---p"]);
+                if pages % 2 == 0 {
+                    device.release_range(range)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -124,3 +124,45 @@ fn a_kernel_may_drop_the_last_reference_to_its_device() -> Result<()> {
     assert_eq!(reported.recv(), Ok(9));
     Ok(())
 }
+
+#[test]
+fn a_kernel_is_refused_a_wait_for_work_behind_it_and_the_device_goes_on() -> Result<()> {
+    for is_released in [false, true] {
+        let (device, [stream, waiter]) = open();
+        let (go, may_go) = mpsc::channel();
+        let (report, reported) = mpsc::channel();
+        let own_device = Arc::clone(&device);
+        unsafe {
+            let before = device.record_marker(stream)?;
+            device.launch(stream, move || {
+                let (device, [behind, indirect]) = (own_device, may_go.recv().unwrap());
+                let mut refused = vec![
+                    device.wait_on_host(behind, None).map(drop),
+                    device.wait_on_host(behind, Some(Duration::from_secs(3600))).map(drop),
+                    device.wait_on_host(indirect, None).map(drop),
+                    device.synchronize(waiter),
+                ];
+                refused.extend((!is_released).then(|| device.synchronize(stream)));
+                let answered =
+                    [device.wait_on_host(before, None), device.wait_on_host(behind, Some(Duration::ZERO))];
+                report.send((refused, answered)).unwrap();
+            })?;
+            let behind = device.record_marker(stream)?;
+            device.wait_on_stream(waiter, behind)?;
+            if is_released {
+                device.release_stream(stream)?;
+            }
+            go.send([behind, device.record_marker(waiter)?]).unwrap();
+
+            let (refused, answered) = reported.recv_timeout(Duration::from_secs(60)).expect("a deadlock");
+            for error in refused.into_iter().map(Result::unwrap_err) {
+                assert!(matches!(error, BackendError::Failed { .. }), "{error}");
+                assert!(error.to_string().contains("a kernel cannot wait"), "{error}");
+            }
+            assert_eq!(answered, [Ok(true), Ok(false)]);
+            device.synchronize(waiter)?;
+            assert!(device.has_passed(behind)?);
+        }
+    }
+    Ok(())
+}
