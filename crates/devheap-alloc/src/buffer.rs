@@ -4,8 +4,8 @@ use std::ops::RangeBounds;
 use devheap_backend::Span;
 
 use crate::heap::Shared;
-use crate::state::{Access, Lease, State};
-use crate::tether::{Locked, Returnable, Tether};
+use crate::state::{Access, Lease};
+use crate::tether::Tether;
 use crate::{Result, Stream, View, ViewMut};
 
 /// Device memory at an address that never changes.
@@ -13,46 +13,22 @@ use crate::{Result, Stream, View, ViewMut};
 /// Dropping it returns at once. Its bytes are lent again only after the work that may touch them: all
 /// that is queued on the stream that allocated it, its uses through [`Stream::submit`], and all that is
 /// queued on [recorded](Self::record_use) streams.
-pub struct Buffer(Tether<Holding>);
-
-/// What a buffer has from its heap.
-struct Holding {
-    /// `None` for an empty buffer.
-    lease: Option<Lease>,
-    len: u64,
-}
-
-impl Returnable for Holding {
-    #[inline(always)]
-    fn give_back(&mut self, state: &mut State) {
-        if let Some(lease) = self.lease.take() {
-            state.give_back(lease, self.len);
-        }
-    }
-}
+pub struct Buffer(pub(crate) Tether);
 
 impl Buffer {
-    #[inline(always)]
-    pub(crate) fn new(mut heap: Locked<'_>, lease: Option<Lease>, len: u64) -> Self {
-        if lease.is_some() {
-            heap.state.count_live(len);
-        }
-        Self(heap.tie(Holding { lease, len }))
-    }
-
     pub(crate) fn shared(&self) -> &Shared {
         self.0.heap()
     }
 
     #[inline]
     pub(crate) fn lease(&self) -> Option<&Lease> {
-        self.0.value.lease.as_ref()
+        self.0.lease()
     }
 
     /// The length that was asked for.
     #[inline]
     pub fn len(&self) -> u64 {
-        self.0.value.len
+        self.0.len()
     }
 
     /// Whether the buffer owns no bytes.

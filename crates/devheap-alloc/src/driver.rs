@@ -4,7 +4,7 @@
 //! The one rule that types do not carry, that memory is idle before it is unmapped or released, is kept
 //! by `state::pages` and `state::segments`, which give up nothing but holes of the idle class.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use devheap_backend::{
@@ -16,11 +16,13 @@ use devheap_backend::{
 pub(crate) struct Driver {
     backend: Arc<dyn DeviceBackend>,
     fatal: OnceLock<BackendError>,
+    /// What was leaked under the heap's lock, where the user's logger must not run.
+    leaks: Mutex<Vec<String>>,
 }
 
 impl Driver {
     pub fn new(backend: Arc<dyn DeviceBackend>) -> Arc<Self> {
-        Arc::new(Self { backend, fatal: OnceLock::new() })
+        Arc::new(Self { backend, fatal: OnceLock::new(), leaks: Mutex::default() })
     }
 
     pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
@@ -55,9 +57,22 @@ impl Driver {
     /// second try before its object is leaked.
     pub fn release(&self, what: &str, call: impl Fn(&dyn DeviceBackend) -> Result<()>) {
         match self.call(&call).or_else(|_| self.call(&call)) {
-            Err(error) if !error.is_fatal() => log::warn!("leaking {what}: {error}"),
+            Err(error) if !error.is_fatal() => self.leak(format!("{what}: {error}")),
             _ => {}
         }
+    }
+
+    /// Notes a leak, for [`Self::report`].
+    pub fn leak(&self, what: String) {
+        if self.is_alive() {
+            self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
+        }
+    }
+
+    /// Logs the leaks so far. The heap's lock must not be held.
+    pub fn report(&self) {
+        let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
+        leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }
 
     pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {
@@ -103,7 +118,7 @@ impl Driver {
                 let (offset, len) = (first as u64 * range.page_size, count as u64 * range.page_size);
                 match self.unmap(&mut range, offset, len).or_else(|_| self.unmap(&mut range, offset, len)) {
                     Ok(pages) => pages.into_iter().for_each(|page| self.release_page(page)),
-                    Err(error) => return log::debug!("leaking an address range: {error}"),
+                    Err(error) => return self.leak(format!("an address range: {error}")),
                 }
             }
             first += count + 1;
@@ -143,6 +158,12 @@ impl Driver {
         // documentation says.
         self.call(|backend| unsafe { virtual_memory(backend)?.unmap(span, &handles) })?;
         Ok(table.iter_mut().filter_map(Option::take).collect())
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.report();
     }
 }
 

@@ -109,8 +109,10 @@ impl Heap {
     /// Gives idle memory back to the driver, without waiting, and returns how many bytes of device memory
     /// that was. Call [`Self::synchronize`] first to make all freed memory idle.
     pub fn trim(&self) -> Result<u64> {
-        self.shared.pinned.release_finished();
-        Ok(self.shared.lock().trim()?)
+        self.shared.pinned.release_all_finished();
+        let released = self.shared.lock().trim();
+        self.shared.driver.report();
+        Ok(released?)
     }
 
     /// The heap's counters.

@@ -1,5 +1,6 @@
 //! Pinned host memory.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -38,7 +39,7 @@ impl Pinned {
     /// Gives the memory up, to be released once the marker has passed.
     pub(crate) fn drop_after(mut self, marker: Arc<Marker>) {
         if let Some(region) = self.region.take() {
-            self.store.in_flight().push((marker, region));
+            self.store.in_flight().copies.push_back((marker, region));
             self.store.release_finished();
         }
     }
@@ -46,6 +47,7 @@ impl Pinned {
     /// Gives the memory up for good, because a copy may touch it at any time.
     pub(crate) fn leak(mut self) {
         self.region = None;
+        self.store.keep_backend_for_ever();
     }
 }
 
@@ -84,7 +86,15 @@ impl fmt::Debug for Pinned {
 #[derive(Debug)]
 pub(crate) struct PinnedStore {
     driver: Arc<Driver>,
-    in_flight: Mutex<Vec<(Arc<Marker>, PinnedRegion)>>,
+    in_flight: Mutex<InFlight>,
+}
+
+#[derive(Debug, Default)]
+struct InFlight {
+    /// Oldest first.
+    copies: VecDeque<(Arc<Marker>, PinnedRegion)>,
+    /// How many were left when all were last asked about.
+    last_count: usize,
 }
 
 impl PinnedStore {
@@ -104,10 +114,38 @@ impl PinnedStore {
         }
     }
 
-    pub fn release_finished(&self) {
-        let finished: Vec<_> =
-            self.in_flight().extract_if(.., |(marker, _)| marker.has_passed() == Ok(true)).collect();
+    /// Asks about the oldest copies. One that is stalled must not hide the rest, so whenever their number has
+    /// doubled it asks about all.
+    fn release_finished(&self) {
+        loop {
+            let mut in_flight = self.in_flight();
+            if in_flight.copies.len() > 2 * in_flight.last_count + 8 {
+                drop(in_flight);
+                return self.release_all_finished();
+            }
+            let is_finished =
+                in_flight.copies.front().is_some_and(|(marker, _)| marker.has_passed() == Ok(true));
+            let Some((_, region)) = is_finished.then(|| in_flight.copies.pop_front()).flatten() else {
+                return;
+            };
+            drop(in_flight);
+            self.release(region);
+        }
+    }
+
+    pub fn release_all_finished(&self) {
+        let mut in_flight = self.in_flight();
+        let copies = std::mem::take(&mut in_flight.copies).into_iter();
+        let (finished, rest): (VecDeque<_>, VecDeque<_>) =
+            copies.partition(|(marker, _)| marker.has_passed() == Ok(true));
+        *in_flight = InFlight { last_count: rest.len(), copies: rest };
+        drop(in_flight);
         finished.into_iter().for_each(|(_, region)| self.release(region));
+    }
+
+    /// Dropping a backend may release what it still holds, while another device's copy goes on.
+    fn keep_backend_for_ever(&self) {
+        std::mem::forget(self.driver.backend().clone());
     }
 
     fn release(&self, region: PinnedRegion) {
@@ -115,17 +153,16 @@ impl PinnedStore {
         self.driver.release("pinned memory", |backend| unsafe { backend.release_pinned(region) });
     }
 
-    fn in_flight(&self) -> std::sync::MutexGuard<'_, Vec<(Arc<Marker>, PinnedRegion)>> {
+    fn in_flight(&self) -> std::sync::MutexGuard<'_, InFlight> {
         self.in_flight.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for PinnedStore {
     fn drop(&mut self) {
-        let in_flight = std::mem::take(&mut *self.in_flight());
-        in_flight
-            .into_iter()
-            .filter(|(marker, _)| marker.outlast())
-            .for_each(|(_, region)| self.release(region));
+        let copies = std::mem::take(&mut self.in_flight().copies);
+        for (marker, region) in copies {
+            if marker.outlast() { self.release(region) } else { self.keep_backend_for_ever() }
+        }
     }
 }

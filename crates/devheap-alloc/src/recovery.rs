@@ -1,10 +1,12 @@
 //! What the heap tries, in order, when a stream has no hole for a request.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::state::{Fence, Grown, Lease, Reach, Request, State};
-use crate::tether::Locked;
+use crate::heap::Shared;
+use crate::state::{Fence, Grown, Lease, Request, Search, State};
+use crate::tether::{Locked, Tether};
 use crate::{Cause, Error, Result};
 
 /// A wait for one stream is broken off this often, to see whether another stream or thread has helped.
@@ -43,6 +45,14 @@ impl fmt::Display for RecoveryStep {
     }
 }
 
+enum Attempt {
+    Search(Search),
+    PollOthersAndSearch,
+    PollAllAndSearch,
+    Grow,
+    Rearrange,
+}
+
 /// One request's way through the steps.
 struct Recovery {
     request: Request,
@@ -60,106 +70,124 @@ const STEPS: [RecoveryStep; RecoveryStep::COUNT] = [
 ];
 
 /// Serves a request for `len` bytes that the warm path could not.
-pub(crate) fn recover(mut heap: Locked<'_>, request: Request, len: u64) -> Result<(Locked<'_>, Lease)> {
-    let settings = &heap.shared().settings;
+pub(crate) fn recover(shared: &Arc<Shared>, request: Request, len: u64) -> Result<Tether> {
     let mut recovery = Recovery { request, tried: Default::default(), cause: Cause::NeverFits };
-    let mut lease = None;
-    if settings.can_ever_fit(&request) {
-        lease = recovery.try_at_once(&mut heap.state)?;
-        if lease.is_none() && heap.state.leased_bytes() + request.size <= settings.budget {
-            (heap, lease) = recovery.wait_on_host(heap)?;
+    let (mut heap, outcome) = recovery.run(Locked::new(shared));
+    let result = match outcome {
+        Ok(Some(lease)) => Ok(heap.tie(Some(lease), len)),
+        failed => {
+            let state = &mut heap.state;
+            state.release_spare_pages();
+            Err(failed.err().unwrap_or_else(|| {
+                state.stats.out_of_memory_errors += 1;
+                Box::new(state.out_of_memory(len, recovery.cause, recovery.steps().collect())).into()
+            }))
         }
-    }
-    if let Some(lease) = lease {
-        return Ok((heap, lease));
-    }
-    let state = &mut heap.state;
-    state.release_spare_pages();
-    state.stats.out_of_memory_errors += 1;
-    let tried = STEPS.into_iter().filter(|&step| recovery.tried[step as usize]).collect();
-    Err(Error::OutOfMemory(Box::new(state.out_of_memory(len, recovery.cause, tried))))
+    };
+    drop(heap);
+    recovery.steps().for_each(|step| log::trace!("a request for {len} bytes tried {step}"));
+    shared.driver.report();
+    result
 }
 
 impl Recovery {
-    /// The steps that do not block.
+    fn run<'a>(&mut self, mut heap: Locked<'a>) -> (Locked<'a>, Result<Option<Lease>>) {
+        let settings = &heap.shared().settings;
+        if !settings.can_ever_fit(&self.request) {
+            return (heap, Ok(None));
+        }
+        match self.try_at_once(&mut heap.state) {
+            Ok(None) if heap.state.leased_bytes() + self.request.size <= settings.budget => {
+                self.wait_on_host(heap)
+            }
+            outcome => (heap, outcome),
+        }
+    }
+
+    /// The steps that do not block, each with a fresh search.
     fn try_at_once(&mut self, state: &mut State) -> Result<Option<Lease>> {
+        const ANYWHERE: Search = Search { any_arena: true, ..Search::QUICK };
+        const THOROUGH: Search = Search { thorough: true, ..ANYWHERE };
+        const ATTEMPTS: [(RecoveryStep, Attempt); 9] = [
+            (RecoveryStep::TakeCompleted, Attempt::Search(Search::QUICK)),
+            (RecoveryStep::TakeCompleted, Attempt::PollOthersAndSearch),
+            (RecoveryStep::Grow, Attempt::Grow),
+            (RecoveryStep::WaitOnDevice, Attempt::Search(ANYWHERE)),
+            (RecoveryStep::WaitOnDevice, Attempt::Search(Search { may_wait: true, ..ANYWHERE })),
+            (RecoveryStep::MoveIdle, Attempt::PollAllAndSearch),
+            (RecoveryStep::MoveIdle, Attempt::Rearrange),
+            // These two take time in proportion to the number of holes, so they come last.
+            (RecoveryStep::TakeCompleted, Attempt::Search(THOROUGH)),
+            (RecoveryStep::WaitOnDevice, Attempt::Search(Search { may_wait: true, ..THOROUGH })),
+        ];
         let request = &{ self.request };
-        self.begin(state, RecoveryStep::TakeCompleted);
-        if let Some(lease) = state.take_run(request, Reach::Nearby)? {
-            return Ok(Some(lease));
-        }
-        state.poll_others(request.slot)?;
-        if let Some(lease) = state.take_run(request, Reach::Nearby)? {
-            return Ok(Some(lease));
-        }
-
-        self.begin(state, RecoveryStep::Grow);
-        if let Some(lease) = self.outcome(state.grow(request)?) {
-            return Ok(Some(lease));
-        }
-
-        self.begin(state, RecoveryStep::WaitOnDevice);
-        for reach in [Reach::Ordered, Reach::Waitable] {
-            if let Some(lease) = state.take_run(request, reach)? {
-                return Ok(Some(lease));
+        for (step, attempt) in ATTEMPTS {
+            self.begin(state, step);
+            let lease = match attempt {
+                Attempt::Search(search) => state.take_run(request, search)?,
+                Attempt::PollOthersAndSearch => {
+                    state.poll_others(request.slot)?;
+                    state.take_run(request, Search::QUICK)?
+                }
+                Attempt::PollAllAndSearch => {
+                    state.poll_all()?;
+                    state.take_run(request, ANYWHERE)?
+                }
+                Attempt::Grow => self.outcome(state.grow(request)?),
+                Attempt::Rearrange => self.outcome(state.rearrange(request)?),
+            };
+            if lease.is_some() {
+                return Ok(lease);
             }
         }
-
-        self.begin(state, RecoveryStep::MoveIdle);
-        state.poll_all()?;
-        match state.take_run(request, Reach::Ordered)? {
-            None => Ok(self.outcome(state.rearrange(request)?)),
-            lease => Ok(lease),
-        }
+        Ok(None)
     }
 
     /// Waits for the streams that hold freed memory, in turn and without the lock, and tries the other
     /// steps again after each wait.
-    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>) -> Result<(Locked<'a>, Option<Lease>)> {
+    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>) -> (Locked<'a>, Result<Option<Lease>>) {
         let deadline = Instant::now().checked_add(heap.shared().settings.wait_limit);
-        let mut targets = Self::targets(&heap.state);
-        let mut counted = Vec::new();
+        let mut targets = Target::all(&mut heap.state);
         for turn in 0.. {
             let state = &mut *heap.state;
-            targets.retain(|&fence| !state.timelines.has_passed(fence));
+            targets.retain(|target| !state.timelines.has_passed(target.fence));
             // Other threads may free more all the time. That is worth waiting for only if it must help.
             if targets.is_empty() && state.must_fit_in_the_end(&self.request) {
-                targets = Self::targets(state);
+                targets = Target::all(state);
             }
-            let Some(&Fence { slot, .. }) = targets.get(turn % targets.len().max(1)) else { break };
+            let at = turn % targets.len().max(1);
+            let Some(target) = targets.get_mut(at) else { break };
+            let slot = target.fence.slot;
             let left =
                 deadline.map_or(WAIT_SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
-            let Some((tick, marker)) = state.timelines[slot].oldest_marker().filter(|_| !left.is_zero())
+            let Some((tick, marker)) =
+                state.timelines[slot].marker_after(target.skip).filter(|_| !left.is_zero())
             else {
                 self.cause = Cause::PendingWork;
                 break;
             };
             self.begin(state, RecoveryStep::WaitOnHost);
-            if !counted.contains(&(slot, tick)) {
-                counted.retain(|&(earlier, _)| earlier != slot);
-                counted.push((slot, tick));
-                state.stats.host_waits += 1;
-            }
+            state.stats.host_waits += u64::from(!std::mem::replace(&mut target.is_counted, true));
             let passed;
             (heap, passed) = heap.unlocked(|| marker.wait(Some(left.min(WAIT_SLICE))));
-            if passed? {
+            if passed == Ok(true) {
                 heap.state.timelines[slot].note_passed(tick);
+                (target.skip, target.is_counted) = (target.skip.saturating_mul(2).saturating_add(1), false);
             }
-            if let Some(lease) = self.try_at_once(&mut heap.state)? {
-                return Ok((heap, Some(lease)));
+            match passed.map_err(Error::from).and_then(|_| self.try_at_once(&mut heap.state)) {
+                Ok(None) => {}
+                outcome => return (heap, outcome),
             }
         }
-        Ok((heap, None))
+        (heap, Ok(None))
     }
 
-    fn targets(state: &State) -> Vec<Fence> {
-        let slots = state.streams_holding_memory().into_iter();
-        slots.filter_map(|slot| Some(Fence { slot, tick: state.timelines[slot].outstanding()? })).collect()
+    fn steps(&self) -> impl Iterator<Item = RecoveryStep> {
+        STEPS.into_iter().filter(|&step| self.tried[step as usize])
     }
 
     fn begin(&mut self, state: &mut State, step: RecoveryStep) {
         if !std::mem::replace(&mut self.tried[step as usize], true) {
-            log::trace!("{} bytes: {step}", self.request.size);
             state.stats.recoveries[step as usize] += 1;
         }
     }
@@ -171,5 +199,26 @@ impl Recovery {
             Grown::Refused => self.cause = Cause::DriverRefused,
         }
         None
+    }
+}
+
+/// Work that holds freed memory, and that the host may wait for.
+struct Target {
+    fence: Fence,
+    /// How many markers to pass over. It doubles, so that the host waits for little more than it has to
+    /// and still searches only a few times.
+    skip: usize,
+    is_counted: bool,
+}
+
+impl Target {
+    fn all(state: &mut State) -> Vec<Self> {
+        let slots = state.streams_holding_memory();
+        let target = |slot| {
+            let tick = state.timelines[slot].outstanding()?;
+            state.seal(slot);
+            Some(Self { fence: Fence { slot, tick }, skip: 0, is_counted: false })
+        };
+        slots.into_iter().filter_map(target).collect()
     }
 }

@@ -7,7 +7,7 @@ use crate::driver::DeviceStream;
 use crate::heap::Shared;
 use crate::recovery::recover;
 use crate::state::{Request, Slot};
-use crate::tether::Locked;
+use crate::tether::{Locked, Tether};
 use crate::{Buffer, Heap, InvalidRequest, Result};
 
 const MAX_ALIGNMENT: u64 = 2 << 20;
@@ -60,7 +60,7 @@ impl StreamOptions {
 /// A queue of device work that runs in order, and the way to allocate for it.
 ///
 /// Clones are the same stream. Dropping the last does not wait: queued work still runs, and its memory
-/// stays protected.
+/// stays protected. (It waits only if the driver fails to record the stream's last marker.)
 #[derive(Clone)]
 pub struct Stream {
     inner: Arc<Inner>,
@@ -101,22 +101,12 @@ impl Stream {
     /// Allocates `len` bytes with any contents, at a multiple of the device's alignment.
     ///
     /// Work on this stream may use them at once. A length of 0 gives a buffer that owns no bytes.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
-        let shared = self.shared();
-        // A length that overflows becomes 0 here, which no hole serves.
-        let mask = shared.settings.alignment - 1;
-        let size = len.wrapping_add(mask) & !mask;
-        if shared.driver.is_alive() {
-            let mut heap = Locked::new(shared);
-            if let Some(lease) = heap.state.take(self.slot(), size) {
-                return Ok(Buffer::new(heap, Some(lease), len));
-            }
-            if let Some(lease) = heap.state.take_large_for_small(self.slot(), size) {
-                return Ok(Buffer::new(heap, Some(lease), len));
-            }
+        match Tether::take(self.shared(), self.slot(), len) {
+            Some(tether) => Ok(Buffer(tether)),
+            None => self.alloc_slowly(len, 1),
         }
-        self.alloc_slowly(len, shared.settings.alignment)
     }
 
     /// As [`Self::alloc`], for `count` elements of `element_size` bytes.
@@ -141,12 +131,11 @@ impl Stream {
         let shared = self.shared();
         shared.driver.ensure_alive()?;
         let size = len.checked_next_multiple_of(shared.settings.alignment).unwrap_or(u64::MAX);
-        let heap = Locked::new(shared);
         if len == 0 {
-            return Ok(Buffer::new(heap, None, 0));
+            return Ok(Buffer(Locked::new(shared).tie(None, 0)));
         }
-        let (heap, lease) = recover(heap, Request { slot: self.slot(), size, alignment }, len)?;
-        Ok(Buffer::new(heap, Some(lease), len))
+        let alignment = alignment.max(shared.settings.alignment);
+        recover(shared, Request { slot: self.slot(), size, alignment }, len).map(Buffer)
     }
 
     /// Holds this stream's later work behind all that is queued on `other` now, without blocking the host.
@@ -184,7 +173,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let unmarked = self.shared.lock().timelines[self.slot].retire();
         if let Some((last, stream)) = unmarked
-            && stream.synchronize().is_ok()
+            && stream.synchronize().or_else(|_| stream.synchronize()).is_ok()
         {
             self.shared.lock().timelines[self.slot].note_passed(last);
         }

@@ -82,7 +82,12 @@ impl Stream {
             state.order_use(lease, self.slot(), *access)?;
             Ok(state.span(lease, view.buffer.len()).part(view.offset, view.len()))
         });
-        spans.collect()
+        let spans = spans.collect();
+        // The work may block, and must not end up under the marker of what was freed before it.
+        if state.timelines[self.slot()].options.may_block {
+            state.timelines[self.slot()].close();
+        }
+        spans
     }
 }
 
@@ -103,7 +108,7 @@ impl Drop for NoteUses<'_> {
         }
         // Whoever needs these results must not be tied to later work, which may be waiting for them.
         if state.timelines[slot].options.may_block {
-            state.timelines[slot].close_now();
+            state.timelines[slot].close();
         }
     }
 }

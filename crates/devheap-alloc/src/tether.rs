@@ -1,14 +1,17 @@
-//! How a buffer keeps its heap alive.
+//! How a buffer holds its block and keeps its heap alive.
 //!
 //! An `Arc` in each buffer would add an atomic read-modify-write to every allocation and free. Buffers are
 //! counted under the lock that they take anyway, and hold one `Arc` between them.
+//!
+//! The warm path's two calls take and return small values, which travel in registers. The handle is put
+//! together and taken apart in the caller's code.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::heap::Shared;
 use crate::lock::Guard;
-use crate::state::State;
+use crate::state::{Lease, PackedLease, Slot, State};
 
 /// The tethers of one heap.
 #[derive(Default)]
@@ -19,36 +22,102 @@ pub(crate) struct Tethers {
 }
 
 impl Tethers {
+    #[inline(always)]
+    fn add(&mut self, heap: &Arc<Shared>) {
+        if self.count == 0 {
+            self.hold(heap);
+        }
+        self.count += 1;
+    }
+
     #[cold]
     fn hold(&mut self, heap: &Arc<Shared>) {
         self.heap = Some(heap.clone());
     }
 }
 
-/// A value that keeps its heap alive, and is handed to the heap's books when it is dropped.
-pub(crate) struct Tether<T: Returnable> {
+/// A live block, which goes back to its heap on drop.
+pub(crate) struct Tether {
     heap: NonNull<Shared>,
-    pub value: T,
+    /// `None` if the length is 0.
+    lease: Option<Lease>,
+    len: u64,
 }
 
-pub(crate) trait Returnable {
-    fn give_back(&mut self, state: &mut State);
-}
-
-// SAFETY: the pointer stands for an `Arc<Shared>`, and `Shared` is `Send` and `Sync`, as asserted below.
-unsafe impl<T: Returnable + Send> Send for Tether<T> {}
+// SAFETY: the pointer stands for an `Arc<Shared>`, which is `Send` and `Sync`, as asserted below.
+unsafe impl Send for Tether {}
 // SAFETY: as for `Send`.
-unsafe impl<T: Returnable + Sync> Sync for Tether<T> {}
+unsafe impl Sync for Tether {}
 const _: fn(&Arc<Shared>) -> &(dyn Send + Sync) = |heap| heap;
 
-/// A locked heap, to which a value from its books can be tied.
+impl Tether {
+    /// Allocates on the warm path, if that can serve the request.
+    #[inline(always)]
+    pub fn take(heap: &Arc<Shared>, slot: Slot, len: u64) -> Option<Self> {
+        let lease = take_counted(heap, slot, len)?;
+        Some(Self { heap: NonNull::from(&**heap), lease: Some(lease.unpack()), len })
+    }
+
+    #[inline(always)]
+    pub fn heap(&self) -> &Shared {
+        // SAFETY: this tether is counted, so `Tethers::heap` keeps the heap alive.
+        unsafe { self.heap.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn lease(&self) -> Option<&Lease> {
+        self.lease.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+#[inline(never)]
+fn take_counted(heap: &Arc<Shared>, slot: Slot, len: u64) -> Option<PackedLease> {
+    let state = &mut *heap.lock();
+    let lease = state.take(slot, len)?;
+    state.count_live(len);
+    state.tethers.add(heap);
+    Some(lease)
+}
+
+impl Drop for Tether {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the tether is counted, and is never used again.
+        unsafe { untie(self.heap, self.lease.take().map(Lease::pack), self.len) }
+    }
+}
+
+/// # Safety
+///
+/// The arguments are those of a counted tether, which this ends.
+#[inline(never)]
+unsafe fn untie(heap: NonNull<Shared>, lease: Option<PackedLease>, len: u64) {
+    // SAFETY: the tether is counted until the lock is held. Whoever ends the last one takes the lock after
+    // this guard's unlock, which is this function's last access unless it ends the last one itself.
+    let mut state = unsafe { heap.as_ref() }.lock();
+    if let Some(lease) = lease {
+        state.give_back(lease.unpack(), len);
+    }
+    state.tethers.count -= 1;
+    if state.tethers.count == 0 {
+        let heap = state.tethers.heap.take();
+        drop(state);
+        drop(heap);
+    }
+}
+
+/// A locked heap, on the way to a [`Tether`].
 pub(crate) struct Locked<'a> {
     heap: &'a Arc<Shared>,
     pub state: Guard<'a, State>,
 }
 
 impl<'a> Locked<'a> {
-    #[inline(always)]
     pub fn new(heap: &'a Arc<Shared>) -> Self {
         Self { heap, state: heap.lock() }
     }
@@ -64,37 +133,12 @@ impl<'a> Locked<'a> {
         (Self::new(self.heap), result)
     }
 
-    #[inline(always)]
-    pub fn tie<T: Returnable>(mut self, value: T) -> Tether<T> {
-        let tethers = &mut self.state.tethers;
-        if tethers.count == 0 {
-            tethers.hold(self.heap);
+    /// Makes a block of this heap live.
+    pub fn tie(&mut self, lease: Option<Lease>, len: u64) -> Tether {
+        if lease.is_some() {
+            self.state.count_live(len);
         }
-        tethers.count += 1;
-        Tether { heap: NonNull::from(&**self.heap), value }
-    }
-}
-
-impl<T: Returnable> Tether<T> {
-    #[inline(always)]
-    pub fn heap(&self) -> &Shared {
-        // SAFETY: this tether is counted, so `Tethers::heap` keeps the heap alive.
-        unsafe { self.heap.as_ref() }
-    }
-}
-
-impl<T: Returnable> Drop for Tether<T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: this tether is counted until the lock is held. Whoever drops the last takes the lock after
-        // this guard's unlock, which is its last access.
-        let mut state: Guard<'_, State> = unsafe { self.heap.as_ref() }.lock();
-        self.value.give_back(&mut state);
-        state.tethers.count -= 1;
-        if state.tethers.count == 0 {
-            let heap = state.tethers.heap.take();
-            drop(state);
-            drop(heap);
-        }
+        self.state.tethers.add(self.heap);
+        Tether { heap: NonNull::from(&**self.heap), lease, len }
     }
 }

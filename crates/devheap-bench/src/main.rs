@@ -30,7 +30,13 @@ enum Command {
     /// Time per operation when threads share one allocator
     Threads { allocator: SharedName, threads: NonZeroUsize, trace: PathBuf },
     /// The heap's time per operation and bookkeeping with a number of live blocks
-    Scaling { pattern: scaling::Pattern, blocks: NonZeroUsize },
+    Scaling {
+        pattern: scaling::Pattern,
+        blocks: NonZeroUsize,
+        /// Also time the fetch of each handle from the caller's array
+        #[arg(long)]
+        cold_handles: bool,
+    },
     /// Write the generated traces of varying length into a folder
     Varlen {
         folder: PathBuf,
@@ -65,8 +71,8 @@ fn main() -> Result<()> {
             PeerName::GpuAllocator => time::<peers::GpuAllocator>(&read(&trace)?)?,
         },
         Command::Threads { allocator, threads, trace } => share(allocator, threads.get(), &read(&trace)?)?,
-        Command::Scaling { pattern, blocks } => {
-            let cost = scaling::measure(pattern, blocks.get())?;
+        Command::Scaling { pattern, blocks, cold_handles } => {
+            let cost = scaling::measure(pattern, blocks.get(), cold_handles)?;
             json!({ "ns_per_op": cost.ns_per_op, "bookkeeping_bytes_per_block": cost.bytes_per_block })
         }
         Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),

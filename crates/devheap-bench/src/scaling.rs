@@ -1,5 +1,8 @@
 //! The heap's cost with a steady number of live blocks, of which random ones are replaced.
 
+use std::hint::black_box;
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use fastrand::Rng;
@@ -8,6 +11,9 @@ use crate::{counting_allocator, heap, timing};
 
 /// Enough for most of 100,000 blocks to be replaced in every repeat.
 const REPLACEMENTS: usize = 200_000;
+
+/// Few enough that their handles stay in the first-level cache.
+const BATCH: usize = 500;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Pattern {
@@ -35,7 +41,8 @@ pub struct Cost {
     pub bytes_per_block: f64,
 }
 
-pub fn measure(pattern: Pattern, blocks: usize) -> Result<Cost> {
+/// With `cold_handles`, the time includes the caller's own cache miss on each `Buffer`.
+pub fn measure(pattern: Pattern, blocks: usize, cold_handles: bool) -> Result<Cost> {
     let rng = &mut Rng::with_seed(1);
     // Made before the count starts, because they are not the heap's.
     let [mut replaced, mut kept, mut holes] = [(); 3].map(|()| Vec::with_capacity(blocks));
@@ -56,14 +63,22 @@ pub fn measure(pattern: Pattern, blocks: usize) -> Result<Cost> {
     holes.clear();
 
     let ns_per_op = timing::warm_median_ns(2 * REPLACEMENTS as u64, || {
+        script.clear();
         script.extend((0..REPLACEMENTS).map(|_| (rng.usize(..replaced.len()), pattern.size(rng))));
-        timing::cpu_time(|| {
-            for (victim, size) in script.drain(..) {
-                replaced[victim] = None;
-                replaced[victim] = Some(stream.alloc(size)?);
+        let mut time = Duration::ZERO;
+        for batch in script.chunks(BATCH) {
+            for &(victim, _) in batch.iter().filter(|_| !cold_handles) {
+                black_box(replaced[victim].as_ref().map(|buffer| (buffer.address(), buffer.len())));
             }
-            Ok(())
-        })
+            time += timing::cpu_time(|| {
+                for &(victim, size) in batch {
+                    replaced[victim] = None;
+                    replaced[victim] = Some(stream.alloc(size)?);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(time)
     })?;
     let held = counting_allocator::held_bytes() - held_before;
     Ok(Cost { ns_per_op, bytes_per_block: held as f64 / (replaced.len() + kept.len()) as f64 })

@@ -99,7 +99,7 @@ fn a_free_can_absorb_another_class_and_what_lies_behind_it() {
     for (block, tag) in [(a, tag(2, 9)), (b, tag(1, 0)), (d, tag(1, 0)), (e, tag(3, 0))] {
         fit.free_as(block, tag).unwrap();
     }
-    fit.free_absorbing(c, tag(2, 5), class(1)).unwrap();
+    fit.free_absorbing(c, tag(2, 5), class(1), 10).unwrap();
     let hole = fit.largest_hole(class(2)).unwrap();
     assert_eq!((hole.offset, hole.size, hole.stamp, fit.check()), (0, 40, 9, Ok(())));
 }

@@ -5,29 +5,38 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::contender::{Figures, Programs};
+use super::speed::least_of_rounds;
 use super::table::Table;
 
 pub fn report(programs: &Programs) -> Result<()> {
-    let headings =
-        ["ns, 1,000 blocks", "ns, 100,000 blocks", "Ratio (target: 3)", "Bytes a block (target: 128)"];
+    let headings = [
+        "ns, 1,000 blocks",
+        "ns, 100,000 blocks",
+        "Ratio (target: 3)",
+        "Ratio with cold handles",
+        "Bytes a block (target: 128)",
+    ];
     let mut table = Table::new("Pattern", headings);
     for (label, pattern) in [("random sizes", "random-sizes"), ("holes of one size", "equal-holes")] {
         eprintln!("Measuring {label}");
-        let with = |blocks| Figures::of(Command::new(&programs.bench).args(["scaling", pattern, blocks]));
-        let (few, many) = (with("1000")?, with("100000")?);
-        let (few_ns, many_ns) = (few.get("ns_per_op")?, many.get("ns_per_op")?);
-        let (ratio, bytes) = (many_ns / few_ns, many.get("bookkeeping_bytes_per_block")?);
-        table.row(
-            label,
-            [format!("{few_ns:.1}"), format!("{many_ns:.1}"), format!("{ratio:.2}"), format!("{bytes:.1}")],
-        );
+        let with =
+            |args: &[&str]| Figures::of(Command::new(&programs.bench).args(["scaling", pattern]).args(args));
+        let cases: [&[&str]; 4] =
+            [&["1000"], &["100000"], &["1000", "--cold-handles"], &["100000", "--cold-handles"]];
+        let ns = least_of_rounds(|| cases.iter().map(|args| with(args)?.get("ns_per_op")).collect())?;
+        let bytes = with(cases[1])?.get("bookkeeping_bytes_per_block")?;
+        let ratio = |few: f64, many: f64| format!("{:.2}", many / few);
+        let [few, many, bytes] = [ns[0], ns[1], bytes].map(|figure| format!("{figure:.1}"));
+        table.row(label, [few, many, ratio(ns[0], ns[1]), ratio(ns[2], ns[3]), bytes]);
     }
 
     println!("## Scaling\n");
     println!("A random block is freed and another allocated, so the number of live blocks stays put.");
-    println!("The time includes fetching its `Buffer` from the caller's array. Bytes a block are all");
-    println!("that the heap and the simulator hold from the system allocator, holes' records included,");
-    println!("over 100,000 live blocks. The caller's array is not counted.\n");
+    println!(
+        "With cold handles, the time includes the caller's own cache miss on the `Buffer` in its array."
+    );
+    println!("Bytes a block are all that the heap and the simulator hold from the system allocator, holes'");
+    println!("records included, over 100,000 live blocks. The caller's array is not counted.\n");
     println!("{table}");
     Ok(())
 }

@@ -7,13 +7,24 @@ use super::contender::{Measure, Programs};
 use super::table::{Table, geometric_mean};
 use super::traces::Trace;
 
+const ROUNDS: usize = 3;
+
+/// Each contender's best time over several rounds. On a shared machine, whatever runs beside a round can
+/// double its times, and never lowers them.
+pub fn least_of_rounds(round: impl Fn() -> Result<Vec<f64>>) -> Result<Vec<f64>> {
+    (1..ROUNDS)
+        .try_fold(round()?, |least, _| Ok(least.iter().zip(round()?).map(|(a, b)| b.min(*a)).collect()))
+}
+
 pub fn report(programs: &Programs, traces: &[Trace]) -> Result<()> {
     let contenders =
         programs.available(&[TorchDefault, TorchExpandable, Devheap, OffsetAllocator, GpuAllocator]);
     let mut rows = Vec::new();
     for trace in traces {
-        let figures = programs.measure(&contenders, Measure::Time, trace)?;
-        let mut row = figures.iter().map(|run| run.get("ns_per_op")).collect::<Result<Vec<_>>>()?;
+        let mut row = least_of_rounds(|| {
+            let figures = programs.measure(&contenders, Measure::Time, trace)?;
+            figures.iter().map(|run| run.get("ns_per_op")).collect()
+        })?;
         let time_of = |wanted| contenders.iter().position(|&contender| contender == wanted).map(|at| row[at]);
         if let [Some(default), Some(expandable), Some(ours)] =
             [TorchDefault, TorchExpandable, Devheap].map(time_of)
@@ -36,7 +47,10 @@ pub fn report(programs: &Programs, traces: &[Trace]) -> Result<()> {
     println!(
         "Median thread CPU time per `alloc`, `free` and `record` row over warm repeats. The Rust peers run"
     );
-    println!("behind a mutex and know nothing of streams, so they do nothing for a `record`.\n");
+    println!(
+        "behind a mutex and know nothing of streams, so they do nothing for a `record`. Contenders take"
+    );
+    println!("turns, and each is given the best of its {ROUNDS} rounds.\n");
     println!("{table}");
     Ok(())
 }

@@ -6,6 +6,8 @@
 //! - [`IDLE`]: no queued work touches it. Any stream may use it, and it may be unmapped or released.
 //! - a stream's [`lane`]: only that stream's work up to the tick in the hole's stamp touches it, or work
 //!   that the stream had waited for by then. The stream itself may use it at once.
+//! - a stream's [`sealed`] lane: the same, but no free merges with it, so its tick gets no later while
+//!   the host waits for it.
 
 use devheap_backend::Region;
 use devheap_core::{BestFit, Block, Class, Extent, ExtentId, RangeId, Tag};
@@ -19,7 +21,11 @@ const FIRST_LANE: u16 = 2;
 
 #[inline]
 pub(super) fn lane(slot: Slot) -> Class {
-    Class::new(FIRST_LANE + slot.0).expect("there are more classes than streams")
+    Class::new(FIRST_LANE + 2 * slot.0).expect("there are more classes than streams")
+}
+
+pub(super) fn sealed(slot: Slot) -> Class {
+    Class::new(lane(slot).number() + 1).expect("there are more classes than streams")
 }
 
 /// The tag of a hole that waits for this fence.
@@ -34,7 +40,7 @@ pub(super) const fn plain(class: Class) -> Tag {
 
 /// What a hole in a lane waits for.
 pub(super) fn fence_of(hole: &Extent) -> Option<Fence> {
-    Some(Fence { slot: Slot(hole.class?.number().checked_sub(FIRST_LANE)?), tick: Tick(hole.stamp) })
+    Some(Fence { slot: Slot(hole.class?.number().checked_sub(FIRST_LANE)? / 2), tick: Tick(hole.stamp) })
 }
 
 /// The core refuses only what names no block or hole of its own, which these books never do.
@@ -126,11 +132,11 @@ impl Arena {
         self.fit.allocate_from([lane(slot), IDLE], UNMAPPED, size)
     }
 
-    /// Frees a block into a stream's lane. Idle neighbours join it: others then wait a little longer for
-    /// them, but the stream's holes stay whole, and on one stream this is plain best fit.
+    /// Frees a block into a stream's lane. Idle neighbours of up to `limit` bytes join it: others then wait
+    /// longer for them, but the stream's holes stay whole, and on one stream this is plain best fit.
     #[inline(always)]
-    pub fn free(&mut self, block: Block, fence: Fence) {
-        self.fit.free_absorbing(block, behind(fence), IDLE).expect(IN_BOOKS);
+    pub fn free(&mut self, block: Block, fence: Fence, limit: u64) {
+        self.fit.free_absorbing(block, behind(fence), IDLE, limit).expect(IN_BOOKS);
     }
 }
 

@@ -7,6 +7,7 @@
 mod arena;
 mod census;
 mod growth;
+mod lease;
 mod pages;
 mod pending;
 mod progress;
@@ -18,11 +19,11 @@ mod uses;
 use std::sync::Arc;
 
 use devheap_backend::Span;
-use devheap_core::Block;
 
 pub(crate) use arena::ArenaId;
 pub(crate) use growth::Grown;
-pub(crate) use runs::Reach;
+pub(crate) use lease::{Lease, PackedLease};
+pub(crate) use runs::Search;
 pub(crate) use timeline::{Fence, Slot, Tick};
 pub(crate) use uses::Access;
 
@@ -40,15 +41,6 @@ const SMALL_BLOCK: u64 = 1 << 20;
 
 /// The small arena grows freely up to this fraction of all that is reserved.
 const SMALL_SHARE: u64 = 64;
-
-/// A live block, owned by its buffer.
-#[derive(Debug)]
-pub(crate) struct Lease {
-    pub block: Block,
-    pub arena: ArenaId,
-    /// The stream that it was allocated on, which may use it without saying so.
-    pub home: Slot,
-}
 
 /// An allocation that the warm path could not serve.
 #[derive(Clone, Copy, Debug)]
@@ -92,22 +84,29 @@ impl State {
         }
     }
 
-    /// The warm path: a hole that this stream may use as it is. `None` also for a size of 0.
+    /// The warm path: a hole that this stream may use as it is. `None` also for a length of 0.
     #[inline(always)]
-    pub fn take(&mut self, slot: Slot, size: u64) -> Option<Lease> {
-        self.take_in(Self::arena_for(size), slot, size)
+    pub fn take(&mut self, slot: Slot, len: u64) -> Option<PackedLease> {
+        // A length that overflows becomes 0 here, which no hole serves.
+        let size = len.wrapping_add(self.settings.alignment - 1) & self.settings.alignment.wrapping_neg();
+        if !self.driver.is_alive() {
+            return None;
+        }
+        if size >= SMALL_BLOCK {
+            return self.take_in(ArenaId::LARGE, slot, size);
+        }
+        self.take_in(ArenaId::SMALL, slot, size).or_else(|| self.take_large_for_small(slot, size))
     }
 
-    /// A small block's second chance on the warm path.
-    pub fn take_large_for_small(&mut self, slot: Slot, size: u64) -> Option<Lease> {
-        let may_borrow = Self::arena_for(size) == ArenaId::SMALL && !self.small_arena_may_grow();
-        if may_borrow { self.take_in(ArenaId::LARGE, slot, size) } else { None }
+    #[inline(never)]
+    fn take_large_for_small(&mut self, slot: Slot, size: u64) -> Option<PackedLease> {
+        if self.small_arena_may_grow() { None } else { self.take_in(ArenaId::LARGE, slot, size) }
     }
 
     #[inline(always)]
-    fn take_in(&mut self, arena: ArenaId, slot: Slot, size: u64) -> Option<Lease> {
+    fn take_in(&mut self, arena: ArenaId, slot: Slot, size: u64) -> Option<PackedLease> {
         let block = self.arenas[arena.index()].take(slot, size)?;
-        Some(Lease { block, arena, home: slot })
+        Some(Lease { block, arena, home: slot }.pack())
     }
 
     #[inline]
@@ -141,9 +140,9 @@ impl State {
         self.stats.live_bytes -= len;
         let (home, arena) = (&mut self.timelines[lease.home], &mut self.arenas[lease.arena.index()]);
         if home.frees_quietly && uses::key_of(arena, &lease.block).is_none() {
-            arena.free(lease.block, Fence { slot: lease.home, tick: home.now() });
+            arena.free(lease.block, Fence { slot: lease.home, tick: home.now() }, home.absorb_limit);
         } else {
-            self.give_back_used(lease);
+            self.give_back_used(lease.pack());
         }
     }
 
@@ -163,7 +162,9 @@ impl Drop for State {
     /// Every stream is gone by now. Memory goes back only if all their work is known to have ended.
     fn drop(&mut self) {
         if !self.timelines.slots().all(|slot| self.timelines[slot].outlast()) {
-            return log::debug!("leaking {} bytes that queued work may touch", self.stats.reserved_bytes);
+            return self
+                .driver
+                .leak(format!("{} bytes that queued work may touch", self.stats.reserved_bytes));
         }
         self.release_spare_pages();
         for memory in self.arenas.drain(..).flat_map(Arena::into_memory) {

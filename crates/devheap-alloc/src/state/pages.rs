@@ -1,12 +1,12 @@
 //! Growth by mapping pages into address ranges. Under pressure, idle pages move to where they are needed.
 
 use devheap_backend::Result;
-use devheap_core::{Extent, ExtentId, RangeId, Tag};
+use devheap_core::{Extent, ExtentId, RangeId};
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, behind, plain};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
-use super::{Grown, Reach, Request, State};
+use super::{Grown, Request, Search, State};
 
 /// How many of the unmapped holes that are too small alone are tried with their neighbours.
 const GAP_PROBES: usize = 256;
@@ -52,7 +52,9 @@ impl State {
                 return Ok(Grown::Refused);
             }
             // Unmapping merges holes, the site's among them, so it is looked for again.
-            self.unmap_up_to(movable, short)?;
+            if unless_refused(self.unmap_up_to(movable, short))?.is_none() {
+                return Ok(Grown::Refused);
+            }
         }
     }
 
@@ -72,7 +74,7 @@ impl State {
 
     /// The site that starts with the usable memory just before an unmapped hole.
     fn site_at(&self, arena: ArenaId, gap: Extent, request: &Request) -> Option<Site> {
-        let start = self.start_of_run(arena, gap, request, Reach::Ordered);
+        let start = self.start_of_run(arena, gap, request, Search::QUICK);
         let offset = start.offset.checked_next_multiple_of(request.alignment)?;
         let end = offset.checked_add(request.size)?;
         let (base, page) = (self.arenas[arena.index()].region(gap.range).address, self.page_size());
@@ -90,7 +92,7 @@ impl State {
                         size: high - low,
                     });
                 }
-            } else if !self.is_usable(arena, &extent, request, Reach::Ordered) {
+            } else if !self.is_usable(arena, &extent, request, Search::QUICK) {
                 return None;
             }
             if extent.end() >= end {
@@ -109,15 +111,13 @@ impl State {
     /// Maps spare pages over the site's gaps, and lends it out.
     fn build_on(&mut self, site: Site, request: &Request) -> Result<Grown> {
         let mut window = site.window;
-        // The rest of a new page goes to the stream's own lane, to join the hole that it extends.
-        let tag = behind(self.timelines.now(request.slot));
         for gap in site.gaps {
-            let hole = self.map(gap, tag)?;
+            let Some(hole) = self.map(gap)? else { return Ok(Grown::Refused) };
             if self.arenas[gap.arena.index()].fit.extent(hole).expect(IN_BOOKS).offset <= window.offset {
                 window.from = hole;
             }
         }
-        self.claim(window, request).map(Grown::Served)
+        self.claim_new(window, request, self.page_size()).map(Grown::Served)
     }
 
     pub(super) fn reserve_pages(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
@@ -128,7 +128,10 @@ impl State {
             if self.allocate_spare_pages(size)? > 0 {
                 return Ok(false);
             }
-            self.map(Pages { arena, hole: gap.id, range: gap.range, offset: gap.offset, size }, plain(IDLE))?;
+            if self.map(Pages { arena, hole: gap.id, range: gap.range, offset: gap.offset, size })?.is_none()
+            {
+                return Ok(false);
+            }
             left -= size;
         }
         Ok(true)
@@ -215,12 +218,15 @@ impl State {
         Ok(())
     }
 
-    fn map(&mut self, gap: Pages, tag: Tag) -> Result<ExtentId> {
+    /// Names the idle hole that the pages end up in, unless the driver has no memory for the mapping.
+    fn map(&mut self, gap: Pages) -> Result<Option<ExtentId>> {
         let arena = &mut self.arenas[gap.arena.index()];
         let range = arena.range_mut(gap.range);
-        self.driver.map(range, gap.offset - range.region().address, gap.size, &mut self.spare_pages)?;
+        let mapped =
+            self.driver.map(range, gap.offset - range.region().address, gap.size, &mut self.spare_pages);
+        let Some(()) = unless_refused(mapped)? else { return Ok(None) };
         arena.reserved += gap.size;
-        Ok(arena.retag_part(gap.hole, gap.offset, gap.size, tag))
+        Ok(Some(arena.retag_part(gap.hole, gap.offset, gap.size, plain(IDLE))))
     }
 
     /// Releases every idle page, and the ranges that this leaves empty.

@@ -9,7 +9,7 @@ use devheap_core::{Block, ExtentId};
 use smallvec::SmallVec;
 
 use super::arena::{ArenaId, IDLE, IN_BOOKS, plain};
-use super::{Access, Fence, Lease, Slot, State, Tick};
+use super::{Access, Fence, PackedLease, Slot, State, Tick};
 
 pub(super) type PendingKey = (ArenaId, ExtentId);
 
@@ -44,6 +44,12 @@ impl Pending {
         self.blocks.insert(key, pending);
     }
 
+    pub fn in_arena(&self, arena: ArenaId) -> impl Iterator<Item = ExtentId> {
+        self.blocks
+            .range((arena, ExtentId::MIN)..)
+            .map_while(move |(key, _)| (key.0 == arena).then_some(key.1))
+    }
+
     pub fn remove(&mut self, key: PendingKey) -> PendingBlock {
         let pending = self.blocks.remove(&key).expect(IN_BOOKS);
         let next = pending.others.last().expect(IN_BOOKS);
@@ -61,7 +67,8 @@ impl Pending {
 impl State {
     /// Frees a block that has tracked uses, or whose home stream cannot free quietly.
     #[inline(never)]
-    pub(super) fn give_back_used(&mut self, lease: Lease) {
+    pub(super) fn give_back_used(&mut self, lease: PackedLease) {
+        let lease = lease.unpack();
         let arena = &self.arenas[lease.arena.index()];
         let (uses, size) = (self.uses.remove(arena, &lease.block), arena.extent_of(&lease.block).size);
         let mut others = SmallVec::<[Fence; 2]>::new();
@@ -75,12 +82,13 @@ impl State {
         // A later marker would cover later work too. If one fails, it is recorded when it is needed.
         for fence in &others {
             let timeline = &mut self.timelines[fence.slot];
-            if let Err(error) = timeline.poll_markers().and_then(|()| timeline.marker_for(fence.tick)) {
-                log::debug!("a marker of {} is put off: {error}", timeline.id);
-            }
+            _ = timeline.poll_markers().and_then(|()| timeline.marker_for(fence.tick));
         }
         let timeline = &mut self.timelines[lease.home];
-        let tick = if timeline.options.marker_at_every_free { timeline.close_now() } else { timeline.now() };
+        let tick = timeline.now();
+        if timeline.options.marker_at_every_free {
+            timeline.close();
+        }
         let others_were_polled = !others.is_empty();
         self.advance(
             lease.arena,
@@ -120,7 +128,7 @@ impl State {
             if timelines.has_passed(pending.home) {
                 arena.fit.free_as(pending.block, plain(IDLE)).expect(IN_BOOKS);
             } else {
-                arena.free(pending.block, pending.home);
+                arena.free(pending.block, pending.home, timelines[pending.home.slot].absorb_limit);
             }
         } else {
             self.pending.insert(arena, pending);

@@ -1,8 +1,9 @@
 //! Learning what the device has finished, and making that memory idle.
 
 use devheap_backend::Result;
+use devheap_core::Tag;
 
-use super::arena::{IDLE, IN_BOOKS, lane, plain};
+use super::arena::{IDLE, IN_BOOKS, lane, plain, sealed};
 use super::{Slot, State, Tick};
 
 impl State {
@@ -39,17 +40,27 @@ impl State {
             return;
         }
         for arena in &mut self.arenas {
-            let over = arena.fit.holes(lane(slot), 0).filter(|hole| hole.stamp <= passed.0);
+            let holes = [lane(slot), sealed(slot)].into_iter().flat_map(|class| arena.fit.holes(class, 0));
+            let over = holes.filter(|hole| hole.stamp <= passed.0);
             for hole in over.map(|hole| hole.id).collect::<Vec<_>>() {
                 arena.fit.retag(hole, plain(IDLE)).expect(IN_BOOKS);
             }
         }
     }
 
+    /// Keeps a busy stream's frees from renewing the ticks of the holes that it has now.
+    pub fn seal(&mut self, slot: Slot) {
+        for arena in &mut self.arenas {
+            for hole in arena.fit.holes(lane(slot), 0).collect::<Vec<_>>() {
+                arena.fit.retag(hole.id, Tag { class: sealed(slot), stamp: hole.stamp }).expect(IN_BOOKS);
+            }
+        }
+    }
+
     /// The streams that freed memory waits for.
     pub fn streams_holding_memory(&self) -> Vec<Slot> {
-        let has_lane =
-            |&slot: &Slot| self.arenas.iter().any(|arena| arena.fit.largest_hole(lane(slot)).is_some());
+        let has_holes = |class| self.arenas.iter().any(|arena| arena.fit.largest_hole(class).is_some());
+        let has_lane = |&slot: &Slot| has_holes(lane(slot)) || has_holes(sealed(slot));
         let fences = self.pending.blocks.values().flat_map(|pending| pending.fences());
         let mut slots: Vec<_> = (self.timelines.slots().filter(has_lane))
             .chain(fences.filter(|&fence| !self.timelines.has_passed(fence)).map(|fence| fence.slot))

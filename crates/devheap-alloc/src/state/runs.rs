@@ -6,21 +6,25 @@
 use devheap_backend::Result;
 use devheap_core::{Extent, ExtentId};
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of};
-use super::{Fence, Lease, Request, State};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of, plain};
+use super::{Fence, Lease, Request, State, Tick};
 
 /// A quick search starts from this many holes of each class, and goes this far from each.
 const PROBES: usize = 32;
 
 /// What a search may use, and how hard it looks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reach {
-    /// Memory that the stream can use without waiting, where it is quickly found.
-    Nearby,
-    /// All memory that the stream can use without waiting.
-    Ordered,
-    /// Also memory that it can use after a wait on the device.
-    Waitable,
+pub(crate) struct Search {
+    /// Whether to use memory that takes a wait on the device.
+    pub may_wait: bool,
+    /// Whether to look at every hole, and not only at the likeliest few.
+    pub thorough: bool,
+    /// Whether a block may go to the arena of the other size.
+    pub any_arena: bool,
+}
+
+impl Search {
+    pub const QUICK: Self = Self { may_wait: false, thorough: false, any_arena: false };
 }
 
 /// Where a request would go.
@@ -34,27 +38,28 @@ pub(super) struct Window {
 
 impl State {
     /// Serves the request from the smallest run that holds it.
-    pub fn take_run(&mut self, request: &Request, reach: Reach) -> Result<Option<Lease>> {
+    pub fn take_run(&mut self, request: &Request, search: Search) -> Result<Option<Lease>> {
         let first = Self::arena_for(request.size);
         let second = match first {
-            ArenaId::SMALL if reach == Reach::Nearby && self.small_arena_may_grow() => None,
+            ArenaId::SMALL if !search.any_arena && self.small_arena_may_grow() => None,
             ArenaId::SMALL => Some(ArenaId::LARGE),
-            _ => (reach != Reach::Nearby).then_some(ArenaId::SMALL),
+            _ => search.any_arena.then_some(ArenaId::SMALL),
         };
         let window =
-            [first].into_iter().chain(second).find_map(|arena| self.smallest_run(arena, request, reach));
+            [first].into_iter().chain(second).find_map(|arena| self.smallest_run(arena, request, search));
         window.map(|window| self.claim(window, request)).transpose()
     }
 
-    fn smallest_run(&self, arena: ArenaId, request: &Request, reach: Reach) -> Option<Window> {
+    fn smallest_run(&self, arena: ArenaId, request: &Request, search: Search) -> Option<Window> {
         let fit = &self.arenas[arena.index()].fit;
+        if self.arenas[arena.index()].reserved - fit.used_bytes() + self.pending.bytes < request.size {
+            return None;
+        }
         let classes = || fit.classes().filter(|&class| class != UNMAPPED);
-        let pending =
-            self.pending.blocks.keys().filter(|key| key.0 == arena).filter_map(|key| fit.extent(key.1));
-        let usable = |extent: &Extent| self.is_usable(arena, extent, request, reach);
-        let best = if reach == Reach::Nearby {
-            let is_mixed = classes().filter(|&class| fit.largest_hole(class).is_some()).nth(1).is_some()
-                || !self.pending.blocks.is_empty();
+        let pending = self.pending.in_arena(arena).filter_map(|id| fit.extent(id));
+        let usable = |extent: &Extent| self.is_usable(arena, extent, request, search);
+        let best = if !search.thorough {
+            let is_mixed = classes().nth(1).is_some() || !self.pending.blocks.is_empty();
             // A run that is worth finding has a part of some size.
             let parts = classes()
                 .filter(|_| is_mixed)
@@ -64,13 +69,13 @@ impl State {
                     .chain(fit.holes(class, request.size.saturating_add(request.alignment)).take(1))
             });
             (parts.chain(wholes).chain(pending.take(PROBES)).filter(usable))
-                .map(|seed| self.start_of_run(arena, seed, request, reach))
-                .filter_map(|start| self.measure_run(arena, start, request, reach, 2 * PROBES))
+                .map(|seed| self.start_of_run(arena, seed, request, search))
+                .filter_map(|start| self.measure_run(arena, start, request, search, 2 * PROBES))
                 .min_by_key(|&(size, _)| size)
         } else {
             (classes().flat_map(|class| fit.holes(class, 0)).chain(pending).filter(usable))
                 .filter(|extent| !fit.before(extent.id).is_some_and(|before| usable(&before)))
-                .filter_map(|start| self.measure_run(arena, start, request, reach, usize::MAX))
+                .filter_map(|start| self.measure_run(arena, start, request, search, usize::MAX))
                 .min_by_key(|&(size, _)| size)
         };
         best.map(|(_, window)| window)
@@ -82,11 +87,11 @@ impl State {
         arena: ArenaId,
         from: Extent,
         request: &Request,
-        reach: Reach,
+        search: Search,
     ) -> Extent {
         let fit = &self.arenas[arena.index()].fit;
         let earlier =
-            |extent: &Extent| fit.before(extent.id).filter(|it| self.is_usable(arena, it, request, reach));
+            |extent: &Extent| fit.before(extent.id).filter(|it| self.is_usable(arena, it, request, search));
         std::iter::successors(Some(from), earlier).take(PROBES).last().unwrap_or(from)
     }
 
@@ -96,10 +101,10 @@ impl State {
         arena: ArenaId,
         start: Extent,
         request: &Request,
-        reach: Reach,
+        search: Search,
         limit: usize,
     ) -> Option<(u64, Window)> {
-        let run = self.extents_from(arena, start).take_while(|it| self.is_usable(arena, it, request, reach));
+        let run = self.extents_from(arena, start).take_while(|it| self.is_usable(arena, it, request, search));
         let end = run.take(limit).last()?.end();
         let offset = start.offset.checked_next_multiple_of(request.alignment)?;
         (offset.checked_add(request.size)? <= end)
@@ -111,7 +116,13 @@ impl State {
         std::iter::successors(Some(start), |extent| fit.after(extent.id))
     }
 
-    pub(super) fn is_usable(&self, arena: ArenaId, extent: &Extent, request: &Request, reach: Reach) -> bool {
+    pub(super) fn is_usable(
+        &self,
+        arena: ArenaId,
+        extent: &Extent,
+        request: &Request,
+        search: Search,
+    ) -> bool {
         let is_free = match extent.class {
             Some(class) => class != UNMAPPED,
             None => self.pending.blocks.contains_key(&(arena, extent.id)),
@@ -119,7 +130,7 @@ impl State {
         is_free
             && self.fences_of(arena, extent).all(|fence| {
                 self.timelines.is_ordered_after(request.slot, fence)
-                    || reach == Reach::Waitable && self.timelines[fence.slot].is_safe_to_wait_for()
+                    || search.may_wait && self.timelines[fence.slot].is_safe_to_wait_for(fence.tick)
             })
     }
 
@@ -145,19 +156,40 @@ impl State {
             self.timelines.order_after(request.slot, fence)?;
         }
 
-        let is_idle = parts.iter().all(|part| part.class == Some(IDLE));
-        let now = self.timelines.now(request.slot);
+        // The stream's own fences say it exactly. Its waits for others are covered only by its current tick.
+        let latest = match fences
+            .iter()
+            .all(|&fence| fence.slot == request.slot || self.timelines.has_passed(fence))
+        {
+            true => {
+                fences.iter().find(|fence| fence.slot == request.slot).map_or(Tick(0), |fence| fence.tick)
+            }
+            false => self.timelines[request.slot].now(),
+        };
+        let own = Fence { slot: request.slot, tick: latest };
+        let rest = if self.timelines.has_passed(own) { plain(IDLE) } else { behind(own) };
         let fit = &mut self.arenas[arena.index()].fit;
         from = parts[0].id;
         for part in parts.iter().filter(|part| part.class.is_none()) {
-            fit.free_as(self.pending.remove((arena, part.id)).block, behind(now)).expect(IN_BOOKS);
+            fit.free_as(self.pending.remove((arena, part.id)).block, rest).expect(IN_BOOKS);
             if fit.extent(part.id).expect(IN_BOOKS).offset <= offset {
                 from = part.id;
             }
         }
-        let block = fit
-            .allocate_at(from, offset, request.size, if is_idle { 0 } else { now.tick.0 })
-            .expect(IN_BOOKS);
+        let block = fit.allocate_at(from, offset, request.size, latest.0).expect(IN_BOOKS);
         Ok(Lease { block, arena, home: request.slot })
+    }
+
+    /// Claims a window of memory that has just come from the driver. What is left of those `added` bytes goes
+    /// to the stream's own lane, to merge with what it frees there.
+    pub(super) fn claim_new(&mut self, window: Window, request: &Request, added: u64) -> Result<Lease> {
+        let lease = self.claim(window, request)?;
+        let fit = &mut self.arenas[lease.arena.index()].fit;
+        if let Some(rest) =
+            fit.after(lease.block.id()).filter(|rest| rest.class == Some(IDLE) && rest.size < added)
+        {
+            fit.retag(rest.id, behind(self.timelines.now(request.slot))).expect(IN_BOOKS);
+        }
+        Ok(lease)
     }
 }

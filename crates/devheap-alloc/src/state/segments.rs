@@ -1,9 +1,9 @@
 //! Growth by segments, for devices without virtual memory. Holes in different segments never merge.
 
 use devheap_backend::Result;
-use devheap_core::{Extent, Tag};
+use devheap_core::Extent;
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, behind, plain};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
 use super::{Grown, Request, State};
@@ -18,15 +18,14 @@ impl State {
         let Some(least) = self.settings.region_size(request).filter(|&least| least <= self.headroom()) else {
             return Ok(Grown::OverBudget);
         };
-        let tag = behind(self.timelines.now(request.slot));
         let preferred = self.next_segment_size(arena, request.size).max(least);
-        let mut hole = self.add_segment(arena, preferred, tag)?;
+        let mut hole = self.add_segment(arena, preferred)?;
         if hole.is_none() && preferred > least {
-            hole = self.add_segment(arena, least, tag)?;
+            hole = self.add_segment(arena, least)?;
         }
         let Some(hole) = hole else { return Ok(Grown::Refused) };
         let window = Window { arena, from: hole.id, offset: hole.offset.next_multiple_of(request.alignment) };
-        self.claim(window, request).map(Grown::Served)
+        self.claim_new(window, request, hole.size).map(Grown::Served)
     }
 
     /// Segments grow with the arena, so that their number is logarithmic in its size and the unused end of
@@ -47,7 +46,7 @@ impl State {
         size.min(most - most % settings.granularity).next_multiple_of(settings.granularity)
     }
 
-    fn add_segment(&mut self, arena: ArenaId, size: u64, tag: Tag) -> Result<Option<Extent>> {
+    fn add_segment(&mut self, arena: ArenaId, size: u64) -> Result<Option<Extent>> {
         if self.segment_count >= self.driver.info().max_segments {
             return Ok(None);
         }
@@ -56,7 +55,7 @@ impl State {
         self.count_reserved(size);
         let arena = &mut self.arenas[arena.index()];
         arena.reserved += size;
-        let hole = arena.add(Memory::Segment(segment), tag);
+        let hole = arena.add(Memory::Segment(segment), plain(IDLE));
         Ok(Some(arena.fit.extent(hole).expect(IN_BOOKS)))
     }
 
@@ -80,7 +79,7 @@ impl State {
         let mut left = size;
         while left > 0 {
             let size = left.min(self.settings.largest_region);
-            if self.add_segment(arena, size, plain(IDLE))?.is_none() {
+            if self.add_segment(arena, size)?.is_none() {
                 return Ok(false);
             }
             left -= size;

@@ -43,6 +43,8 @@ pub(crate) struct Timeline {
     stream: Option<DeviceStream>,
     /// Whether a free needs nothing but the current tick.
     pub frees_quietly: bool,
+    /// The largest idle hole that a free on this stream may take into its lane.
+    pub absorb_limit: u64,
     current: Tick,
     /// The latest tick that was handed out.
     needed: Tick,
@@ -51,8 +53,8 @@ pub(crate) struct Timeline {
     markers: VecDeque<(Tick, Arc<Marker>)>,
     /// By slot, the latest tick that this stream was told to wait for.
     awaited: Vec<Tick>,
-    /// The tick at which this stream last waited for one that may block.
-    entangled: Tick,
+    /// The first and last ticks at which this stream waited for work that may block, until they pass.
+    entangled: Option<(Tick, Tick)>,
 }
 
 impl Timeline {
@@ -72,9 +74,10 @@ impl Timeline {
         self.needed > self.passed
     }
 
-    /// Whether the heap may, of its own accord, make another stream wait for this one.
-    pub fn is_safe_to_wait_for(&self) -> bool {
-        !self.options.may_block && self.entangled <= self.passed
+    /// Whether the heap may, of its own accord, make another stream wait for this tick.
+    pub fn is_safe_to_wait_for(&self, tick: Tick) -> bool {
+        let has_marker = self.stream.is_some() || self.markers.back().is_some_and(|&(last, _)| tick <= last);
+        has_marker && !self.options.may_block && self.entangled.is_none_or(|(first, _)| tick < first)
     }
 
     /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
@@ -94,14 +97,10 @@ impl Timeline {
         Ok(Some(self.markers[at].clone()))
     }
 
-    /// Closes the current tick now, so that its marker does not cover later work too. If that fails
-    /// the tick stays open, and is closed when it is needed.
-    pub fn close_now(&mut self) -> Tick {
-        let tick = self.now();
-        if let Err(error) = self.marker_for(tick) {
-            log::debug!("a marker of {} is put off: {error}", self.id);
-        }
-        tick
+    /// Closes the latest tick that was handed out, so that its marker does not cover later work too. If
+    /// that fails the tick stays open, and is closed when it is needed.
+    pub fn close(&mut self) {
+        _ = self.marker_for(self.needed);
     }
 
     /// Learns what has passed, and sees to it that the rest will be learnt later.
@@ -132,10 +131,14 @@ impl Timeline {
         while self.markers.front().is_some_and(|&(closed, _)| closed <= tick) {
             self.markers.pop_front();
         }
+        if self.entangled.take_if(|&mut (_, last)| last <= tick).is_some() {
+            self.absorb_limit = absorb_limit(self.options.may_block);
+        }
     }
 
-    pub fn oldest_marker(&self) -> Option<(Tick, Arc<Marker>)> {
-        self.markers.front().cloned()
+    /// The marker with `skip` older ones before it, or the newest if there are not that many.
+    pub fn marker_after(&self, skip: usize) -> Option<(Tick, Arc<Marker>)> {
+        self.markers.get(skip).or(self.markers.back()).cloned()
     }
 
     /// The latest tick that was handed out, unless it has passed.
@@ -153,7 +156,7 @@ impl Timeline {
             self.note_passed(last);
             return None;
         }
-        match stream.record_marker() {
+        match stream.record_marker().or_else(|_| stream.record_marker()) {
             Ok(marker) => self.markers.push_back((last, marker)),
             Err(_) => return Some((last, stream)),
         }
@@ -173,6 +176,11 @@ impl Timeline {
     fn is_vacant(&self) -> bool {
         self.stream.is_none() && self.passed == self.current
     }
+}
+
+/// Memory that joins the lane of a stream that may block is lost to all others for as long as it does.
+fn absorb_limit(may_block: bool) -> u64 {
+    if may_block { 32 << 20 } else { u64::MAX }
 }
 
 fn untraceable() -> BackendError {
@@ -211,12 +219,13 @@ impl Timelines {
             options,
             stream: Some(stream),
             frees_quietly: !options.marker_at_every_free,
+            absorb_limit: absorb_limit(options.may_block),
             current: Tick(passed.0 + 1),
             needed: passed,
             passed,
             markers: VecDeque::new(),
             awaited: Vec::new(),
-            entangled: Tick(0),
+            entangled: None,
         };
         self.streams_made += 1;
         match self.all.get_mut(at) {
@@ -257,14 +266,20 @@ impl Timelines {
             return Ok(());
         }
         let Some((tick, marker)) = self[fence.slot].marker_for(fence.tick)? else { return Ok(()) };
-        let entangles = !self[fence.slot].is_safe_to_wait_for();
+        let entangles = !self[fence.slot].is_safe_to_wait_for(tick);
         let waiter = &mut self[slot];
+        if entangles {
+            // Its earlier work stays safe to wait for only under a marker of its own.
+            waiter.marker_for(waiter.needed)?;
+        }
         waiter.stream.as_ref().ok_or_else(untraceable)?.wait_for(&marker)?;
         let other = usize::from(fence.slot.0);
         waiter.awaited.resize(waiter.awaited.len().max(other + 1), Tick(0));
         waiter.awaited[other] = tick;
         if entangles {
-            waiter.entangled = waiter.now();
+            let now = waiter.now();
+            waiter.entangled = Some((waiter.entangled.map_or(now, |(first, _)| first), now));
+            waiter.absorb_limit = absorb_limit(true);
         }
         self.stream_waits += 1;
         Ok(())

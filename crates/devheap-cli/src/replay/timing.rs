@@ -109,18 +109,32 @@ fn play(
 ) -> Result<(), Error> {
     for &row in rows {
         clock.row();
-        match row {
-            Row::Alloc { slot, size, stream } => {
-                buffers[slot as usize] = Some(streams[usize::from(stream)].alloc(size)?);
-            }
-            Row::Free { slot } => buffers[slot as usize] = None,
-            Row::Record { slot, stream } => {
-                if let Some(buffer) = &buffers[slot as usize] {
-                    buffer.record_use(&streams[usize::from(stream)])?;
-                }
-            }
-            Row::Step => clock.step(),
+        // Two tests are cheaper than the jump table that one `match` becomes.
+        if let Row::Alloc { slot, size, stream } = row {
+            buffers[slot as usize] = Some(streams[usize::from(stream)].alloc(size)?);
+        } else if let Row::Free { slot } = row {
+            buffers[slot as usize] = None;
+        } else {
+            play_rare(row, streams, buffers, clock)?;
         }
     }
     Ok(())
+}
+
+#[cold]
+fn play_rare(
+    row: Row,
+    streams: &[Stream],
+    buffers: &[Option<Buffer>],
+    clock: &impl Clock,
+) -> Result<(), Error> {
+    match row {
+        Row::Record { slot, stream } => buffers[slot as usize]
+            .iter()
+            .try_for_each(|buffer| buffer.record_use(&streams[usize::from(stream)])),
+        _ => {
+            clock.step();
+            Ok(())
+        }
+    }
 }

@@ -16,7 +16,7 @@ impl RangeId {
 }
 
 /// A kind of hole. Holes merge only with their own class, and a request names the classes it may use.
-/// Each class in use costs 8 KiB.
+/// Each class up to the highest in use costs 8 KiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Class(u16);
 
@@ -51,6 +51,9 @@ pub struct Tag {
 pub struct ExtentId(NonZeroU32);
 
 impl ExtentId {
+    /// The least of all names.
+    pub const MIN: Self = Self(NonZeroU32::MIN);
+
     #[inline(always)]
     pub(super) fn of(link: Link) -> Self {
         Self(NonZeroU32::new(link.0).expect("node 0 is never in a range"))
@@ -77,6 +80,18 @@ impl Block {
     #[inline]
     pub fn id(&self) -> ExtentId {
         self.id
+    }
+
+    /// The block as two numbers, for a caller that packs it into a handle of its own.
+    #[inline]
+    pub fn into_raw(self) -> (u64, NonZeroU32) {
+        (self.offset, self.id.0)
+    }
+
+    /// Undoes [`Self::into_raw`]. Numbers that name no live block are refused when they are used.
+    #[inline]
+    pub fn from_raw(offset: u64, id: NonZeroU32) -> Self {
+        Self { offset, id: ExtentId(id) }
     }
 
     /// Where it starts, in the same terms as its range's start.

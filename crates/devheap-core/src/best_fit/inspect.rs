@@ -23,7 +23,7 @@ impl BestFit {
     /// The host memory that this allocator holds.
     pub fn bookkeeping_bytes(&self) -> usize {
         self.nodes.allocated_bytes()
-            + self.classes().count() * size_of::<SizeIndex>()
+            + self.indexes.0.capacity() * size_of::<SizeIndex>()
             + size_of_val(self.ranges.bounds.as_slice())
     }
 
@@ -65,11 +65,11 @@ impl BestFit {
         self.view(self.indexes.get(class)?.largest(&self.nodes))
     }
 
-    /// The classes that have ever had a hole.
+    /// The classes that have holes.
     pub fn classes(&self) -> impl Iterator<Item = Class> + '_ {
-        (0..=u16::MAX)
+        (0..)
             .zip(&self.indexes.0)
-            .filter(|(_, index)| index.is_some())
+            .filter(|(_, index)| !index.is_empty())
             .filter_map(|(class, _)| Class::new(class))
     }
 

@@ -12,7 +12,7 @@ mod size_index;
 pub use check::Inconsistency;
 pub use extent::{Block, Class, Extent, ExtentId, FitError, RangeId, Tag};
 
-use node::{Link, NONE, Node, Nodes, State};
+use node::{Link, NONE, Node, Nodes, OpenNodes, State};
 use ranges::Ranges;
 use size_index::SizeIndex;
 
@@ -53,33 +53,32 @@ pub struct BestFit {
     peak: u64,
 }
 
-/// The size index of each class, made when the class gets its first hole.
+/// The size index of each class, up to the highest that has had a hole.
 #[derive(Debug, Default)]
-struct Indexes(Vec<Option<Box<SizeIndex>>>);
+struct Indexes(Vec<SizeIndex>);
 
 impl Indexes {
-    #[inline]
+    #[inline(always)]
     fn get(&self, class: Class) -> Option<&SizeIndex> {
-        self.0.get(usize::from(class.number()))?.as_deref()
+        self.0.get(usize::from(class.number()))
     }
 
     #[inline(always)]
     fn get_mut(&mut self, class: Class) -> Option<&mut SizeIndex> {
-        self.0.get_mut(usize::from(class.number()))?.as_deref_mut()
+        self.0.get_mut(usize::from(class.number()))
     }
 
     #[inline(always)]
     fn get_or_make(&mut self, class: Class) -> &mut SizeIndex {
         let at = usize::from(class.number());
-        if at >= self.0.len() {
-            self.extend_to(at);
-        }
-        self.0[at].get_or_insert_with(SizeIndex::new)
+        if at < self.0.len() { &mut self.0[at] } else { self.make(at) }
     }
 
     #[cold]
-    fn extend_to(&mut self, at: usize) {
-        self.0.resize_with(at + 1, || None);
+    fn make(&mut self, at: usize) -> &mut SizeIndex {
+        self.0.reserve_exact(at + at / 4 + 1 - self.0.len());
+        self.0.resize_with(at + 1, SizeIndex::new);
+        &mut self.0[at]
     }
 }
 
@@ -231,25 +230,38 @@ impl BestFit {
     /// Makes the block a hole with this tag, merged with the holes of its class beside it. The merged
     /// hole has the block's name.
     pub fn free_as(&mut self, block: Block, tag: Tag) -> Result<(), FitError> {
-        self.free_absorbing(block, tag, tag.class)
+        self.free_absorbing(block, tag, tag.class, 0)
     }
 
-    /// As [`Self::free_as`], but the hole also takes in its neighbours of the class `absorbed`.
+    /// As [`Self::free_as`], but the hole also takes in its neighbours of the class `absorbed`, if they
+    /// have at most `limit` bytes.
     #[inline(always)]
-    pub fn free_absorbing(&mut self, block: Block, tag: Tag, absorbed: Class) -> Result<(), FitError> {
-        let link = self.link_of(&block)?;
-        self.used -= self.nodes[link].size;
+    pub fn free_absorbing(
+        &mut self,
+        block: Block,
+        tag: Tag,
+        absorbed: Class,
+        limit: u64,
+    ) -> Result<(), FitError> {
         if self.has_holes(absorbed) && absorbed != tag.class {
-            self.absorb_neighbours(link, tag.class, absorbed);
+            self.absorb_neighbours(self.link_of(&block)?, tag.class, absorbed, limit);
         }
-        self.make_hole(link, tag);
+        let index = self.indexes.get_or_make(tag.class);
+        let (mut all, link) = (self.nodes.open(), block.id().link());
+        match all.nodes.get(link.0 as usize).map(|node| (node.offset, node.size)) {
+            Some((offset, size)) if offset == block.offset() && *all.state(link) == State::BLOCK => {
+                self.used -= size
+            }
+            _ => return Err(FitError::Unknown),
+        }
+        merge_and_index(all, index, link, tag);
         Ok(())
     }
 
     #[cold]
-    fn absorb_neighbours(&mut self, link: Link, class: Class, absorbed: Class) {
+    fn absorb_neighbours(&mut self, link: Link, class: Class, absorbed: Class, limit: u64) {
         for neighbour in [self.nodes[link].before, self.nodes[link].after] {
-            if self.nodes.state(neighbour) == State::hole(absorbed) {
+            if self.nodes.state(neighbour) == State::hole(absorbed) && self.nodes[neighbour].size <= limit {
                 self.move_hole(neighbour, Tag { class, stamp: self.nodes[neighbour].stamp });
             }
         }
@@ -272,31 +284,8 @@ impl BestFit {
     }
 
     /// Turns a node that is in no index into a hole that takes in its neighbours of that class.
-    #[inline(always)]
     fn make_hole(&mut self, link: Link, tag: Tag) {
-        let index = self.indexes.get_or_make(tag.class);
-        let mut all = self.nodes.open();
-        let (state, mut stamp) = (State::hole(tag.class), tag.stamp);
-        *all.state(link) = state;
-        let Node { mut size, before, after, .. } = all.nodes[link];
-        if *all.state(before) == state {
-            let hole = all.nodes[before];
-            (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
-            (all.nodes[link].offset, all.nodes[link].before) = (hole.offset, hole.before);
-            all.nodes[hole.before].after = link;
-            index.remove(all.nodes, before);
-            all.make_spare(before);
-        }
-        if *all.state(after) == state {
-            let hole = all.nodes[after];
-            (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
-            all.nodes[link].after = hole.after;
-            all.nodes[hole.after].before = link;
-            index.remove(all.nodes, after);
-            all.make_spare(after);
-        }
-        (all.nodes[link].size, all.nodes[link].stamp) = (size, stamp);
-        index.insert(all.nodes, link, size);
+        merge_and_index(self.nodes.open(), self.indexes.get_or_make(tag.class), link, tag);
     }
 
     fn no_hole(&self, size: u64) -> FitError {
@@ -305,4 +294,29 @@ impl BestFit {
             largest_hole: self.largest_hole(Class::default()).map_or(0, |hole| hole.size),
         }
     }
+}
+
+#[inline(always)]
+fn merge_and_index(mut all: OpenNodes<'_>, index: &mut SizeIndex, link: Link, tag: Tag) {
+    let (state, mut stamp) = (State::hole(tag.class), tag.stamp);
+    *all.state(link) = state;
+    let Node { mut size, before, after, .. } = all.nodes[link];
+    if *all.state(before) == state {
+        let hole = all.nodes[before];
+        (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
+        (all.nodes[link].offset, all.nodes[link].before) = (hole.offset, hole.before);
+        all.nodes[hole.before].after = link;
+        index.remove(all.nodes, before);
+        all.make_spare(before);
+    }
+    if *all.state(after) == state {
+        let hole = all.nodes[after];
+        (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
+        all.nodes[link].after = hole.after;
+        all.nodes[hole.after].before = link;
+        index.remove(all.nodes, after);
+        all.make_spare(after);
+    }
+    (all.nodes[link].size, all.nodes[link].stamp) = (size, stamp);
+    index.insert(all.nodes, link, size);
 }

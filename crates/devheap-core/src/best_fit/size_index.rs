@@ -19,9 +19,8 @@ pub(super) struct SizeIndex {
 const WORDS: usize = BINS / 64;
 
 impl SizeIndex {
-    #[cold]
-    pub fn new() -> Box<Self> {
-        Box::new(Self { filled_words: 0, filled_bins: [0; WORDS], roots: [NONE; BINS] })
+    pub fn new() -> Self {
+        Self { filled_words: 0, filled_bins: [0; WORDS], roots: [NONE; BINS] }
     }
 
     #[inline(always)]

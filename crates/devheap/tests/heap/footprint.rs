@@ -1,6 +1,6 @@
 //! How much the heap reserves, and that it does not run out of memory falsely.
 
-use devheap::backend::DeviceBackend;
+use devheap::backend::{BackendError, DeviceBackend};
 use devheap::sim::Call;
 use devheap::{Buffer, Cause, RecoveryStep, Stream};
 
@@ -182,4 +182,13 @@ fn the_same_calls_give_the_same_addresses() {
         addresses.collect::<Vec<_>>()
     };
     assert_eq!(addresses(), addresses());
+}
+
+#[test]
+fn a_driver_with_no_memory_for_a_mapping_is_out_of_memory_with_figures() {
+    let rig = Rig::new(device());
+    let [stream] = rig.streams();
+    (0..2).for_each(|_| rig.device.fail_next(Call::Map, BackendError::OutOfMemory));
+    assert_eq!(figures(stream.alloc(64 * MIB)).cause, Cause::DriverRefused);
+    assert_eq!(rig.device.usage().reserved_bytes, 0);
 }

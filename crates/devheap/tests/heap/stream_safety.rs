@@ -24,7 +24,7 @@ fn a_request_succeeds_once_another_streams_pending_free_can_serve_it() {
         let again = std::thread::scope(|scope| {
             scope.spawn(|| {
                 // Only once the heap has begun to wait, on the device or on the host.
-                while rig.stats().stream_waits < 2 && rig.stats().host_waits == 0 {
+                while rig.stats().stream_waits == 0 && rig.stats().host_waits == 0 {
                     std::thread::yield_now();
                 }
                 stall.resume();
@@ -232,4 +232,70 @@ fn streams_may_come_and_go_without_limit() {
     }
     // Work takes 64 ticks, and each stream that is still busy may hold a page.
     assert!(rig.stats().peak_reserved_bytes <= 65 * 2 * MIB);
+}
+
+#[test]
+fn a_busy_stream_cannot_keep_its_holes_pending_for_ever() {
+    let device = devheap::host::HostDevice::builder().capacity(256 * MIB).build().unwrap();
+    let heap = devheap::Heap::builder(device.clone()).wait_limit(Duration::from_secs(20)).build().unwrap();
+    let (busy, other) = (heap.stream().unwrap(), heap.stream().unwrap());
+    let [low, _divider, high] = [126, 2, 128].map(|mib| busy.alloc(mib * MIB).unwrap());
+    let mut holds = vec![device.hold(busy.handle()).unwrap()];
+    drop((low, high));
+    std::thread::scope(|scope| {
+        let request = scope.spawn(|| other.alloc(200 * MIB));
+        // The stream always has newer work, and keeps freeing next to both holes.
+        while !request.is_finished() {
+            holds.push(device.hold(busy.handle()).unwrap());
+            drop([20, 20].map(|mib| busy.alloc(mib * MIB)));
+            holds.remove(0).release();
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        holds.clear();
+        request.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_small_free_on_a_blocked_stream_does_not_take_idle_memory_with_it() {
+    let rig =
+        Rig::with(device().capacity(GIB), |heap| heap.initial_reservation(GIB).wait_limit(Duration::ZERO));
+    let (a, collective) =
+        (rig.stream().unwrap(), rig.stream_with(StreamOptions::new().may_block(true)).unwrap());
+    let _stall = rig.device.stall(collective.handle());
+    filled(&collective, 256, 1);
+    a.alloc(GIB / 2).unwrap();
+}
+
+#[test]
+fn a_use_waits_for_earlier_work_and_not_for_blocking_work_queued_after_it() {
+    for writer_may_block in [false, true] {
+        let rig = Rig::new(device());
+        let collective = rig.stream_with(StreamOptions::new().may_block(true)).unwrap();
+        let [ordinary, reader] = rig.streams();
+        let writer = if writer_may_block { &collective } else { &ordinary };
+        let (written, fresh) = (filled(writer, MIB, 1), writer.alloc(4 * MIB).unwrap());
+        rig.device.drain();
+        let _stall = rig.device.stall(collective.handle());
+        collective.submit(&[], &mut [], |job| rig.device.launch(job.stream(), &[], &[])).unwrap();
+        ordinary.wait_for(&collective).unwrap();
+        rig.read(&reader, &fresh);
+        let ticket = reader.download(&written, rig.pinned(MIB).unwrap()).unwrap();
+        rig.device.drain();
+        assert_eq!(ticket.is_done(), Ok(true));
+    }
+}
+
+#[test]
+fn the_host_waits_a_few_times_for_many_markers() {
+    let rig = Rig::new(device().capacity(8 * MIB));
+    let (a, b) = (rig.stream().unwrap(), rig.stream_with(StreamOptions::new().may_block(true)).unwrap());
+    drop(
+        (0..2048)
+            .map(|_| a.alloc(4 * KIB).unwrap())
+            .inspect(|buffer| rig.read(&b, buffer))
+            .collect::<Vec<_>>(),
+    );
+    a.alloc(8 * MIB).unwrap();
+    assert!((1..20).contains(&rig.stats().host_waits));
 }

@@ -3,6 +3,7 @@
 use devheap::Heap;
 use devheap::backend::DeviceBackend;
 use devheap::host::HostDevice;
+use devheap::sim::Call;
 
 use crate::rig::*;
 
@@ -57,4 +58,26 @@ fn pinned_memory_serves_another_heap_and_outlives_its_own() {
     let mut buffer = stream.alloc(KIB).unwrap();
     drop(stream.upload(&mut buffer, data));
     assert!(holds(&stream, &buffer, 5));
+}
+
+#[test]
+fn dropped_tickets_cost_a_few_queries_each() {
+    let rig = Rig::new(device());
+    let [stream] = rig.streams();
+    let (_stall, mut buffer) = (rig.device.stall(stream.handle()), stream.alloc(8).unwrap());
+    (0..1000).for_each(|_| drop(stream.upload(&mut buffer, rig.pinned(8).unwrap())));
+    assert!(rig.device.calls_of(Call::HasPassed) < 10_000);
+}
+
+#[test]
+fn pinned_memory_that_a_lost_device_may_still_write_keeps_its_backend() {
+    let (owner, lost) = (HostDevice::new().unwrap(), device().build());
+    let stream = Heap::builder(lost.clone()).build().unwrap().stream().unwrap();
+    let pinned = Heap::builder(owner.clone()).build().unwrap().pinned(KIB).unwrap();
+    let ticket = stream.download(&stream.alloc(KIB).unwrap(), pinned).unwrap();
+    lost.lose_device();
+    drop(ticket);
+    let weak = std::sync::Arc::downgrade(&owner);
+    drop(owner);
+    assert!(weak.upgrade().unwrap().usage().pinned_bytes >= KIB);
 }
