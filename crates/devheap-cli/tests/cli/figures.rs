@@ -113,7 +113,8 @@ fn timed_repeats_are_warm_and_leave_the_other_figures() {
     let report = job.json("--time", 0);
     let [min, median, p75] =
         ["ns_per_op_min", "ns_per_op", "ns_per_op_p75"].map(|key| report[key].as_f64().unwrap());
-    assert!(0.0 < min && min <= median && median <= p75);
+    // A virtual machine's thread clock can stand still for one short repeat, so the least may be 0.
+    assert!(0.0 < median && 0.0 <= min && min <= median && median <= p75);
     assert!(number(&report, "warm_repeats") >= 9);
     assert_eq!(number(&report, "warm_driver_calls"), 0);
     assert_eq!(report["driver_calls"], job.json("", 0)["driver_calls"]);
