@@ -1,7 +1,7 @@
 use std::fmt;
 use std::ops::RangeBounds;
 
-use devheap_backend::Span;
+use devheap_backend::{DeviceBackend, Span};
 
 use crate::heap::Shared;
 use crate::state::{Access, Lease};
@@ -45,7 +45,12 @@ impl Buffer {
 
     /// Where the bytes are in the backend's terms, unless there are none.
     pub fn span(&self) -> Option<Span> {
-        self.lease().map(|lease| self.shared().lock().span(lease, self.len()))
+        Some(self.shared().lock().ok()?.span(self.lease()?, self.len()))
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        self.shared().driver.backend_as()
     }
 
     /// Part of the buffer, to read. A use of a view counts as a use of the whole buffer.
@@ -66,7 +71,7 @@ impl Buffer {
     pub fn record_use(&self, stream: &Stream) -> Result<()> {
         stream.ensure_owns(self.shared())?;
         if let Some(lease) = self.lease().filter(|lease| lease.home != stream.slot()) {
-            self.shared().lock().note_use(lease, stream.slot(), Access::Recorded);
+            self.shared().lock()?.note_use(lease, stream.slot(), Access::Recorded);
         }
         Ok(())
     }

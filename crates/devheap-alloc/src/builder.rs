@@ -85,7 +85,7 @@ impl HeapBuilder {
             wait_limit: self.wait_limit,
         };
         let heap = Heap::new(self.backend, settings);
-        let mut state = heap.shared.lock();
+        let mut state = heap.shared.lock()?;
         if !state.reserve(initial_reservation)? {
             let figures = state.out_of_memory(initial_reservation, Cause::DriverRefused, Vec::new());
             return Err(Error::OutOfMemory(Box::new(figures)));

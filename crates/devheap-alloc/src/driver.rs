@@ -8,13 +8,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use devheap_backend::{
-    BackendError, DeviceBackend, DeviceInfo, MarkerHandle, PageHandle, Priority, Region, Result, Span,
-    StreamHandle, VirtualMemory,
+    BackendError, DeviceBackend, DeviceInfo, ForkWatch, MarkerHandle, PageHandle, Priority, Region, Result,
+    Span, StreamHandle, VirtualMemory,
 };
 
 #[derive(Debug)]
 pub(crate) struct Driver {
     backend: Arc<dyn DeviceBackend>,
+    fork: ForkWatch,
     fatal: OnceLock<BackendError>,
     /// What was leaked under the heap's lock, where the user's logger must not run.
     leaks: Mutex<Vec<String>>,
@@ -22,25 +23,35 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(backend: Arc<dyn DeviceBackend>) -> Arc<Self> {
-        Arc::new(Self { backend, fatal: OnceLock::new(), leaks: Mutex::default() })
+        Arc::new(Self { backend, fork: ForkWatch::new(), fatal: OnceLock::new(), leaks: Mutex::default() })
     }
 
     pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
         &self.backend
     }
 
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        (&*self.backend as &dyn std::any::Any).downcast_ref()
+    }
+
     pub fn info(&self) -> &DeviceInfo {
         self.backend.info()
     }
 
-    /// Fails once the device is lost or the driver has shut down.
+    /// Fails once the device is lost or the driver has shut down, and in a forked child.
     pub fn ensure_alive(&self) -> Result<()> {
+        self.fork.check()?;
         self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     #[inline(always)]
     pub fn is_alive(&self) -> bool {
-        self.fatal.get().is_none()
+        !self.has_forked() && self.fatal.get().is_none()
+    }
+
+    #[inline(always)]
+    pub fn has_forked(&self) -> bool {
+        self.fork.has_forked()
     }
 
     /// Makes one call, unless an earlier one has shown that none can succeed.
@@ -71,6 +82,9 @@ impl Driver {
 
     /// Logs the leaks so far. The heap's lock must not be held.
     pub fn report(&self) {
+        if self.has_forked() {
+            return;
+        }
         let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
         leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use devheap_backend::{DeviceBackend, StreamHandle};
+use devheap_backend::{BackendError, DeviceBackend, StreamHandle};
 
 use crate::builder::Settings;
 use crate::driver::Driver;
@@ -14,7 +14,7 @@ use crate::{HeapBuilder, Pinned, Result, Stats, Stream, StreamOptions};
 ///
 /// Clones are the same heap, and any thread may use them. Its streams and buffers keep it alive. Dropping
 /// the last of all these waits for the queued work and gives the memory back, or leaks it if the driver
-/// is gone.
+/// is gone. In a forked child every call fails with an error that says so, and every drop leaks.
 #[derive(Clone)]
 pub struct Heap {
     pub(crate) shared: Arc<Shared>,
@@ -28,18 +28,24 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// Fails in a forked child, where a thread that no longer exists may hold the lock over half-done books.
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, State> {
+    pub fn lock(&self) -> Result<Guard<'_, State>> {
+        if self.driver.has_forked() { Err(BackendError::Forked.into()) } else { Ok(self.state.lock()) }
+    }
+
+    /// For a thread that has held the lock in this very call, and so is in no forked child.
+    pub fn lock_again(&self) -> Guard<'_, State> {
         self.state.lock()
     }
 
     /// Blocks until a fence has passed, without the lock.
     pub fn wait_for(&self, fence: Fence) -> Result<()> {
-        let marker = self.lock().timelines[fence.slot].marker_for(fence.tick)?;
+        let marker = self.lock()?.timelines[fence.slot].marker_for(fence.tick)?;
         if let Some((tick, marker)) = marker
             && marker.wait(None)?
         {
-            self.lock().timelines[fence.slot].note_passed(tick);
+            self.lock()?.timelines[fence.slot].note_passed(tick);
         }
         Ok(())
     }
@@ -62,6 +68,11 @@ impl Heap {
     /// The device.
     pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
         self.shared.driver.backend()
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        self.shared.driver.backend_as()
     }
 
     /// The most that the heap may hold from the driver.
@@ -100,7 +111,7 @@ impl Heap {
     /// Blocks until all the work queued so far on the heap's streams has ended, dropped streams' too.
     pub fn synchronize(&self) -> Result<()> {
         let fences: Vec<_> = {
-            let timelines = &mut self.shared.lock().timelines;
+            let timelines = &mut self.shared.lock()?.timelines;
             timelines.slots().map(|slot| timelines.now(slot)).collect()
         };
         fences.into_iter().try_for_each(|fence| self.shared.wait_for(fence))
@@ -110,19 +121,19 @@ impl Heap {
     /// that was. Call [`Self::synchronize`] first to make all freed memory idle.
     pub fn trim(&self) -> Result<u64> {
         self.shared.pinned.release_all_finished();
-        let released = self.shared.lock().trim();
+        let released = self.shared.lock()?.trim();
         self.shared.driver.report();
         Ok(released?)
     }
 
-    /// The heap's counters.
+    /// The heap's counters. They are all 0 in a forked child.
     pub fn stats(&self) -> Stats {
-        self.shared.lock().snapshot()
+        self.shared.lock().map(|state| state.snapshot()).unwrap_or_default()
     }
 
     /// Recounts every block, hole and page, in linear time. An error is a bug in devheap.
     pub fn check(&self) -> Result<()> {
-        self.shared.lock().check()
+        self.shared.lock()?.check()
     }
 }
 

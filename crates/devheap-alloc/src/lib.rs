@@ -10,6 +10,7 @@
 
 mod buffer;
 mod builder;
+mod cross_heap;
 #[allow(unsafe_code)]
 mod driver;
 mod error;

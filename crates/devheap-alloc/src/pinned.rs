@@ -38,7 +38,7 @@ impl Pinned {
 
     /// Gives the memory up, to be released once the marker has passed.
     pub(crate) fn drop_after(mut self, marker: Arc<Marker>) {
-        if let Some(region) = self.region.take() {
+        if let Some(region) = self.region.take().filter(|_| !self.store.driver.has_forked()) {
             self.store.in_flight().copies.push_back((marker, region));
             self.store.release_finished();
         }
@@ -117,7 +117,7 @@ impl PinnedStore {
     /// Asks about the oldest copies. One that is stalled must not hide the rest, so whenever their number has
     /// doubled it asks about all.
     fn release_finished(&self) {
-        loop {
+        while !self.driver.has_forked() {
             let mut in_flight = self.in_flight();
             if in_flight.copies.len() > 2 * in_flight.last_count + 8 {
                 drop(in_flight);
@@ -134,6 +134,9 @@ impl PinnedStore {
     }
 
     pub fn release_all_finished(&self) {
+        if self.driver.has_forked() {
+            return;
+        }
         let mut in_flight = self.in_flight();
         let copies = std::mem::take(&mut in_flight.copies).into_iter();
         let (finished, rest): (VecDeque<_>, VecDeque<_>) =

@@ -72,7 +72,7 @@ const STEPS: [RecoveryStep; RecoveryStep::COUNT] = [
 /// Serves a request for `len` bytes that the warm path could not.
 pub(crate) fn recover(shared: &Arc<Shared>, request: Request, len: u64) -> Result<Tether> {
     let mut recovery = Recovery { request, tried: Default::default(), cause: Cause::NeverFits };
-    let (mut heap, outcome) = recovery.run(Locked::new(shared));
+    let (mut heap, outcome) = recovery.run(Locked::new(shared)?);
     let result = match outcome {
         Ok(Some(lease)) => Ok(heap.tie(Some(lease), len)),
         failed => {

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use devheap_backend::{Priority, StreamHandle};
+use devheap_backend::{DeviceBackend, Priority, StreamHandle};
 
 use crate::driver::DeviceStream;
 use crate::heap::Shared;
@@ -76,7 +76,7 @@ struct Inner {
 impl Stream {
     pub(crate) fn new(heap: &Heap, stream: DeviceStream, options: StreamOptions) -> Result<Self> {
         let handle = stream.handle();
-        let timelines = &mut heap.shared.lock().timelines;
+        let timelines = &mut heap.shared.lock()?.timelines;
         let slot = timelines.add(stream, options)?;
         Ok(Self {
             inner: Arc::new(Inner { shared: heap.shared.clone(), slot, id: timelines[slot].id, handle }),
@@ -96,6 +96,11 @@ impl Stream {
     /// The heap that the stream belongs to.
     pub fn heap(&self) -> Heap {
         Heap { shared: self.shared().clone() }
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        self.shared().driver.backend_as()
     }
 
     /// Allocates `len` bytes with any contents, at a multiple of the device's alignment.
@@ -132,7 +137,7 @@ impl Stream {
         shared.driver.ensure_alive()?;
         let size = len.checked_next_multiple_of(shared.settings.alignment).unwrap_or(u64::MAX);
         if len == 0 {
-            return Ok(Buffer(Locked::new(shared).tie(None, 0)));
+            return Ok(Buffer(Locked::new(shared)?.tie(None, 0)));
         }
         let alignment = alignment.max(shared.settings.alignment);
         recover(shared, Request { slot: self.slot(), size, alignment }, len).map(Buffer)
@@ -143,14 +148,14 @@ impl Stream {
     /// The heap remembers it, so memory that `other` has finished with by then is free for this stream.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
         self.ensure_owns(other.shared())?;
-        let timelines = &mut self.shared().lock().timelines;
+        let timelines = &mut self.shared().lock()?.timelines;
         let fence = timelines.now(other.slot());
         Ok(timelines.order_after(self.slot(), fence)?)
     }
 
     /// Blocks until all the work queued so far has ended.
     pub fn synchronize(&self) -> Result<()> {
-        let fence = self.shared().lock().timelines.now(self.slot());
+        let fence = self.shared().lock()?.timelines.now(self.slot());
         self.shared().wait_for(fence)
     }
 
@@ -171,11 +176,12 @@ impl Stream {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let unmarked = self.shared.lock().timelines[self.slot].retire();
+        let unmarked = self.shared.lock().ok().and_then(|mut state| state.timelines[self.slot].retire());
         if let Some((last, stream)) = unmarked
             && stream.synchronize().or_else(|_| stream.synchronize()).is_ok()
+            && let Ok(mut state) = self.shared.lock()
         {
-            self.shared.lock().timelines[self.slot].note_passed(last);
+            state.timelines[self.slot].note_passed(last);
         }
     }
 }

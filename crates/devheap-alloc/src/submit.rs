@@ -1,6 +1,6 @@
 //! Queueing work with its reads and writes declared, so that the heap orders and protects them.
 
-use devheap_backend::{RegionHandle, Span, StreamHandle};
+use devheap_backend::{DeviceBackend, RegionHandle, Span, StreamHandle};
 use smallvec::SmallVec;
 
 use crate::state::Access;
@@ -21,6 +21,11 @@ impl Job<'_> {
     /// The stream to queue the work on.
     pub fn stream(&self) -> StreamHandle {
         self.stream.handle()
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        self.stream.shared().driver.backend_as()
     }
 
     /// The bytes of each declared read, in order.
@@ -76,7 +81,7 @@ impl Stream {
     fn order(&self, uses: &[(View<'_>, Access)]) -> Result<SmallVec<[Span; 8]>> {
         self.shared().driver.ensure_alive()?;
         uses.iter().try_for_each(|(view, _)| self.ensure_owns(view.buffer.shared()))?;
-        let mut state = self.shared().lock();
+        let mut state = self.shared().lock()?;
         let spans = uses.iter().map(|(view, access)| {
             let Some(lease) = view.buffer.lease() else { return Ok(NOWHERE) };
             state.order_use(lease, self.slot(), *access)?;
@@ -100,7 +105,7 @@ struct NoteUses<'a> {
 
 impl Drop for NoteUses<'_> {
     fn drop(&mut self) {
-        let (mut state, slot) = (self.stream.shared().lock(), self.stream.slot());
+        let (Ok(mut state), slot) = (self.stream.shared().lock(), self.stream.slot()) else { return };
         for (view, access) in self.uses {
             if let Some(lease) = view.buffer.lease() {
                 state.note_use(lease, slot, *access);

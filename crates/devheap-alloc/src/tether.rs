@@ -9,6 +9,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::Result;
 use crate::heap::Shared;
 use crate::lock::Guard;
 use crate::state::{Lease, PackedLease, Slot, State};
@@ -77,7 +78,10 @@ impl Tether {
 
 #[inline(never)]
 fn take_counted(heap: &Arc<Shared>, slot: Slot, len: u64) -> Option<PackedLease> {
-    let state = &mut *heap.lock();
+    if !heap.driver.is_alive() {
+        return None;
+    }
+    let state = &mut *heap.lock().ok()?;
     let lease = state.take(slot, len)?;
     state.count_live(len);
     state.tethers.add(heap);
@@ -99,7 +103,7 @@ impl Drop for Tether {
 unsafe fn untie(heap: NonNull<Shared>, lease: Option<PackedLease>, len: u64) {
     // SAFETY: the tether is counted until the lock is held. Whoever ends the last one takes the lock after
     // this guard's unlock, which is this function's last access unless it ends the last one itself.
-    let mut state = unsafe { heap.as_ref() }.lock();
+    let Ok(mut state) = unsafe { heap.as_ref() }.lock() else { return };
     if let Some(lease) = lease {
         state.give_back(lease.unpack(), len);
     }
@@ -118,8 +122,8 @@ pub(crate) struct Locked<'a> {
 }
 
 impl<'a> Locked<'a> {
-    pub fn new(heap: &'a Arc<Shared>) -> Self {
-        Self { heap, state: heap.lock() }
+    pub fn new(heap: &'a Arc<Shared>) -> Result<Self> {
+        Ok(Self { heap, state: heap.lock()? })
     }
 
     pub fn shared(&self) -> &'a Shared {
@@ -130,7 +134,7 @@ impl<'a> Locked<'a> {
     pub fn unlocked<R>(self, work: impl FnOnce() -> R) -> (Self, R) {
         drop(self.state);
         let result = work();
-        (Self::new(self.heap), result)
+        (Self { heap: self.heap, state: self.heap.lock_again() }, result)
     }
 
     /// Makes a block of this heap live.

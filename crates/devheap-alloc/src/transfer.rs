@@ -68,7 +68,7 @@ impl Stream {
             Err(error) => return Err(TransferError { error, pinned: Some(pinned) }),
         };
         let marker = queued.and_then(|()| {
-            let timeline = &mut self.shared().lock().timelines[self.slot()];
+            let timeline = &mut self.shared().lock()?.timelines[self.slot()];
             let now = timeline.now();
             Ok(timeline.marker_for(now)?)
         });
@@ -92,7 +92,7 @@ impl Stream {
     }
 }
 
-fn ensure_same_length(from: u64, to: u64) -> Result<()> {
+pub(crate) fn ensure_same_length(from: u64, to: u64) -> Result<()> {
     if from == to { Ok(()) } else { Err(InvalidRequest::LengthMismatch { from, to }.into()) }
 }
 

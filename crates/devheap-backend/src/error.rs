@@ -14,6 +14,9 @@ pub enum BackendError {
     /// The process is exiting and the driver is gone. What is still held leaks.
     #[error("the driver has shut down")]
     ShutDown,
+    /// This process is a fork of the one that opened the device. What it inherited leaks.
+    #[error("the device cannot be used after a fork: start child processes by spawning them instead")]
+    Forked,
     /// The device cannot do what is named.
     #[error("the device does not support {0}")]
     Unsupported(&'static str),
@@ -33,6 +36,6 @@ pub enum BackendError {
 impl BackendError {
     /// Whether every later call will fail too.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Self::Lost(_) | Self::ShutDown)
+        matches!(self, Self::Lost(_) | Self::ShutDown | Self::Forked)
     }
 }

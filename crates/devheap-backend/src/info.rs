@@ -6,6 +6,10 @@ pub struct DeviceInfo {
     pub backend: &'static str,
     /// The device's own name.
     pub name: String,
+    /// The driver's version, in its own terms, or nothing if it has none.
+    pub driver_version: String,
+    /// Whether the device is software on the host's processor, whose figures say nothing of an accelerator.
+    pub is_emulated: bool,
     /// Bytes of device memory.
     pub capacity: u64,
     /// A power of two that divides every region's address, and must divide every block's offset.
@@ -29,6 +33,8 @@ impl DeviceInfo {
         Self {
             backend,
             name: name.into(),
+            driver_version: String::new(),
+            is_emulated: false,
             capacity,
             alignment: 256,
             segment_granularity: 256,

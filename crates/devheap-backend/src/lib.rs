@@ -18,12 +18,14 @@
 pub mod conformance;
 mod device;
 mod error;
+mod fork;
 mod handles;
 mod info;
 mod meter;
 
 pub use device::{DeviceBackend, VirtualMemory};
 pub use error::{BackendError, Result};
+pub use fork::ForkWatch;
 pub use handles::{
     HostSpan, MarkerHandle, PageHandle, PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Span,
     StreamHandle,

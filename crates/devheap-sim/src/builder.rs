@@ -50,6 +50,7 @@ impl Default for Settings {
 impl Settings {
     pub fn info(&self) -> DeviceInfo {
         let mut info = DeviceInfo::new("sim", "simulated device", self.capacity);
+        info.is_emulated = true;
         info.alignment = ALIGNMENT;
         info.segment_granularity = self.page_size;
         info.max_segment_size = self.max_segment_size;

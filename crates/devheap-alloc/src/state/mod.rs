@@ -89,9 +89,6 @@ impl State {
     pub fn take(&mut self, slot: Slot, len: u64) -> Option<PackedLease> {
         // A length that overflows becomes 0 here, which no hole serves.
         let size = len.wrapping_add(self.settings.alignment - 1) & self.settings.alignment.wrapping_neg();
-        if !self.driver.is_alive() {
-            return None;
-        }
         if size >= SMALL_BLOCK {
             return self.take_in(ArenaId::LARGE, slot, size);
         }

@@ -2,6 +2,7 @@
 
 mod bad_requests;
 mod footprint;
+mod fork;
 mod random_work;
 mod rig;
 mod stream_safety;

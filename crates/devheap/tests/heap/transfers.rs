@@ -81,3 +81,24 @@ fn pinned_memory_that_a_lost_device_may_still_write_keeps_its_backend() {
     drop(owner);
     assert!(weak.upgrade().unwrap().usage().pinned_bytes >= KIB);
 }
+
+#[test]
+fn a_copy_between_heaps_waits_for_its_source_and_protects_its_destination() {
+    let rig = Rig::new(device().reorder(3));
+    let host = Heap::builder(HostDevice::new().unwrap()).build().unwrap();
+    let ([writer, reader], [here, there]) = (rig.streams(), [(); 2].map(|()| host.stream().unwrap()));
+    let len = 25 * MIB + 3;
+    let mut from = filled(&writer, len + 1, 1);
+    writer.fill(&mut from.view_mut(17 * MIB + 1..).unwrap(), 2).unwrap();
+    let mut to = filled(&there, len, 0);
+    here.copy_from_heap(&mut to, &reader, &from.view(1..).unwrap()).unwrap();
+    let mut back = writer.alloc(len).unwrap();
+    reader.copy_from_heap(&mut back, &there, &to).unwrap();
+    drop((from, to));
+    let bytes = contents(&writer, &back, len);
+    let (ones, twos) = bytes.split_at(17 * MIB as usize);
+    assert!(ones.iter().all(|&byte| byte == 1) && twos.iter().all(|&byte| byte == 2));
+
+    let refused = reader.copy_from_heap(&mut back, &writer, &there.alloc(len).unwrap());
+    assert_eq!(refused, Err(devheap::InvalidRequest::ForeignHeap.into()));
+}

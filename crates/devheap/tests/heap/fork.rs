@@ -1,0 +1,48 @@
+//! A forked child gets a clear error, and neither hangs nor touches the driver.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use devheap::Error;
+use devheap::backend::BackendError;
+
+use crate::rig::*;
+
+/// Runs `child` in a forked process, which is ended if it hangs, and says whether it returned `true`.
+fn holds_in_a_child(child: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs only `child`, and leaves without running any of the parent's clean-up.
+    unsafe {
+        let (pid, mut status) = (libc::fork(), -1);
+        if pid == 0 {
+            libc::alarm(20);
+            libc::_exit((!child()).into());
+        }
+        libc::waitpid(pid, &mut status, 0) == pid && status == 0
+    }
+}
+
+#[test]
+fn a_child_forked_while_another_thread_allocates_is_told_so() {
+    let rig = Rig::new(device());
+    let ([stream], is_over) = (rig.streams(), AtomicBool::new(false));
+    let verdicts = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                drop(stream.alloc(MIB));
+            }
+        });
+        let verdicts = [(); 10].map(|()| {
+            let mut inherited = Some((stream.alloc(4 * MIB), rig.stream(), rig.pinned(KIB)));
+            holds_in_a_child(|| {
+                inherited = None;
+                let errors =
+                    [stream.alloc(MIB).err(), rig.trim().err(), rig.stream().err(), rig.pinned(1).err()];
+                errors.iter().all(|error| *error == Some(Error::Device(BackendError::Forked)))
+            })
+        });
+        is_over.store(true, Relaxed);
+        verdicts
+    });
+    assert_eq!(verdicts, [true; 10]);
+    assert!(holds(&stream, &filled(&stream, MIB, 1), 1));
+    assert!(BackendError::Forked.to_string().contains("fork"));
+}
