@@ -34,8 +34,9 @@ impl Shared {
         if self.driver.has_forked() { Err(BackendError::Forked.into()) } else { Ok(self.state.lock()) }
     }
 
-    /// For a thread that has held the lock in this very call, and so is in no forked child.
-    pub fn lock_again(&self) -> Guard<'_, State> {
+    /// For a caller that has just seen that this is no forked child.
+    #[inline(always)]
+    pub fn lock_unforked(&self) -> Guard<'_, State> {
         self.state.lock()
     }
 

@@ -81,7 +81,7 @@ fn take_counted(heap: &Arc<Shared>, slot: Slot, len: u64) -> Option<PackedLease>
     if !heap.driver.is_alive() {
         return None;
     }
-    let state = &mut *heap.lock().ok()?;
+    let state = &mut *heap.lock_unforked();
     let lease = state.take(slot, len)?;
     state.count_live(len);
     state.tethers.add(heap);
@@ -134,7 +134,7 @@ impl<'a> Locked<'a> {
     pub fn unlocked<R>(self, work: impl FnOnce() -> R) -> (Self, R) {
         drop(self.state);
         let result = work();
-        (Self { heap: self.heap, state: self.heap.lock_again() }, result)
+        (Self { heap: self.heap, state: self.heap.lock_unforked() }, result)
     }
 
     /// Makes a block of this heap live.
