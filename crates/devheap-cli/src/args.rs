@@ -3,8 +3,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
-
-use crate::device::Backend;
+use devheap::DeviceName;
 
 /// The memory runtime under an ML engine.
 #[derive(Debug, Parser)]
@@ -25,6 +24,8 @@ pub(crate) enum Command {
     /// Replay an allocation trace through the heap, and print what it cost
     #[command(after_help = EXIT_STATUS)]
     Replay(ReplayArgs),
+    /// List the devices that open, and why the other backends do not
+    Devices,
 }
 
 #[derive(Debug, Args)]
@@ -33,7 +34,7 @@ pub(crate) struct ReplayArgs {
     pub(crate) file: PathBuf,
     /// sim, host, cuda, xpu or vulkan, and which of its devices
     #[arg(long, value_name = "NAME[:N]", default_value = "sim")]
-    pub(crate) backend: Backend,
+    pub(crate) backend: DeviceName,
     /// The most memory that the heap may hold, in bytes or with a unit, such as 80GiB
     #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
     pub(crate) capacity: Option<u64>,

@@ -1,73 +1,55 @@
-//! Choosing and opening a backend. No other file names a real one.
+//! Opening the device that `--backend` names.
 
-use std::str::FromStr;
 use std::sync::Arc;
 
 use devheap::backend::DeviceBackend;
-use devheap::host::HostDevice;
 use devheap::sim::SimDevice;
+use devheap::{BackendKind, DeviceName};
 
 use crate::status::{Failure, Result};
-use crate::terminal::size;
+use crate::terminal::{self, size};
 
 /// Every simulated page costs host memory, so a simulated device has a largest size.
 const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
 
-/// The value of `--backend`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Backend {
-    Sim,
-    Host,
-}
+const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
 
-impl FromStr for Backend {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, ordinal) = text.split_once(':').unwrap_or((text, "0"));
-        let ordinal: u32 = ordinal.parse().map_err(|_| "expected a device number after the colon")?;
-        match (name.to_ascii_lowercase().as_str(), ordinal) {
-            ("sim", 0) => Ok(Self::Sim),
-            ("host", 0) => Ok(Self::Host),
-            ("sim" | "host", _) => Err(format!("the {name} backend has only device 0")),
-            ("cuda" | "xpu" | "vulkan", _) => {
-                Err(format!("this build lacks the {name} backend; it has sim and host"))
-            }
-            _ => Err("expected sim, host, cuda, xpu or vulkan".into()),
-        }
+/// Opens a fresh device. The other arguments shape a simulated one; a real one is as it is.
+pub(crate) fn open(
+    name: DeviceName,
+    capacity: Option<u64>,
+    virtual_memory: bool,
+    contents: bool,
+) -> Result<Device> {
+    if name != SIMULATOR {
+        return open_real(name).map(Device::Real);
+    }
+    let builder = SimDevice::builder().virtual_memory(virtual_memory).contents(contents);
+    match capacity {
+        None => Ok(Device::Simulated(builder.build())),
+        Some(bytes @ ..=MAX_SIMULATED_CAPACITY) => Ok(Device::Simulated(builder.capacity(bytes).build())),
+        Some(_) => Err(Failure::BadInput(format!(
+            "--capacity is past the simulator's limit of {}",
+            size(MAX_SIMULATED_CAPACITY)
+        ))),
     }
 }
 
-impl Backend {
-    /// Opens a fresh device. The other arguments shape a simulated one; a real one is as it is.
-    pub(crate) fn open(self, capacity: Option<u64>, virtual_memory: bool, contents: bool) -> Result<Device> {
-        match self {
-            Self::Sim => {
-                let builder = SimDevice::builder().virtual_memory(virtual_memory).contents(contents);
-                match capacity {
-                    None => Ok(Device::Simulated(builder.build())),
-                    Some(bytes @ ..=MAX_SIMULATED_CAPACITY) => {
-                        Ok(Device::Simulated(builder.capacity(bytes).build()))
-                    }
-                    Some(_) => Err(Failure::BadInput(format!(
-                        "--capacity is past the simulator's limit of {}",
-                        size(MAX_SIMULATED_CAPACITY)
-                    ))),
-                }
-            }
-            Self::Host => Ok(Device::Real(HostDevice::new()?)),
+/// A name that this build or a working driver does not know is bad usage. All else is the device's failure.
+fn open_real(name: DeviceName) -> Result<Arc<dyn DeviceBackend>> {
+    name.open().map_err(|error| {
+        let text = format!("cannot open {name}: {}", terminal::escaped(error));
+        let past_the_last = name.backend.count().is_ok_and(|count| 0 < count && count <= name.ordinal);
+        if past_the_last || !name.backend.is_in_this_build() {
+            Failure::BadInput(text)
+        } else {
+            Failure::Broken(text)
         }
-    }
-
-    /// How many bytes blocks can be filled with, if they would come out of this machine's own memory.
-    pub(crate) fn room_for_contents(self) -> Option<u64> {
-        match self {
-            Self::Sim | Self::Host => Some(available_host_memory()),
-        }
-    }
+    })
 }
 
-fn available_host_memory() -> u64 {
+/// How many more bytes this machine's own memory can hold.
+pub(crate) fn available_host_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // A container's own "free" figure leaves out its page cache, which it would give up.

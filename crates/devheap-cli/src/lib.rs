@@ -2,21 +2,29 @@
 
 mod args;
 mod device;
+mod devices;
 mod output_file;
 mod replay;
 mod status;
 mod terminal;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 
 use clap::Parser;
 
 use crate::args::{Cli, Command};
 pub use crate::status::Status;
+pub use crate::terminal::escaped;
 
 /// Runs a command line, whose first word is the program's name. It prints to standard output and
 /// standard error, and never exits the process.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Status {
+    run_into(args, &mut io::stdout())
+}
+
+/// As [`run`], but the command's report goes to `out`.
+pub fn run_into(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, out: &mut dyn Write) -> Status {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -26,7 +34,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Statu
         }
     };
     let result = match cli.command {
-        Command::Replay(args) => replay::command(&args, cli.json),
+        Command::Replay(args) => replay::command(&args, cli.json, out),
+        Command::Devices => devices::command(cli.json, out),
     };
     result.unwrap_or_else(|failure| {
         terminal::complain(&failure);

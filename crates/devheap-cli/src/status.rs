@@ -3,6 +3,8 @@ use std::path::Path;
 
 use devheap::backend::BackendError;
 
+use crate::terminal::escaped;
+
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,7 +60,7 @@ impl Failure {
 
 impl From<BackendError> for Failure {
     fn from(error: BackendError) -> Self {
-        Self::Broken(error.to_string())
+        Self::Broken(escaped(error))
     }
 }
 
@@ -66,6 +68,7 @@ impl From<devheap::Error> for Failure {
     fn from(error: devheap::Error) -> Self {
         match error {
             devheap::Error::InvalidRequest(_) => Self::BadInput(error.to_string()),
+            devheap::Error::Device(error) => error.into(),
             _ => Self::Broken(error.to_string()),
         }
     }

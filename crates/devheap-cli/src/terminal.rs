@@ -9,8 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::status::{Failure, Result};
 
 /// Prints the report. A reader that has gone, as `head` does, is no failure.
-pub(crate) fn print(report: impl Display) -> Result<()> {
-    let mut out = io::stdout().lock();
+pub(crate) fn print(out: &mut dyn Write, report: impl Display) -> Result<()> {
     match write!(out, "{report}").and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::BadInput(format!("cannot write to standard output: {error}")))
@@ -22,6 +21,11 @@ pub(crate) fn print(report: impl Display) -> Result<()> {
 pub(crate) fn complain(text: impl Display) {
     // There is nowhere left to report a failure to print.
     let _ = writeln!(io::stderr(), "devheap: {text}");
+}
+
+/// Text from a driver, on one line and with nothing that a terminal would act on.
+pub fn escaped(text: impl Display) -> String {
+    text.to_string().escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
 }
 
 pub(crate) fn size(bytes: u64) -> String {

@@ -23,6 +23,8 @@
 //! Kernels go through [`Stream::submit`], which orders and protects their reads and writes in the same
 //! way. Code that holds raw addresses declares other streams' uses with [`Buffer::record_use`].
 
+mod discovery;
+
 pub use devheap_alloc::*;
 pub use devheap_backend as backend;
 #[cfg(feature = "host")]
@@ -31,3 +33,9 @@ pub use devheap_host as host;
 pub use devheap_sim as sim;
 #[cfg(feature = "trace")]
 pub use devheap_trace as trace;
+
+pub use self::discovery::{
+    AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices, open,
+};
+#[cfg(feature = "xpu")]
+pub mod xpu;

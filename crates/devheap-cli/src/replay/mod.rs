@@ -23,7 +23,7 @@ use crate::output_file::OutputFile;
 use crate::status::{Failure, Result, Status};
 use crate::terminal;
 
-pub(crate) fn command(args: &ReplayArgs, json: bool) -> Result<Status> {
+pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
     let placements = args.placements.as_deref().map(|path| OutputFile::new(path, &args.file)).transpose()?;
     let mut trace = read(&args.file)?;
     trace.scale_down(args.scale);
@@ -34,11 +34,11 @@ pub(crate) fn command(args: &ReplayArgs, json: bool) -> Result<Status> {
         virtual_memory: !args.no_virtual_memory,
         verify: args.verify,
     };
-    if args.verify {
+    let rig = Rig::new(&trace, settings)?;
+    if args.verify && rig.backend().info().is_emulated {
         work::check_bytes_fit(&trace, settings, args.scale.get())?;
     }
     let mut addresses = Vec::new();
-    let rig = Rig::new(&trace, settings)?;
     let run = run::replay(&trace, &rig, "Replaying", placements.is_some().then_some(&mut addresses))?;
     let mut report = Report::new(args, &trace, &rig, run);
     drop(rig);
@@ -60,9 +60,9 @@ pub(crate) fn command(args: &ReplayArgs, json: bool) -> Result<Status> {
         .transpose()?;
     if json {
         report.troubles().for_each(terminal::complain);
-        terminal::print(format_args!("{}\n", report.to_json()))?;
+        terminal::print(out, format_args!("{}\n", report.to_json()))?;
     } else {
-        terminal::print(&report)?;
+        terminal::print(out, &report)?;
     }
     draft.map_or(Ok(()), |draft| draft.commit())?;
     Ok(status)

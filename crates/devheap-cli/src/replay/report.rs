@@ -64,6 +64,10 @@ impl<'a> Report<'a> {
         let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory } = &self.run;
         let mut object = json!({
             "backend": self.device.backend,
+            "device": self.args.backend.to_string(),
+            "device_name": self.device.name,
+            "driver_version": self.device.driver_version,
+            "emulated": self.device.is_emulated,
             "simulated": self.simulated,
             "virtual_memory": self.virtual_memory,
             "capacity_bytes": self.capacity,
@@ -119,7 +123,9 @@ mod tests {
 
     #[test]
     fn a_hazard_in_any_run_outranks_not_fitting() {
-        let Command::Replay(args) = Cli::parse_from(["devheap", "replay", "-"]).command;
+        let Command::Replay(args) = Cli::parse_from(["devheap", "replay", "-"]).command else {
+            unreachable!()
+        };
         let trace = Trace::from_events([Event::Alloc { id: 0, size: 1 << 50, stream: 0 }]).unwrap();
         let settings =
             Settings { backend: args.backend, capacity: None, virtual_memory: true, verify: false };

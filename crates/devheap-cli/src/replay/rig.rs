@@ -1,14 +1,14 @@
 use devheap::backend::DeviceBackend;
 use devheap::trace::Trace;
-use devheap::{Heap, Stream};
+use devheap::{DeviceName, Heap, Stream};
 
-use crate::device::{Backend, Device};
+use crate::device::{self, Device};
 use crate::status::Result;
 
 /// What the command line says about the device and the heap.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Settings {
-    pub(super) backend: Backend,
+    pub(super) backend: DeviceName,
     pub(super) capacity: Option<u64>,
     pub(super) virtual_memory: bool,
     pub(super) verify: bool,
@@ -24,7 +24,8 @@ pub(super) struct Rig {
 
 impl Rig {
     pub(super) fn new(trace: &Trace, settings: Settings) -> Result<Self> {
-        let device = settings.backend.open(settings.capacity, settings.virtual_memory, settings.verify)?;
+        let device =
+            device::open(settings.backend, settings.capacity, settings.virtual_memory, settings.verify)?;
         let mut heap = Heap::builder(device.backend()).virtual_memory(settings.virtual_memory);
         if let Some(capacity) = settings.capacity {
             heap = heap.budget(capacity);

@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 
 use super::report::Report;
 use super::search::Fit;
-use crate::terminal::{Table, size};
+use crate::terminal::{Table, escaped, size};
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -36,7 +36,8 @@ impl Report<'_> {
         let device = if self.simulated {
             "Figures are the simulator's, not a GPU's".into()
         } else {
-            format!("Backend {} ({})", self.device.backend, self.device.name.escape_debug())
+            let emulated = if self.device.is_emulated { ", emulated on the CPU and not a GPU" } else { "" };
+            format!("Device {} ({}){emulated}", self.args.backend, escaped(&self.device.name))
         };
         let growth = if self.virtual_memory { "with" } else { "without" };
         writeln!(f, "\n{device}: capacity {}, {growth} virtual memory", size(self.capacity))

@@ -38,9 +38,9 @@ fn the_largest_sizes_never_fit_and_reach_no_driver() {
 fn a_bad_option_exits_2_and_says_why() {
     let job = Job::new("alloc,1,8,0");
     let cases = [
-        ("--backend cuda", "this build lacks the cuda backend"),
-        ("--backend vulkan:1", "this build lacks the vulkan backend"),
-        ("--backend tpu", "expected sim, host"),
+        ("--backend tpu", "expected cuda, xpu, vulkan, host or sim"),
+        ("--backend cuda:first", "a device number"),
+        ("--backend sim:1", "only device 0"),
         ("--backend host:1", "only device 0"),
         ("--capacity lots", "with a unit"),
         ("--capacity -5", "with a unit"),

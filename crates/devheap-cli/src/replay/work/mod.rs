@@ -17,6 +17,7 @@ use self::pattern::Pattern;
 use self::staging::{CHUNK_BYTES, Expected, Marker, RING_BYTES, Staging};
 use super::rig::{Rig, Settings};
 use super::run::describe;
+use crate::device::available_host_memory;
 use crate::status::{Failure, Result};
 use crate::terminal::size;
 
@@ -151,9 +152,9 @@ fn chunks(span: Span) -> impl Iterator<Item = (u64, Span)> {
         .map(move |at| (at, span.part(at, CHUNK_BYTES.min(span.len - at))))
 }
 
-/// Refuses a verification that would run the machine itself out of memory.
+/// Refuses a verification that would run the machine itself out of memory, as an emulated device's can.
 pub(super) fn check_bytes_fit(trace: &Trace, settings: Settings, scale: u64) -> Result<()> {
-    let Some(available) = settings.backend.room_for_contents() else { return Ok(()) };
+    let available = available_host_memory();
     // A heap reserves more than is live: with segments, up to half as much again.
     let reserved = trace.peak_live_bytes().saturating_add(trace.peak_live_bytes() / 2);
     let room = available.saturating_sub(RING_BYTES).max(1);

@@ -1,9 +1,9 @@
 //! The heap makes no such mistakes on request, so these tests make them in its place.
 
 use devheap::trace::Event;
+use devheap::{BackendKind, DeviceName};
 
 use super::*;
-use crate::device::Backend;
 
 const SIZE: u64 = CHUNK_BYTES + 1003;
 
@@ -13,7 +13,8 @@ fn two_blocks() -> Trace {
     Trace::from_events([alloc(7), alloc(8), Event::Record { id: 7, stream: 9 }]).unwrap()
 }
 
-fn rig(trace: &Trace, backend: Backend, verify: bool) -> Rig {
+fn rig(trace: &Trace, backend: BackendKind, verify: bool) -> Rig {
+    let backend = DeviceName::new(backend, 0);
     Rig::new(trace, Settings { backend, capacity: None, virtual_memory: true, verify }).unwrap()
 }
 
@@ -24,7 +25,7 @@ fn begin(work: &mut Work, row: usize) -> Block {
 #[test]
 fn one_wrong_byte_is_found_on_every_stream_that_reads_it() {
     let trace = two_blocks();
-    for backend in [Backend::Sim, Backend::Host] {
+    for backend in [BackendKind::Sim, BackendKind::Host] {
         for position in [0, 4099, CHUNK_BYTES, SIZE - 1] {
             let rig = rig(&trace, backend, true);
             let mut work = Work::new(&trace, &rig).unwrap();
@@ -66,7 +67,7 @@ fn bytes_of_another_block_or_position_do_not_pass() {
 fn a_use_that_the_heap_never_heard_of_is_a_hazard() {
     let trace = two_blocks();
     for (verify, heap_is_told) in [(false, false), (false, true), (true, false), (true, true)] {
-        let rig = rig(&trace, Backend::Sim, verify);
+        let rig = rig(&trace, BackendKind::Sim, verify);
         let mut work = Work::new(&trace, &rig).unwrap();
         let mut block = begin(&mut work, 0);
         if heap_is_told {

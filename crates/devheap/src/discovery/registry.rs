@@ -1,0 +1,74 @@
+//! The backends of this build. No other part of discovery knows of features.
+
+use std::sync::Arc;
+
+use devheap_backend::{BackendError, DeviceBackend, Result};
+
+use super::{BackendKind, DeviceName};
+
+struct Entry {
+    backend: BackendKind,
+    count: fn() -> Result<usize>,
+    open: fn(usize) -> Result<Arc<dyn DeviceBackend>>,
+}
+
+const BUILT: &[Entry] = &[
+    #[cfg(feature = "cuda")]
+    Entry {
+        backend: BackendKind::Cuda,
+        count: devheap_cuda::CudaDevice::count,
+        open: |ordinal| Ok(devheap_cuda::CudaDevice::open(ordinal)?),
+    },
+    #[cfg(feature = "xpu")]
+    Entry {
+        backend: BackendKind::Xpu,
+        count: devheap_xpu::XpuDevice::count,
+        open: |ordinal| Ok(devheap_xpu::XpuDevice::open(ordinal)?),
+    },
+    #[cfg(feature = "vulkan")]
+    Entry {
+        backend: BackendKind::Vulkan,
+        count: devheap_vulkan::VulkanDevice::count,
+        open: |ordinal| Ok(devheap_vulkan::VulkanDevice::open(ordinal)?),
+    },
+    #[cfg(feature = "host")]
+    Entry { backend: BackendKind::Host, count: || Ok(1), open: |_| Ok(devheap_host::HostDevice::new()?) },
+    #[cfg(feature = "sim")]
+    Entry {
+        backend: BackendKind::Sim,
+        count: || Ok(1),
+        open: |_| Ok(devheap_sim::SimDevice::builder().build()),
+    },
+];
+
+impl BackendKind {
+    /// Whether this backend's feature is on.
+    pub fn is_in_this_build(self) -> bool {
+        self.entry().is_ok()
+    }
+
+    /// How many devices the backend has. It loads the driver.
+    pub fn count(self) -> Result<usize> {
+        (self.entry()?.count)()
+    }
+
+    fn entry(self) -> Result<&'static Entry> {
+        BUILT.iter().find(|entry| entry.backend == self).ok_or_else(|| {
+            BackendError::Unavailable(format!("not in this build: turn on the feature `{self}`"))
+        })
+    }
+}
+
+impl DeviceName {
+    /// Opens the device with its backend's default settings, ready for [`Heap::builder`](crate::Heap::builder).
+    pub fn open(self) -> Result<Arc<dyn DeviceBackend>> {
+        let entry = self.backend.entry()?;
+        let existing = match (entry.count)()? {
+            count if self.ordinal < count => return (entry.open)(self.ordinal),
+            0 => "no device".into(),
+            1 => "only device 0".into(),
+            count => format!("devices 0 to {}", count - 1),
+        };
+        Err(BackendError::Unavailable(format!("there is no {self}: the backend has {existing}")))
+    }
+}
