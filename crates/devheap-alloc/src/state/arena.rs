@@ -63,7 +63,8 @@ impl ArenaId {
 #[derive(Debug)]
 pub(super) enum Memory {
     Segment(Segment),
-    Range(Range),
+    /// A range, and the stream that it was reserved for.
+    Range(Range, Slot),
 }
 
 #[derive(Debug, Default)]
@@ -105,9 +106,15 @@ impl Arena {
 
     pub fn range_mut(&mut self, range: RangeId) -> &mut Range {
         match &mut self.memory[range.index()] {
-            Some(Memory::Range(range)) => range,
+            Some(Memory::Range(range, _)) => range,
             _ => unreachable!("{IN_BOOKS}"),
         }
+    }
+
+    /// Whether a range is the one in which this stream grows. Streams share theirs only when there are many.
+    pub fn is_range_of(&self, range: RangeId, slot: Slot) -> bool {
+        const GROWERS: u16 = 16;
+        matches!(self.memory[range.index()], Some(Memory::Range(_, owner)) if owner.0 % GROWERS == slot.0 % GROWERS)
     }
 
     pub fn memory(&self) -> impl Iterator<Item = &Memory> {
@@ -143,6 +150,6 @@ impl Arena {
 fn region_of(memory: &Memory) -> Region {
     match memory {
         Memory::Segment(segment) => segment.region(),
-        Memory::Range(range) => range.region(),
+        Memory::Range(range, _) => range.region(),
     }
 }

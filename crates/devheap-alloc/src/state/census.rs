@@ -11,7 +11,7 @@ use crate::{Cause, Error, OutOfMemory, PendingBytes, RecoveryStep, Result, Stats
 impl State {
     pub fn snapshot(&self) -> Stats {
         let pages = self.arenas.iter().flat_map(|arena| arena.memory()).map(|memory| match memory {
-            Memory::Range(range) => size_of_val(memory) + range.bookkeeping_bytes(),
+            Memory::Range(range, _) => size_of_val(memory) + range.bookkeeping_bytes(),
             Memory::Segment(_) => size_of_val(memory),
         });
         let fits = self.arenas.iter().map(|arena| arena.fit.bookkeeping_bytes());
@@ -98,7 +98,7 @@ impl State {
         for arena in &self.arenas {
             arena.fit.check().map_err(|error| Error::Inconsistent(error.to_string()))?;
             let held = arena.memory().map(|memory| match memory {
-                Memory::Range(range) => range.mapped_bytes(),
+                Memory::Range(range, _) => range.mapped_bytes(),
                 Memory::Segment(segment) => segment.region().size,
             });
             let backed = arena.fit.extents().filter(|it| it.class != Some(UNMAPPED)).map(|it| it.size);

@@ -167,7 +167,7 @@ impl Drop for State {
         for memory in self.arenas.drain(..).flat_map(Arena::into_memory) {
             match memory {
                 arena::Memory::Segment(segment) => self.driver.release_segment(segment),
-                arena::Memory::Range(range) => self.driver.release_range(range),
+                arena::Memory::Range(range, _) => self.driver.release_range(range),
             }
         }
     }

@@ -6,7 +6,7 @@ use devheap_core::{Extent, ExtentId, RangeId};
 use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
-use super::{Grown, Request, Search, State};
+use super::{Grown, Request, Search, Slot, State};
 
 /// How many of the unmapped holes that are too small alone are tried with their neighbours.
 const GAP_PROBES: usize = 256;
@@ -38,7 +38,7 @@ impl State {
         may_move: bool,
     ) -> Result<Grown> {
         loop {
-            let Some(site) = self.find_site(arena, request)? else { return Ok(Grown::Refused) };
+            let Some(site) = self.find_site(arena, request, may_move)? else { return Ok(Grown::Refused) };
             let movable = if may_move { self.idle_pages(Some((&site, request.size))) } else { Vec::new() };
             let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
             if site.missing > self.spare_bytes() + self.headroom() + movable_bytes {
@@ -59,16 +59,29 @@ impl State {
     }
 
     /// The place that lacks the fewest pages, in a new range if there is none.
-    fn find_site(&mut self, arena: ArenaId, request: &Request) -> Result<Option<Site>> {
+    ///
+    /// Streams that grow in one range cut up each other's holes, which can triple the footprint. So without
+    /// pressure, a stream goes to another's range only to save half of its pages.
+    fn find_site(&mut self, arena: ArenaId, request: &Request, under_pressure: bool) -> Result<Option<Site>> {
         let fit = &self.arenas[arena.index()].fit;
         let surely_enough = self.settings.region_size(request).unwrap_or(u64::MAX);
         let gaps = fit.holes(UNMAPPED, 0).take_while(|gap| gap.size < surely_enough).take(GAP_PROBES);
         let gaps = gaps.chain(fit.holes(UNMAPPED, surely_enough).take(GAP_PROBES));
-        let best = gaps.filter_map(|gap| self.site_at(arena, gap, request)).min_by_key(|site| site.missing);
+        let cost = |site: &Site| match under_pressure
+            || self.arenas[arena.index()].is_range_of(site.range, request.slot)
+        {
+            true => Some(site.missing),
+            false => Some(2 * site.missing).filter(|&cost| cost <= request.size),
+        };
+        let sites = gaps.filter_map(|gap| self.site_at(arena, gap, request));
+        let best = sites
+            .filter_map(|site| Some((cost(&site)?, site)))
+            .min_by_key(|&(cost, _)| cost)
+            .map(|(_, site)| site);
         if best.is_some() {
             return Ok(best);
         }
-        let range = self.add_range(arena, surely_enough)?;
+        let range = self.add_range(arena, request.slot, surely_enough)?;
         Ok(range.and_then(|gap| self.site_at(arena, gap, request)))
     }
 
@@ -123,7 +136,7 @@ impl State {
     pub(super) fn reserve_pages(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
         let mut left = size;
         while left > 0 {
-            let Some(gap) = self.add_range(arena, self.page_size())? else { return Ok(false) };
+            let Some(gap) = self.add_range(arena, Slot(0), self.page_size())? else { return Ok(false) };
             let size = left.min(gap.size);
             if self.allocate_spare_pages(size)? > 0 {
                 return Ok(false);
@@ -138,7 +151,7 @@ impl State {
     }
 
     /// Reserves addresses: plenty if the driver has them, since they cost no memory, and at least `least`.
-    fn add_range(&mut self, arena: ArenaId, least: u64) -> Result<Option<Extent>> {
+    fn add_range(&mut self, arena: ArenaId, slot: Slot, least: u64) -> Result<Option<Extent>> {
         let budget = self.settings.budget;
         let plenty = if arena == ArenaId::SMALL { budget / 8 } else { budget.saturating_mul(2) };
         let mut size = plenty.min(self.settings.largest_region);
@@ -146,7 +159,7 @@ impl State {
             size = (size - size % self.page_size()).max(least);
             if let Some(range) = unless_refused(self.driver.reserve_range(size))? {
                 let arena = &mut self.arenas[arena.index()];
-                let hole = arena.add(Memory::Range(range), plain(UNMAPPED));
+                let hole = arena.add(Memory::Range(range, slot), plain(UNMAPPED));
                 return Ok(arena.fit.extent(hole));
             }
             if size == least {
@@ -237,7 +250,7 @@ impl State {
             let empty: Vec<_> =
                 arena.fit.holes(UNMAPPED, 0).filter(|hole| arena.fills_its_region(hole)).collect();
             for hole in empty {
-                if let Memory::Range(range) = arena.remove(&hole) {
+                if let Memory::Range(range, _) = arena.remove(&hole) {
                     self.driver.release_range(range);
                 }
             }

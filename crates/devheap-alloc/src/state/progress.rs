@@ -12,7 +12,8 @@ impl State {
         self.poll(None)
     }
 
-    /// As [`Self::poll_all`], but leaves alone a stream's own lane, which it can use as it is.
+    /// Asks the other streams, but leaves every stream its lane. Were that memory idle, all would take
+    /// pieces of it whenever they fitted best, and not only when they had nothing else.
     pub fn poll_others(&mut self, slot: Slot) -> Result<()> {
         self.poll(Some(slot))
     }
@@ -27,7 +28,11 @@ impl State {
             }
         }
         self.advance_pending();
-        self.timelines.slots().filter(|&slot| Some(slot) != except).for_each(|slot| self.sweep(slot));
+        for slot in self.timelines.slots() {
+            if except.is_none() || self.timelines[slot].is_retired() {
+                self.sweep(slot);
+            }
+        }
         Ok(())
     }
 

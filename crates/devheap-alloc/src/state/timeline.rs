@@ -65,6 +65,10 @@ impl Timeline {
         self.current
     }
 
+    pub fn is_retired(&self) -> bool {
+        self.stream.is_none()
+    }
+
     pub fn passed(&self) -> Tick {
         self.passed
     }
@@ -201,8 +205,7 @@ pub(crate) struct Timelines {
 impl Timelines {
     pub fn add(&mut self, stream: DeviceStream, options: StreamOptions) -> crate::Result<Slot> {
         let mut at = self.all.len();
-        for (index, timeline) in
-            self.all.iter_mut().enumerate().filter(|(_, timeline)| timeline.stream.is_none())
+        for (index, timeline) in self.all.iter_mut().enumerate().filter(|(_, timeline)| timeline.is_retired())
         {
             timeline.poll_markers()?;
             if timeline.is_vacant() {

@@ -119,6 +119,27 @@ fn small_blocks_that_live_long_do_not_pin_large_holes() {
 }
 
 #[test]
+fn streams_that_grow_side_by_side_do_not_cut_up_each_others_holes() {
+    let rig = Rig::new(device());
+    let streams = rig.streams::<3>();
+    let _stalls = streams.each_ref().map(|stream| rig.device.stall(stream.handle()));
+    streams.iter().for_each(|stream| rig.device.launch(stream.handle(), &[], &[]));
+    for mib in (16..=160).step_by(16) {
+        let _batch = [(); 2].map(|()| streams.each_ref().map(|stream| stream.alloc(mib * MIB).unwrap()));
+    }
+    assert_eq!(rig.device.usage().peak_reserved_bytes, rig.stats().peak_live_bytes);
+}
+
+#[test]
+fn a_stream_extends_the_memory_that_another_has_finished_with() {
+    let rig = Rig::new(device());
+    let [warm_up, main] = rig.streams();
+    drop(warm_up.alloc(100 * MIB));
+    drop(main.alloc(120 * MIB));
+    assert_eq!(rig.device.usage().peak_reserved_bytes, 120 * MIB);
+}
+
+#[test]
 fn trim_gives_back_all_but_the_memory_under_live_blocks() {
     for virtual_memory in [true, false] {
         let rig = Rig::new(device().virtual_memory(virtual_memory));
