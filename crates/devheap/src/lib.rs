@@ -37,5 +37,7 @@ pub use devheap_trace as trace;
 pub use self::discovery::{
     AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices, open,
 };
+#[cfg(feature = "cuda")]
+pub mod cuda;
 #[cfg(feature = "xpu")]
 pub mod xpu;

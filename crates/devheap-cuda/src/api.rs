@@ -1,0 +1,107 @@
+//! The driver's functions, looked up all at once.
+
+use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
+
+use cudarc::driver::sys::{self, *};
+use libloading::Library;
+
+use crate::status::Status;
+
+/// Declares a table of functions, and has the compiler compare each signature with cudarc's binding.
+macro_rules! functions {
+    ($(#[$doc:meta])* $table:ident { $($name:ident($($argument:ty),*);)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug)]
+        #[allow(non_snake_case)]
+        pub(crate) struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+        }
+
+        $(const _: unsafe fn($($argument),*) -> CUresult = sys::$name;)*
+
+        impl $table {
+            /// Fails with the name of the first function that is missing.
+            ///
+            /// # Safety
+            ///
+            /// The library is a CUDA driver, and is never unloaded.
+            pub unsafe fn find(library: &Library) -> Result<Self, &'static str> {
+                Ok(Self {
+                    // SAFETY: the signature is cudarc's, and a `Status` is laid out as a `CUresult`.
+                    $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)*
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    /// What the backend cannot do without.
+    Api {
+        cuInit(c_uint);
+        cuDriverGetVersion(*mut c_int);
+        cuGetErrorString(CUresult, *mut *const c_char);
+        cuDeviceGetCount(*mut c_int);
+        cuDeviceGet(*mut CUdevice, c_int);
+        cuDeviceGetName(*mut c_char, c_int, CUdevice);
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+        cuDeviceTotalMem_v2(*mut usize, CUdevice);
+        cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+        cuDevicePrimaryCtxRelease_v2(CUdevice);
+        cuCtxGetCurrent(*mut CUcontext);
+        cuCtxPushCurrent_v2(CUcontext);
+        cuCtxPopCurrent_v2(*mut CUcontext);
+        cuCtxGetDevice(*mut CUdevice);
+        cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
+        cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+        cuMemGetInfo_v2(*mut usize, *mut usize);
+        cuMemAlloc_v2(*mut CUdeviceptr, usize);
+        cuMemFree_v2(CUdeviceptr);
+        cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+        cuMemFreeHost(*mut c_void);
+        cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+        cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+        cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+        cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+        cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int);
+        cuStreamDestroy_v2(CUstream);
+        cuStreamGetCtx(CUstream, *mut CUcontext);
+        cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+        cuStreamQuery(CUstream);
+        cuStreamSynchronize(CUstream);
+        cuStreamWaitEvent(CUstream, CUevent, c_uint);
+        cuEventCreate(*mut CUevent, c_uint);
+        cuEventDestroy_v2(CUevent);
+        cuEventRecord(CUevent, CUstream);
+        cuEventQuery(CUevent);
+        cuEventSynchronize(CUevent);
+    }
+}
+
+functions! {
+    /// Virtual memory, which a driver may lack.
+    PagingApi {
+        cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
+        cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, c_ulonglong);
+        cuMemAddressFree(CUdeviceptr, usize);
+        cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, c_ulonglong);
+        cuMemRelease(CUmemGenericAllocationHandle);
+        cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, c_ulonglong);
+        cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+        cuMemUnmap(CUdeviceptr, usize);
+    }
+}
+
+/// What cudarc calls besides, on behalf of the contexts and streams that the backend hands out.
+pub(crate) const CALLED_BY_CUDARC: [&str; 2] = ["cuCtxSetCurrent", "cuCtxSynchronize"];
+
+/// Calls a function of a table and has the driver judge its status.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),*)) => {
+        $crate::api::call!($driver, $driver.api, $name($($argument),*))
+    };
+    ($driver:expr, $table:expr, $name:ident($($argument:expr),*)) => {
+        $driver.ensure_alive().and_then(|()| $driver.judge(stringify!($name), ($table.$name)($($argument),*)))
+    };
+}
+pub(crate) use call;

@@ -1,0 +1,306 @@
+use std::ffi::{CStr, c_int};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUstream};
+use cudarc::driver::{CudaContext, CudaStream};
+use devheap_backend::{
+    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, Meter, PinnedHandle,
+    PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, VirtualMemory,
+};
+
+use crate::CudaDeviceBuilder;
+use crate::api::call;
+use crate::context::{Context, twice};
+use crate::library::Driver;
+use crate::markers::{self, EventPool};
+use crate::paging::Paging;
+use crate::streams::{Lingering, Stream};
+
+/// The driver takes memory from the device in these units, whatever it is asked for.
+const SEGMENT_GRANULARITY: u64 = 2 << 20;
+const PINNED_ALIGNMENT: usize = 256;
+
+/// One NVIDIA GPU, in one context.
+///
+/// Any thread may use or drop it, and has the same current context afterwards as before.
+#[derive(Debug)]
+pub struct CudaDevice {
+    context: Arc<Context>,
+    info: DeviceInfo,
+    meter: Arc<Meter>,
+    paging: Option<Paging>,
+    events: EventPool,
+    lingering: Lingering,
+    /// The driver's numbers for the least and the most urgent streams.
+    priorities: (c_int, c_int),
+}
+
+impl CudaDevice {
+    /// How many devices the driver finds.
+    pub fn count() -> Result<usize> {
+        Driver::load()?.device_count()
+    }
+
+    /// Opens a device in its primary context, which the CUDA runtime and cudarc use too.
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        Self::builder().open(ordinal)
+    }
+
+    /// Works in the caller's context, and keeps it alive.
+    pub fn adopt(context: &Arc<CudaContext>) -> Result<Arc<Self>> {
+        Self::builder().adopt(context)
+    }
+
+    /// Works in the caller's context, and never releases or destroys it.
+    ///
+    /// # Safety
+    ///
+    /// The context outlives the device, and every cudarc handle that is taken from the device.
+    pub unsafe fn adopt_raw(context: CUcontext) -> Result<Arc<Self>> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::builder().adopt_raw(context) }
+    }
+
+    /// Starts setting up a device with other than the default options.
+    pub fn builder() -> CudaDeviceBuilder {
+        CudaDeviceBuilder::new()
+    }
+
+    pub(crate) fn new(context: Context, virtual_memory: bool) -> Result<Arc<Self>> {
+        let (context, meter) = (Arc::new(context), Arc::default());
+        let (driver, device) = (context.enter()?, context.cudarc().cu_device());
+        let (mut name, mut capacity, mut version, mut priorities) = ([0u8; 256], 0, 0, (0, 0));
+        // SAFETY: these only write their results, and the name's last byte is left to end it.
+        unsafe {
+            call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+            call!(driver, cuDeviceTotalMem_v2(&mut capacity, device))?;
+            call!(driver, cuDriverGetVersion(&mut version))?;
+            call!(driver, cuCtxGetStreamPriorityRange(&mut priorities.0, &mut priorities.1))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let mut info = DeviceInfo::new("cuda", name, capacity as u64);
+        info.driver_version = format!("{}.{}", version / 1000, version % 1000 / 10);
+        info.is_emulated = driver.is_standin;
+        info.segment_granularity = SEGMENT_GRANULARITY;
+        info.stream_priorities = priorities.0 != priorities.1;
+        let paging = if virtual_memory { Paging::new(&context, &meter)? } else { None };
+        drop(driver);
+        let (events, lingering) = Default::default();
+        Ok(Arc::new(Self { context, info, meter, paging, events, lingering, priorities }))
+    }
+
+    /// The context, to load modules into. Its `cu_ctx` and `ordinal` give the raw handle and the device's
+    /// number.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.context.cudarc()
+    }
+
+    /// Gives the caller's stream a handle, and keeps the stream alive until that is released. A stream of
+    /// another context is refused.
+    ///
+    /// The per-thread default stream is another stream on each thread, while a marker may be recorded from
+    /// any. Its handle therefore stands for the legacy stream, which is ordered with all of them.
+    pub fn adopt_stream(&self, stream: &Arc<CudaStream>) -> Result<StreamHandle> {
+        Stream::share(&self.context, stream).map(Stream::into_handle)
+    }
+
+    /// As [`Self::adopt_stream`], for a stream that stays the caller's to destroy. Null is the legacy stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream lives until the handle is released, and every cudarc handle of it is dropped.
+    pub unsafe fn adopt_raw_stream(&self, stream: CUstream) -> Result<StreamHandle> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::borrow(&self.context, stream) }.map(Stream::into_handle)
+    }
+
+    /// The stream behind a handle. A clone keeps it alive, unless it was adopted raw.
+    ///
+    /// # Safety
+    ///
+    /// The handle is this device's, and is not released while the result is borrowed.
+    pub unsafe fn cudarc_stream(&self, stream: StreamHandle) -> &Arc<CudaStream> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::of(stream) }.cudarc()
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        if let Ok(driver) = self.context.enter() {
+            self.events.destroy_all(&driver);
+            self.lingering.destroy_unused(&driver);
+        }
+    }
+}
+
+// SAFETY: the driver's allocations are disjoint, its streams run in order, and an event completes only after
+// the work and the waits that were queued before it. No event is recorded inside a capture.
+unsafe impl DeviceBackend for CudaDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn usage(&self) -> DeviceUsage {
+        // A child owns none of it, and may have inherited the meter locked.
+        if self.context.driver.fork.has_forked() { DeviceUsage::default() } else { self.meter.usage() }
+    }
+
+    fn available_bytes(&self) -> Result<Option<u64>> {
+        let (driver, mut free, mut total) = (self.context.enter()?, 0, 0);
+        // SAFETY: it only writes the two figures.
+        unsafe { call!(driver, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(Some(free as u64))
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.paging.as_ref().map(|paging| paging as _)
+    }
+
+    unsafe fn allocate_segment(&self, size: u64) -> Result<Region> {
+        let (driver, mut address) = (self.context.enter()?, 0);
+        // The driver's code for an absurd size is not documented.
+        if size > self.info.capacity {
+            return Err(BackendError::OutOfMemory);
+        }
+        // SAFETY: it only writes the address.
+        unsafe { call!(driver, cuMemAlloc_v2(&mut address, size as usize)) }?;
+        self.meter.allocated(size);
+        Ok(Region { handle: RegionHandle(address), address, size })
+    }
+
+    unsafe fn release_segment(&self, segment: Region) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the segment is ours, and idle.
+        unsafe { call!(driver, cuMemFree_v2(segment.address)) }?;
+        self.meter.released_segment(segment.size);
+        Ok(())
+    }
+
+    unsafe fn allocate_pinned(&self, size: u64) -> Result<PinnedRegion> {
+        let (driver, mut base) = (self.context.enter()?, ptr::null_mut());
+        // SAFETY: it only writes the address.
+        unsafe { call!(driver, cuMemHostAlloc(&mut base, size as usize, CU_MEMHOSTALLOC_PORTABLE)) }?;
+        // The driver documents no alignment, and padding could cost a whole page more.
+        let Some(start) =
+            NonNull::new(base.cast::<u8>()).filter(|_| base.addr().is_multiple_of(PINNED_ALIGNMENT))
+        else {
+            // SAFETY: nobody has seen the memory.
+            unsafe { call!(driver, cuMemFreeHost(base)) }?;
+            return Err(BackendError::Unsupported("pinned memory that is aligned to 256 bytes"));
+        };
+        // SAFETY: the driver gave `size` bytes there.
+        unsafe { start.write_bytes(0, size as usize) };
+        self.meter.pinned(size);
+        Ok(PinnedRegion { handle: PinnedHandle(base as u64), start, size })
+    }
+
+    unsafe fn release_pinned(&self, pinned: PinnedRegion) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the memory is ours, and idle.
+        unsafe { call!(driver, cuMemFreeHost(pinned.start.as_ptr().cast())) }?;
+        self.meter.released_pinned(pinned.size);
+        Ok(())
+    }
+
+    fn create_stream(&self, priority: Priority) -> Result<StreamHandle> {
+        let priority = match priority {
+            Priority::Low => self.priorities.0,
+            Priority::Normal => 0,
+            Priority::High => self.priorities.1,
+        };
+        Stream::create(&self.context, priority).map(Stream::into_handle)
+    }
+
+    unsafe fn release_stream(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::release(&self.context.enter()?, stream, &self.lingering) }
+    }
+
+    unsafe fn is_idle(&self, stream: StreamHandle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::of(stream) }.is_idle(&self.context.enter()?)
+    }
+
+    unsafe fn synchronize(&self, stream: StreamHandle) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise, and the marker is ours alone.
+        unsafe {
+            if Stream::of(stream).is_per_thread() {
+                let marker = self.record_marker(stream)?;
+                let waited = markers::wait(&driver, marker, None);
+                return twice(|| self.release_marker(marker)).and(waited.map(drop));
+            }
+            let stream = Stream::of(stream).outside_capture(&driver, "cuStreamSynchronize")?;
+            call!(driver, cuStreamSynchronize(stream))
+        }
+    }
+
+    unsafe fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle> {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.events.record(&driver, Stream::of(stream).outside_capture(&driver, "cuEventRecord")?) }
+    }
+
+    unsafe fn has_passed(&self, marker: MarkerHandle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { markers::has_passed(&self.context.enter()?, marker) }
+    }
+
+    unsafe fn wait_on_host(&self, marker: MarkerHandle, timeout: Option<Duration>) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { markers::wait(&self.context.enter()?, marker, timeout) }
+    }
+
+    unsafe fn wait_on_stream(&self, stream: StreamHandle, marker: MarkerHandle) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let stream = Stream::of(stream).outside_capture(&driver, "cuStreamWaitEvent")?;
+            call!(driver, cuStreamWaitEvent(stream, markers::event(marker), 0))
+        }
+    }
+
+    unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
+        self.context.driver.ensure_alive()?;
+        if self.events.keep(marker) {
+            return Ok(());
+        }
+        let driver = self.context.enter()?;
+        // SAFETY: nobody else uses the event, and waits that are queued for it outlast it.
+        unsafe { call!(driver, cuEventDestroy_v2(markers::event(marker))) }
+    }
+
+    // The driver knows pinned memory by its address, whoever pinned it, and stages any other by itself.
+    unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()> {
+        let (driver, len) = (self.context.enter()?, to.len as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(driver, cuMemcpyHtoDAsync_v2(to.address, from.start.cast(), len, Stream::of(stream).raw()))
+        }
+    }
+
+    unsafe fn download(&self, stream: StreamHandle, to: HostSpan, from: Span) -> Result<()> {
+        let (driver, len) = (self.context.enter()?, from.len as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(driver, cuMemcpyDtoHAsync_v2(to.start.cast(), from.address, len, Stream::of(stream).raw()))
+        }
+    }
+
+    unsafe fn copy(&self, stream: StreamHandle, to: Span, from: Span) -> Result<()> {
+        let (driver, len) = (self.context.enter()?, to.len as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, len, Stream::of(stream).raw()))
+        }
+    }
+
+    unsafe fn fill(&self, stream: StreamHandle, to: Span, byte: u8) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(driver, cuMemsetD8Async(to.address, byte, to.len as usize, Stream::of(stream).raw())) }
+    }
+}

@@ -1,0 +1,204 @@
+//! Virtual memory. Each page is one allocation and one mapping, since a mapping can only be undone whole.
+
+use std::mem;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType,
+};
+use devheap_backend::{BackendError, Meter, PageHandle, Region, RegionHandle, Result, Span, VirtualMemory};
+
+use crate::api::{PagingApi, call};
+use crate::context::{Context, Entered, twice};
+
+/// Far more than any device has memory, and far less than the addresses that it shares with the host.
+const MAX_RANGE_SIZE: u64 = 1 << 40;
+
+#[derive(Debug)]
+pub(crate) struct Paging {
+    context: Arc<Context>,
+    meter: Arc<Meter>,
+    api: PagingApi,
+    page_size: u64,
+}
+
+impl Paging {
+    /// `None` if the driver or the device has no virtual memory.
+    pub fn new(context: &Arc<Context>, meter: &Arc<Meter>) -> Result<Option<Self>> {
+        let driver = context.enter()?;
+        let Some(api) = driver.paging else { return Ok(None) };
+        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+        let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        let (mut is_supported, mut page_size) = (0, 0);
+        // SAFETY: these only write their first argument.
+        unsafe {
+            call!(driver, cuDeviceGetAttribute(&mut is_supported, attribute, context.cudarc().cu_device()))?;
+            if is_supported != 0 {
+                call!(
+                    driver,
+                    api,
+                    cuMemGetAllocationGranularity(&mut page_size, &properties(context), minimum)
+                )?;
+            }
+        }
+        let page_size = page_size as u64;
+        Ok(page_size.is_power_of_two().then(|| Self {
+            context: context.clone(),
+            meter: meter.clone(),
+            api,
+            page_size,
+        }))
+    }
+
+    fn address(&self, at: Span, index: usize) -> u64 {
+        at.address + index as u64 * self.page_size
+    }
+
+    /// Maps pages from the start of `at` and opens them to the device, counting those that were mapped.
+    ///
+    /// # Safety
+    ///
+    /// As [`VirtualMemory::map`], but `at` may be longer than the pages.
+    unsafe fn map_run(
+        &self,
+        driver: &Entered<'_>,
+        at: Span,
+        pages: &[PageHandle],
+        mapped: &mut usize,
+    ) -> Result<()> {
+        let page_size = self.page_size as usize;
+        for page in &pages[*mapped..] {
+            // SAFETY: the caller's promise.
+            unsafe { call!(driver, self.api, cuMemMap(self.address(at, *mapped), page_size, 0, page.0, 0)) }?;
+            *mapped += 1;
+        }
+        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = CUmemAccessDesc { location: location(&self.context), flags };
+        // SAFETY: all of these addresses are mapped now.
+        unsafe { call!(driver, self.api, cuMemSetAccess(at.address, pages.len() * page_size, &access, 1)) }
+    }
+
+    /// Unmaps the first `count` pages of `at`, counting those that were unmapped.
+    ///
+    /// # Safety
+    ///
+    /// They are mapped, and no queued work may touch them.
+    unsafe fn unmap_run(
+        &self,
+        driver: &Entered<'_>,
+        at: Span,
+        count: usize,
+        unmapped: &mut usize,
+    ) -> Result<()> {
+        while *unmapped < count {
+            // SAFETY: the caller's promise.
+            unsafe {
+                call!(driver, self.api, cuMemUnmap(self.address(at, *unmapped), self.page_size as usize))
+            }?;
+            *unmapped += 1;
+        }
+        Ok(())
+    }
+}
+
+/// Undoes the first `done` steps of a run that failed. If that fails too, nobody knows what is mapped.
+fn roll_back(
+    driver: &Entered<'_>,
+    error: BackendError,
+    done: usize,
+    mut undo: impl FnMut(&mut usize) -> Result<()>,
+) -> BackendError {
+    let mut undone = 0;
+    if done > 0
+        && let Err(second) = twice(|| undo(&mut undone))
+    {
+        let lost =
+            BackendError::Lost(format!("a change of mappings ({error}) could not be undone ({second})"));
+        return if second.is_fatal() { second } else { driver.give_up(lost) };
+    }
+    error
+}
+
+fn location(context: &Context) -> CUmemLocation {
+    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cudarc().ordinal() as i32];
+    // SAFETY: a type and an ordinal. CUDA 13.2 moved the second into a union, and kept the layout.
+    unsafe { mem::transmute::<[i32; 2], CUmemLocation>(fields) }
+}
+
+fn properties(context: &Context) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: location(context),
+        // SAFETY: zero is valid for every field, and asks for nothing.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+// SAFETY: every page is an allocation of its own, and the driver's mappings take effect when its calls return.
+unsafe impl VirtualMemory for Paging {
+    fn page_size(&self) -> u64 {
+        self.page_size
+    }
+
+    fn max_range_size(&self) -> u64 {
+        MAX_RANGE_SIZE
+    }
+
+    unsafe fn reserve_range(&self, size: u64) -> Result<Region> {
+        let (driver, alignment, mut address) = (self.context.enter()?, self.page_size as usize, 0);
+        // SAFETY: it only writes the address.
+        unsafe {
+            call!(driver, self.api, cuMemAddressReserve(&mut address, size as usize, alignment, 0, 0))
+        }?;
+        Ok(Region { handle: RegionHandle(address), address, size })
+    }
+
+    unsafe fn release_range(&self, range: Region) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: this is the whole reservation, and nothing is mapped in it.
+        unsafe { call!(driver, self.api, cuMemAddressFree(range.address, range.size as usize)) }
+    }
+
+    fn allocate_page(&self) -> Result<PageHandle> {
+        let (driver, properties, mut page) = (self.context.enter()?, properties(&self.context), 0);
+        // SAFETY: it only writes the handle.
+        unsafe { call!(driver, self.api, cuMemCreate(&mut page, self.page_size as usize, &properties, 0)) }?;
+        self.meter.allocated(self.page_size);
+        Ok(PageHandle(page))
+    }
+
+    unsafe fn release_page(&self, page: PageHandle) -> Result<()> {
+        let driver = self.context.enter()?;
+        // SAFETY: the page is ours, and not mapped.
+        unsafe { call!(driver, self.api, cuMemRelease(page.0)) }?;
+        self.meter.released_page(page, self.page_size);
+        Ok(())
+    }
+
+    unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        let (driver, mut mapped) = (self.context.enter()?, 0);
+        // SAFETY: the caller's promise, and no work can know of the pages that are unmapped again.
+        unsafe {
+            self.map_run(&driver, at, pages, &mut mapped).map_err(|error| {
+                roll_back(&driver, error, mapped, |undone| self.unmap_run(&driver, at, mapped, undone))
+            })?;
+        }
+        self.meter.mapped(pages, self.page_size);
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        let (driver, mut unmapped) = (self.context.enter()?, 0);
+        // SAFETY: the caller's promise, and the pages that are mapped again go where they just were.
+        unsafe {
+            self.unmap_run(&driver, at, pages.len(), &mut unmapped).map_err(|error| {
+                roll_back(&driver, error, unmapped, |undone| {
+                    self.map_run(&driver, at, &pages[..unmapped], undone)
+                })
+            })?;
+        }
+        self.meter.unmapped(pages);
+        Ok(())
+    }
+}

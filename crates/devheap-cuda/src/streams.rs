@@ -1,0 +1,189 @@
+//! Streams, created or adopted. A handle is the address of a boxed [`Stream`], so finding one takes no lock,
+//! and the driver may reuse its own handles as it likes.
+
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
+use devheap_backend::{BackendError, Result, StreamHandle};
+
+use crate::api::call;
+use crate::context::{Context, Entered};
+use crate::status::Status;
+
+/// `CU_STREAM_LEGACY`, which null also means here.
+const LEGACY: CUstream = ptr::without_provenance_mut(1);
+/// `CU_STREAM_PER_THREAD`, which names another stream on every thread.
+const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
+
+#[derive(Debug)]
+pub(crate) struct Stream {
+    /// Dropping an adopted one may call the driver.
+    cudarc: ManuallyDrop<Arc<CudaStream>>,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Origin {
+    Created,
+    Adopted,
+    /// The per-thread default streams, reached through the legacy stream. Whatever is queued there, from any
+    /// thread, runs after their earlier work and before their later work.
+    PerThread,
+}
+
+impl Stream {
+    pub fn create(context: &Context, priority: i32) -> Result<Self> {
+        let (driver, mut raw) = (context.enter()?, ptr::null_mut());
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call only writes the stream, which `release` destroys.
+        unsafe {
+            call!(driver, cuStreamCreateWithPriority(&mut raw, flags, priority))?;
+            Ok(Self::wrap(context, raw, Origin::Created))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The stream outlives the result.
+    pub unsafe fn borrow(context: &Context, raw: CUstream) -> Result<Self> {
+        let driver = context.enter()?;
+        // SAFETY: the caller's promise, and the default streams live as long as the context.
+        unsafe {
+            if raw == PER_THREAD {
+                return Ok(Self::wrap(context, LEGACY, Origin::PerThread));
+            }
+            if !raw.is_null() && raw != LEGACY {
+                let mut owner = ptr::null_mut();
+                call!(driver, cuStreamGetCtx(raw, &mut owner))?;
+                if owner != context.cudarc().cu_ctx() {
+                    return Err(foreign_stream());
+                }
+            }
+            Ok(Self::wrap(context, raw, Origin::Adopted))
+        }
+    }
+
+    pub fn share(context: &Context, stream: &Arc<CudaStream>) -> Result<Self> {
+        context.driver.ensure_alive()?;
+        if stream.context().cu_ctx() != context.cudarc().cu_ctx() {
+            return Err(foreign_stream());
+        }
+        if stream.cu_stream() == PER_THREAD {
+            // SAFETY: the default streams live as long as the context.
+            return unsafe { Self::borrow(context, PER_THREAD) };
+        }
+        Ok(Self { cudarc: ManuallyDrop::new(stream.clone()), origin: Origin::Adopted })
+    }
+
+    /// # Safety
+    ///
+    /// The stream is the context's, and outlives the result.
+    unsafe fn wrap(context: &Context, raw: CUstream, origin: Origin) -> Self {
+        // SAFETY: the caller's promise.
+        Self { cudarc: ManuallyDrop::new(unsafe { context.cudarc().wrap_borrowed_stream(raw) }), origin }
+    }
+
+    pub fn into_handle(self) -> StreamHandle {
+        StreamHandle(Box::into_raw(Box::new(self)) as u64)
+    }
+
+    /// # Safety
+    ///
+    /// The handle is from [`Self::into_handle`], and is not released during `'a`.
+    pub unsafe fn of<'a>(handle: StreamHandle) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { &*(handle.0 as *const Self) }
+    }
+
+    /// # Safety
+    ///
+    /// The handle is from [`Self::into_handle`], and is not used again if this succeeds.
+    pub unsafe fn release(driver: &Entered<'_>, handle: StreamHandle, lingering: &Lingering) -> Result<()> {
+        // SAFETY: the caller's promise. The box stays the handle's until nothing can fail.
+        let mut stream = ManuallyDrop::new(unsafe { Box::from_raw(handle.0 as *mut Self) });
+        let is_in_use = stream.origin == Origin::Created && !stream.destroy_if_unused(driver)?;
+        let stream = *ManuallyDrop::into_inner(stream);
+        lingering.destroy_unused(driver);
+        if is_in_use {
+            lingering.streams().push(stream);
+        } else {
+            drop(ManuallyDrop::into_inner(stream.cudarc));
+        }
+        Ok(())
+    }
+
+    /// Destroys a created stream, unless the caller still has a cudarc handle of it.
+    fn destroy_if_unused(&mut self, driver: &Entered<'_>) -> Result<bool> {
+        let Some(stream) = Arc::get_mut(&mut self.cudarc) else { return Ok(false) };
+        // SAFETY: nobody else can reach the stream, and the driver lets its work run to the end.
+        unsafe { call!(driver, cuStreamDestroy_v2(stream.cu_stream())) }.map(|()| true)
+    }
+
+    pub fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.cudarc
+    }
+
+    pub fn raw(&self) -> CUstream {
+        self.cudarc.cu_stream()
+    }
+
+    /// Whether work may be queued elsewhere than on [`Self::raw`], where only a marker is sure to cover it.
+    pub fn is_per_thread(&self) -> bool {
+        self.origin == Origin::PerThread
+    }
+
+    pub fn is_idle(&self, driver: &Entered<'_>) -> Result<bool> {
+        if self.is_per_thread() || self.is_capturing(driver)? {
+            return Ok(false);
+        }
+        // SAFETY: the stream lives as long as `self`.
+        driver.judge_query("cuStreamQuery", unsafe { (driver.api.cuStreamQuery)(self.raw()) })
+    }
+
+    /// The stream, for a call that would spoil its owner's capture if one were under way.
+    pub fn outside_capture(&self, driver: &Entered<'_>, call: &'static str) -> Result<CUstream> {
+        if self.is_capturing(driver)? {
+            return Err(BackendError::Failed {
+                call,
+                reason: "the stream is being captured into a graph".into(),
+            });
+        }
+        Ok(self.raw())
+    }
+
+    fn is_capturing(&self, driver: &Entered<'_>) -> Result<bool> {
+        const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut capture = NONE;
+        driver.ensure_alive()?;
+        // SAFETY: the stream lives as long as `self`.
+        match unsafe { (driver.api.cuStreamIsCapturing)(self.raw(), &mut capture) } {
+            // The legacy stream, while a stream that it is ordered with captures.
+            Status::STREAM_CAPTURE_IMPLICIT => Ok(true),
+            status => driver.judge("cuStreamIsCapturing", status).map(|()| capture != NONE),
+        }
+    }
+}
+
+/// Released streams that safe code can still reach, through a clone of their cudarc handle or a `CudaSlice`
+/// that holds one. Those that outlast the device leak.
+#[derive(Debug, Default)]
+pub(crate) struct Lingering(Mutex<Vec<Stream>>);
+
+impl Lingering {
+    pub fn destroy_unused(&self, driver: &Entered<'_>) {
+        for stream in self.streams().extract_if(.., |stream| stream.destroy_if_unused(driver) == Ok(true)) {
+            drop(ManuallyDrop::into_inner(stream.cudarc));
+        }
+    }
+
+    fn streams(&self) -> MutexGuard<'_, Vec<Stream>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn foreign_stream() -> BackendError {
+    BackendError::Failed { call: "adopting a stream", reason: "it belongs to another CUDA context".into() }
+}

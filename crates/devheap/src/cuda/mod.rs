@@ -1,0 +1,174 @@
+//! NVIDIA GPUs, and the heap's memory as arguments for [cudarc].
+//!
+//! ```no_run
+//! use devheap::cuda::cudarc::driver::{CudaContext, CudaFunction, LaunchConfig, PushKernelArg};
+//! use devheap::cuda::{CudaDevice, CudaHeapExt, CudaJobExt};
+//! use devheap::{Heap, StreamOptions};
+//!
+//! # fn run(add_one: &CudaFunction) -> Result<(), Box<dyn std::error::Error>> {
+//! let context = CudaContext::new(0)?;
+//! let heap = Heap::builder(CudaDevice::adopt(&context)?).build()?;
+//! let stream = heap.adopt_cuda_stream(&context.new_stream()?, StreamOptions::new())?;
+//!
+//! let (input, mut output) = (stream.alloc(4096)?, stream.alloc(4096)?);
+//! stream.submit(&[&input], &mut [&mut output], |job| -> Result<_, Box<dyn std::error::Error>> {
+//!     let (input, mut output) = (job.cuda_read::<f32>(0)?, job.cuda_write::<f32>(0)?);
+//!     let mut launch = job.cuda_stream()?.launch_builder(add_one);
+//!     launch.arg(&mut output).arg(&input).arg(&1024u32);
+//!     Ok(unsafe { launch.launch(LaunchConfig::for_num_elems(1024)) }?)
+//! })??;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A bare [`Buffer`](crate::Buffer) is no argument, since the heap would not learn of its use:
+//!
+//! ```compile_fail,E0277
+//! # use devheap::cuda::cudarc::driver::{LaunchArgs, PushKernelArg};
+//! fn push<'a>(launch: &mut LaunchArgs<'a>, buffer: &'a devheap::Buffer) {
+//!     launch.arg(buffer);
+//! }
+//! ```
+//!
+//! ```compile_fail,E0277
+//! # use devheap::cuda::cudarc::driver::CudaStream;
+//! fn read(stream: &std::sync::Arc<CudaStream>, buffer: &devheap::Buffer) {
+//!     stream.clone_dtoh::<u8, _>(buffer);
+//! }
+//! ```
+//!
+//! ```compile_fail,E0277
+//! # use devheap::cuda::cudarc::driver::CudaStream;
+//! fn write(stream: &std::sync::Arc<CudaStream>, buffer: &mut devheap::Buffer) {
+//!     stream.memset_zeros::<u8, _>(buffer);
+//! }
+//! ```
+//!
+//! Nor can a view leave its job:
+//!
+//! ```compile_fail
+//! # use devheap::cuda::CudaJobExt;
+//! fn escape(stream: &devheap::Stream, buffer: &devheap::Buffer) {
+//!     let view = stream.submit(&[buffer], &mut [], |job| job.cuda_read::<u8>(0).unwrap());
+//! }
+//! ```
+
+mod stray;
+mod views;
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
+use devheap_backend::{BackendError, StreamHandle};
+pub use devheap_cuda::*;
+
+pub use self::views::{CudaRead, CudaWrite, ViewError};
+use crate::{Error, Heap, Job, Result, Stream, StreamOptions};
+
+/// `CU_STREAM_PER_THREAD`.
+const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
+
+/// What a [`Heap`] on a [`CudaDevice`] can do besides. On any other heap these fail.
+pub trait CudaHeapExt: sealed::Sealed {
+    /// The heap's context, to load modules into.
+    fn cuda_context(&self) -> Result<&Arc<CudaContext>>;
+
+    /// Works on the caller's stream, and keeps it alive. A stream of another context is refused.
+    ///
+    /// The per-thread default stream is reached through the legacy stream, which is ordered with every
+    /// thread's, and gets a marker at every free.
+    fn adopt_cuda_stream(&self, stream: &Arc<CudaStream>, options: StreamOptions) -> Result<Stream>;
+
+    /// As [`Self::adopt_cuda_stream`], for a stream that stays the caller's to destroy. Null is the legacy
+    /// stream. Dropping the last clone of the result hands it back.
+    ///
+    /// # Safety
+    ///
+    /// The stream lives until it is handed back, and every cudarc handle that was taken from the result is
+    /// dropped.
+    unsafe fn adopt_raw_cuda_stream(&self, stream: CUstream, options: StreamOptions) -> Result<Stream>;
+}
+
+impl CudaHeapExt for Heap {
+    fn cuda_context(&self) -> Result<&Arc<CudaContext>> {
+        Ok(cuda(self.backend_as())?.context())
+    }
+
+    fn adopt_cuda_stream(&self, stream: &Arc<CudaStream>, options: StreamOptions) -> Result<Stream> {
+        let handle = cuda(self.backend_as())?.adopt_stream(stream)?;
+        // SAFETY: the handle is new, and keeps its stream alive.
+        unsafe { adopt(self, handle, stream.cu_stream(), options) }
+    }
+
+    unsafe fn adopt_raw_cuda_stream(&self, stream: CUstream, options: StreamOptions) -> Result<Stream> {
+        // SAFETY: the handle is new, and the caller keeps its stream alive.
+        unsafe { adopt(self, cuda(self.backend_as())?.adopt_raw_stream(stream)?, stream, options) }
+    }
+}
+
+/// # Safety
+///
+/// As [`Heap::adopt_stream`].
+unsafe fn adopt(heap: &Heap, handle: StreamHandle, raw: CUstream, options: StreamOptions) -> Result<Stream> {
+    // The next owner of a freed block may be another thread, which only the marker orders behind this one.
+    let options = if raw == PER_THREAD { options.marker_at_every_free(true) } else { options };
+    // SAFETY: the caller's promise.
+    unsafe { heap.adopt_stream(handle, options) }
+}
+
+/// What a [`Stream`] on a [`CudaDevice`] can do besides.
+pub trait CudaStreamExt: sealed::Sealed {
+    /// The stream in cudarc's terms, whose `cu_stream` is the raw handle. It fails on another backend.
+    fn cuda_stream(&self) -> Result<&Arc<CudaStream>>;
+}
+
+impl CudaStreamExt for Stream {
+    fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
+        // SAFETY: the handle is this device's, and lives as long as the stream.
+        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.handle()) })
+    }
+}
+
+/// What a [`Job`] on a [`CudaDevice`] can do besides. On any other backend these fail.
+///
+/// Elements are [`Pod`], because a new buffer has any contents and cudarc copies them to the host in safe code.
+pub trait CudaJobExt: sealed::Sealed {
+    /// The stream to queue the work on.
+    fn cuda_stream(&self) -> Result<&Arc<CudaStream>>;
+
+    /// One declared read, as elements of `T`.
+    fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError>;
+
+    /// One declared write, as elements of `T`.
+    fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError>;
+}
+
+impl CudaJobExt for Job<'_> {
+    fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
+        // SAFETY: the handle is this device's, and the job borrows its stream.
+        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.stream()) })
+    }
+
+    fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError> {
+        CudaRead::new(self.cuda_stream().map_err(|_| ViewError::NotCuda)?, self.reads(), index)
+    }
+
+    fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError> {
+        CudaRead::new(self.cuda_stream().map_err(|_| ViewError::NotCuda)?, self.writes(), index)
+            .map(CudaWrite)
+    }
+}
+
+fn cuda(device: Option<&CudaDevice>) -> Result<&CudaDevice> {
+    device.ok_or(Error::Device(BackendError::Unsupported("CUDA")))
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for crate::Heap {}
+    impl Sealed for crate::Stream {}
+    impl Sealed for crate::Job<'_> {}
+}
