@@ -41,3 +41,5 @@ pub use self::discovery::{
 pub mod cuda;
 #[cfg(feature = "xpu")]
 pub mod xpu;
+#[cfg(feature = "vulkan")]
+pub mod vulkan;

@@ -1,0 +1,154 @@
+//! Virtual memory by sparse binding.
+//!
+//! A bind is work on a queue, and on a shared queue it may sit behind a stream that is blocked. So mapping
+//! never waits on the host. Binds signal a timeline of their own, and later submissions wait for that.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ash::vk;
+use devheap_backend::{PageHandle, Region, Result, Span, VirtualMemory};
+
+use crate::context::lock;
+use crate::memory::{Allocation, DeviceRegion, Memory, Purpose};
+use crate::quota::Quota;
+use crate::table::Table;
+use crate::timeline::Timeline;
+use crate::{Queue, TimelinePoint};
+
+/// How long a release waits for binds on a shared queue, before it leaves its object for later.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+pub(crate) struct Sparse {
+    memory: Arc<Memory>,
+    page_size: u64,
+    max_range_size: u64,
+    addresses: Quota,
+    binds: Timeline,
+    has_own_queue: bool,
+    pages: Table<Allocation>,
+    /// Released pages and ranges that a bind may still name, each with that bind's value.
+    retired: Mutex<VecDeque<(u64, Arc<dyn Send + Sync>)>>,
+}
+
+impl Sparse {
+    /// `None` if the device's sparse buffers cannot serve as virtual memory for its capacity.
+    pub fn new(memory: &Arc<Memory>, queue: Queue, has_own_queue: bool) -> Result<Option<Self>> {
+        let (limits, needs) = (&memory.limits, memory.buffers.probe(Purpose::Range)?);
+        let takes_device_memory = needs.memory_type_bits & (1 << memory.device.kind.index) != 0;
+        let page_size = limits.page_size(memory.capacity, needs.alignment).filter(|_| takes_device_memory);
+        let Some(page_size) = page_size else {
+            log::info!(
+                "using segments: sparse buffers cannot cover {} bytes within {limits:?}",
+                memory.capacity
+            );
+            return Ok(None);
+        };
+        let largest = limits.max_buffer_size.min(limits.sparse_addresses);
+        Ok(Some(Self {
+            memory: memory.clone(),
+            page_size,
+            max_range_size: largest - largest % page_size,
+            addresses: Quota::new(limits.sparse_addresses),
+            binds: Timeline::new(memory.buffers.context.clone(), queue)?,
+            has_own_queue,
+            pages: Table::new(),
+            retired: Mutex::default(),
+        }))
+    }
+
+    /// What new work must wait for to see every mapping so far.
+    pub fn pending_binds(&self) -> Result<Option<TimelinePoint>> {
+        let last = self.binds.submitted();
+        Ok((!self.binds.has_reached(last)?).then(|| self.binds.at(last)))
+    }
+
+    pub fn drain(&self) -> Result<()> {
+        self.binds.wait(self.binds.submitted(), None).map(drop)
+    }
+
+    /// Destroys what was waiting for binds that have now been made.
+    pub fn collect(&self) -> Result<()> {
+        self.memory.buffers.context.ensure_alive()?;
+        let mut retired = lock(&self.retired);
+        while let Some(&(value, _)) = retired.front()
+            && self.binds.has_reached(value)?
+        {
+            retired.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Takes an object out of its table, and destroys it once the binds so far have been made.
+    fn retire<T: Send + Sync + 'static>(&self, table: &Table<T>, number: u64) -> Result<()> {
+        self.collect()?;
+        let last = self.binds.submitted();
+        // Only the first of many releases spends time on finding the queue busy.
+        let patience = if lock(&self.retired).is_empty() { PATIENCE } else { Duration::ZERO };
+        let is_unused = self.binds.wait(last, (!self.has_own_queue).then_some(patience))?;
+        let object = table.remove(number)?;
+        if !is_unused {
+            lock(&self.retired).push_back((last, object));
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: pages are separate allocations. Binds are made in order, touch only their own pages, and every later
+// submission waits for them.
+unsafe impl VirtualMemory for Sparse {
+    fn page_size(&self) -> u64 {
+        self.page_size
+    }
+
+    fn max_range_size(&self) -> u64 {
+        self.max_range_size
+    }
+
+    unsafe fn reserve_range(&self, size: u64) -> Result<Region> {
+        self.collect()?;
+        let addresses = self.addresses.take(size)?;
+        let buffer = self.memory.buffers.create(Purpose::Range, size)?;
+        self.memory.add_region(DeviceRegion { buffer, _memory: None, _addresses: Some(addresses) }, size)
+    }
+
+    unsafe fn release_range(&self, range: Region) -> Result<()> {
+        self.retire(&self.memory.regions, range.handle.0)
+    }
+
+    fn allocate_page(&self) -> Result<PageHandle> {
+        self.collect()?;
+        let page = self.memory.page(self.page_size)?;
+        self.memory.meter.allocated(self.page_size);
+        Ok(PageHandle(self.pages.insert(page)))
+    }
+
+    unsafe fn release_page(&self, page: PageHandle) -> Result<()> {
+        self.retire(&self.pages, page.0)?;
+        self.memory.meter.released_page(page, self.page_size);
+        Ok(())
+    }
+
+    unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        let buffer = self.memory.buffer_of(at)?;
+        let binds = (0..).zip(pages).map(|(index, page)| {
+            let bind =
+                vk::SparseMemoryBind::default().size(self.page_size).memory(self.pages.get(page.0)?.raw);
+            Ok(bind.resource_offset(at.offset + index * self.page_size))
+        });
+        let binds = binds.collect::<Result<Vec<_>>>()?;
+        // SAFETY: the caller keeps the span in its range, and `retire` keeps the objects for the bind.
+        unsafe { self.binds.bind(buffer, &binds) }?;
+        self.memory.meter.mapped(pages, self.page_size);
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        let to_nothing = vk::SparseMemoryBind::default().resource_offset(at.offset).size(at.len);
+        // SAFETY: as for `map`.
+        unsafe { self.binds.bind(self.memory.buffer_of(at)?, &[to_nothing]) }?;
+        self.memory.meter.unmapped(pages);
+        Ok(())
+    }
+}
