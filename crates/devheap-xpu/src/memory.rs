@@ -69,3 +69,32 @@ fn aligned(
     }
     Ok((base, base.plus(base.address().wrapping_neg() % ALIGNMENT)))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn only_a_misaligned_allocation_is_made_again_with_padding() {
+        for address in 4096..4096 + 2 * ALIGNMENT {
+            let (sizes, freed) = (RefCell::new(Vec::new()), RefCell::new(Vec::new()));
+            let allocate = |size| {
+                sizes.borrow_mut().push(size);
+                Ok(Pointer::at(address))
+            };
+            let free = |base: Pointer| {
+                freed.borrow_mut().push(base.address());
+                Ok(())
+            };
+            let (base, start) = aligned(1024, allocate, free).unwrap();
+            assert_eq!((base.address(), start.address()), (address, address.next_multiple_of(ALIGNMENT)));
+            let expected = match address % ALIGNMENT {
+                0 => (vec![1024], vec![]),
+                _ => (vec![1024, 1024 + ALIGNMENT], vec![address]),
+            };
+            assert_eq!((sizes.take(), freed.take()), expected);
+        }
+    }
+}

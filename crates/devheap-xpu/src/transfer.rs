@@ -66,7 +66,7 @@ pub unsafe fn run(
 }
 
 /// The transfers that fill `to`: the seed's upload, and then copies of all that is filled so far. A gibibyte
-/// takes 21 calls, and only the seed crosses the link.
+/// takes 20 calls, and only the seed crosses the link.
 pub fn fill(to: Span, seed: Pointer) -> impl Iterator<Item = Transfer> {
     let start = Pointer::at(to.address);
     let upload = Transfer { kind: CopyKind::Upload, to: start, from: seed, len: SEED_LEN.min(to.len) };

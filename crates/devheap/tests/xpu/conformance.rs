@@ -1,0 +1,29 @@
+use devheap::backend::conformance::{CHECKS, Outcome};
+use devheap::xpu::XpuDevice;
+
+use crate::rig::{MIB, Rig, on_both};
+
+#[path = "../../examples/xpu_pipeline.rs"]
+mod xpu_pipeline;
+
+on_both!(the_backend_conforms, the_example_checks_its_result);
+
+fn the_backend_conforms(rig: Rig) {
+    // Small enough for the checks that fill it.
+    rig.driver.set_capacity(64 * MIB);
+    for check in CHECKS {
+        // Not the device that threads start on, so that a call that fails to select it is a violation.
+        match check.run(&*XpuDevice::open(1).unwrap()) {
+            Ok(Outcome::Passed) => {}
+            Ok(Outcome::Skipped(reason)) if reason.contains("virtual memory") => {}
+            outcome => panic!("{}: {outcome:?}", check.name()),
+        }
+        rig.driver.assert_no_violations();
+        rig.assert_nothing_is_held();
+    }
+}
+
+fn the_example_checks_its_result(rig: Rig) {
+    xpu_pipeline::main().unwrap();
+    assert_eq!(rig.driver.calls_to("xpu_host_alloc"), 6, "pinned buffers are recycled");
+}
