@@ -1,0 +1,121 @@
+//! A stand-in for `libcuda.so`, the CUDA 12.8 driver. Tests load it through `devheap-standin`.
+//!
+//! Where the real driver is more forgiving than its documentation, this one follows the documentation.
+//! It goes further in one respect: work on a stream, and a plain free, need the owning context to be current.
+//!
+//! Not modelled: peer access, managed memory, pools besides the default one, allocation inside a
+//! capture, and opening IPC handles. PTX is not run: kernels are Rust functions, found by name.
+
+mod capture;
+mod codes;
+mod context;
+mod copy;
+mod device;
+mod event;
+mod graph;
+mod memory;
+mod module;
+mod pool;
+mod stream;
+mod virtual_memory;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
+
+use devheap_standin_core::{
+    Controls, DEVICES, Driver, Handles, Machine, Outcome, Outstanding, Vendor, Work, current_thread,
+};
+
+type State = Machine<Cuda>;
+type Call = devheap_standin_core::Call<Cuda>;
+
+static DRIVER: LazyLock<Driver<Cuda>> = LazyLock::new(Driver::default);
+
+#[unsafe(no_mangle)]
+fn devheap_standin() -> &'static dyn Controls {
+    &*DRIVER
+}
+
+/// What the driver keeps for each host thread.
+#[derive(Default)]
+struct Thread {
+    contexts: Vec<u64>,
+    capture_mode: capture::Mode,
+}
+
+struct Cuda {
+    is_initialized: bool,
+    threads: HashMap<u64, Thread>,
+    contexts: context::Contexts,
+    streams: Handles<stream::Stream>,
+    /// By context and, for a per-thread stream, by thread.
+    default_streams: HashMap<(u64, Option<u64>), stream::Stream>,
+    /// Default and destroyed streams too, whose work a context still waits for.
+    every_stream: Vec<stream::Stream>,
+    events: Handles<event::Event>,
+    /// The length of each reserved range, by its address.
+    ranges: BTreeMap<u64, u64>,
+    physical: Handles<virtual_memory::Physical>,
+    pools: [pool::Pool; DEVICES],
+    captures: capture::Captures,
+    graphs: Handles<Vec<Work>>,
+    executables: Handles<graph::Executable>,
+    modules: Handles<module::Module>,
+    functions: Handles<module::Function>,
+    abandoned: usize,
+}
+
+impl Cuda {
+    fn thread(&mut self) -> &mut Thread {
+        self.threads.entry(current_thread()).or_default()
+    }
+}
+
+impl Default for Cuda {
+    fn default() -> Self {
+        Self {
+            is_initialized: false,
+            threads: HashMap::new(),
+            contexts: context::Contexts::default(),
+            streams: Handles::new("stream", 0xC1, codes::INVALID_HANDLE),
+            default_streams: HashMap::new(),
+            every_stream: Vec::new(),
+            events: Handles::new("event", 0xC2, codes::INVALID_HANDLE),
+            ranges: BTreeMap::new(),
+            physical: Handles::new("physical memory handle", 0xC3, codes::INVALID_VALUE),
+            pools: Default::default(),
+            captures: capture::Captures::default(),
+            graphs: Handles::new("graph", 0xC4, codes::INVALID_VALUE),
+            executables: Handles::new("executable graph", 0xC5, codes::INVALID_VALUE),
+            modules: Handles::new("module", 0xC6, codes::INVALID_HANDLE),
+            functions: Handles::new("function", 0xC7, codes::INVALID_HANDLE),
+            abandoned: 0,
+        }
+    }
+}
+
+impl Vendor for Cuda {
+    const LIBRARY: u64 = 0;
+    const INVALID_ARGUMENT: i32 = codes::INVALID_VALUE;
+    const FORKED: i32 = codes::NOT_INITIALIZED;
+    const NOT_PERMITTED: i32 = codes::NOT_PERMITTED;
+    const SHUT_DOWN: i32 = codes::DEINITIALIZED;
+    const LOST: i32 = codes::LAUNCH_FAILED;
+    const FAULTED: i32 = codes::ILLEGAL_ADDRESS;
+
+    fn queue(state: &mut State, handle: u64, work: Work) -> Outcome {
+        let stream = stream::find(state, handle)?;
+        stream::queue(state, stream, work)
+    }
+
+    fn count(&self, outstanding: &mut Outstanding) {
+        outstanding.ranges = self.ranges.len();
+        outstanding.physical_handles = self.physical.count();
+        outstanding.streams = self.streams.count();
+        outstanding.events = self.events.count();
+        outstanding.contexts = self.contexts.references();
+        outstanding.modules = self.modules.count();
+        outstanding.graphs = self.graphs.count() + self.executables.count();
+        outstanding.abandoned = self.abandoned;
+    }
+}

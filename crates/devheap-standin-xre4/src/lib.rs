@@ -1,0 +1,9 @@
+//! A stand-in for `libxpurt.so.1`, the Kunlunxin XRE4 runtime. Tests load it through `devheap-standin`.
+//!
+//! This generation has no event query and no asynchronous copy.
+
+mod runtime;
+
+use runtime::{DRIVER, Generation};
+
+const GENERATION: Generation = Generation { version: (4, 33), model: 2, host_wait_covers_every_record: true };
