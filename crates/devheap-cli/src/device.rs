@@ -14,7 +14,7 @@ const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
 
 const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
 
-/// Opens a fresh device. The other arguments shape a simulated one; a real one is as it is.
+/// Opens a fresh device. The last two arguments shape only a simulated one.
 pub(crate) fn open(
     name: DeviceName,
     capacity: Option<u64>,
@@ -22,7 +22,7 @@ pub(crate) fn open(
     contents: bool,
 ) -> Result<Device> {
     if name != SIMULATOR {
-        return open_real(name).map(Device::Real);
+        return open_real(name, capacity).map(Device::Real);
     }
     let builder = SimDevice::builder().virtual_memory(virtual_memory).contents(contents);
     match capacity {
@@ -36,8 +36,8 @@ pub(crate) fn open(
 }
 
 /// A name that this build or a working driver does not know is bad usage. All else is the device's failure.
-fn open_real(name: DeviceName) -> Result<Arc<dyn DeviceBackend>> {
-    name.open().map_err(|error| {
+fn open_real(name: DeviceName, capacity: Option<u64>) -> Result<Arc<dyn DeviceBackend>> {
+    capacity.map_or_else(|| name.open(), |bytes| name.open_for_budget(bytes)).map_err(|error| {
         let text = format!("cannot open {name}: {}", terminal::escaped(error));
         let past_the_last = name.backend.count().is_ok_and(|count| 0 < count && count <= name.ordinal);
         if past_the_last || !name.backend.is_in_this_build() {

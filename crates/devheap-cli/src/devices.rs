@@ -72,3 +72,25 @@ fn write_device(f: &mut fmt::Formatter<'_>, device: &AvailableDevice) -> fmt::Re
     }
     writeln!(f)
 }
+
+#[cfg(test)]
+mod tests {
+    use devheap::backend::BackendError;
+
+    use super::*;
+    use crate::status::Failure;
+
+    const HOSTILE: &str = "a\x1b[2J\n\u{9b}\u{202e} \"b\"";
+    const SHOWN: &str = r#"a\u{1b}[2J\n\u{9b}\u{202e} "b""#;
+
+    #[test]
+    fn a_drivers_text_stays_text() {
+        let mut devices = devheap::devices();
+        let info = &mut devices.available[0].info;
+        (info.name, info.driver_version) = (HOSTILE.into(), HOSTILE.into());
+        let reason = BackendError::Unavailable(HOSTILE.into());
+        devices.unavailable.iter_mut().for_each(|each| each.reason = reason.clone());
+        assert_eq!(Listing(&devices).to_string().matches(SHOWN).count(), 2 + devices.unavailable.len());
+        assert_eq!(Failure::from(devheap::Error::from(reason)).to_string(), SHOWN);
+    }
+}

@@ -43,7 +43,8 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
     let mut report = Report::new(args, &trace, &rig, run);
     drop(rig);
 
-    let settings = Settings { verify: false, ..settings };
+    // A device that gains virtual memory at a smaller capacity must not change the heap that is measured.
+    let settings = Settings { verify: false, virtual_memory: report.virtual_memory, ..settings };
     if args.min_capacity {
         report.search = Some(search::min_capacity(&trace, settings, &report.run)?);
     }

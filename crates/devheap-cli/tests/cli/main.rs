@@ -1,5 +1,7 @@
 //! The `devheap` command, through its binary.
 
+#[cfg(all(feature = "cuda", feature = "vulkan", feature = "xpu"))]
+mod backends;
 mod failures;
 mod figures;
 mod files;

@@ -39,7 +39,8 @@ pub fn open(name: &str) -> Result<Heap> {
 /// ```
 pub fn builder(name: &str) -> Result<HeapBuilder> {
     let backend = if name.eq_ignore_ascii_case("auto") {
-        choice::first_usable(BackendKind::ACCELERATORS.iter().flat_map(|&backend| open_each(backend)))?
+        let attempts = BackendKind::ACCELERATORS.iter().flat_map(|&backend| open_each(backend));
+        choice::first_usable(attempts, |device| device.info())?
     } else {
         name.parse::<DeviceName>()?.open()?
     };
@@ -108,7 +109,7 @@ impl Unavailable {
     }
 }
 
-type Attempt = Result<(DeviceName, Arc<dyn DeviceBackend>), Unavailable>;
+type Attempt<Device = Arc<dyn DeviceBackend>> = Result<(DeviceName, Device), Unavailable>;
 
 /// Opens a backend's devices one at a time, as they are asked for. There is at least one attempt.
 fn open_each(backend: BackendKind) -> impl Iterator<Item = Attempt> {

@@ -9,7 +9,8 @@ use super::{BackendKind, DeviceName};
 struct Entry {
     backend: BackendKind,
     count: fn() -> Result<usize>,
-    open: fn(usize) -> Result<Arc<dyn DeviceBackend>>,
+    /// Takes the ordinal, and the budget if one is known.
+    open: fn(usize, Option<u64>) -> Result<Arc<dyn DeviceBackend>>,
 }
 
 const BUILT: &[Entry] = &[
@@ -17,27 +18,29 @@ const BUILT: &[Entry] = &[
     Entry {
         backend: BackendKind::Cuda,
         count: devheap_cuda::CudaDevice::count,
-        open: |ordinal| Ok(devheap_cuda::CudaDevice::open(ordinal)?),
+        open: |ordinal, _| Ok(devheap_cuda::CudaDevice::open(ordinal)?),
     },
     #[cfg(feature = "xpu")]
     Entry {
         backend: BackendKind::Xpu,
         count: devheap_xpu::XpuDevice::count,
-        open: |ordinal| Ok(devheap_xpu::XpuDevice::open(ordinal)?),
+        open: |ordinal, _| Ok(devheap_xpu::XpuDevice::open(ordinal)?),
     },
     #[cfg(feature = "vulkan")]
     Entry {
         backend: BackendKind::Vulkan,
         count: devheap_vulkan::VulkanDevice::count,
-        open: |ordinal| Ok(devheap_vulkan::VulkanDevice::open(ordinal)?),
+        open: |ordinal, budget| {
+            Ok(devheap_vulkan::VulkanDevice::builder().capacity(budget.unwrap_or(u64::MAX)).open(ordinal)?)
+        },
     },
     #[cfg(feature = "host")]
-    Entry { backend: BackendKind::Host, count: || Ok(1), open: |_| Ok(devheap_host::HostDevice::new()?) },
+    Entry { backend: BackendKind::Host, count: || Ok(1), open: |_, _| Ok(devheap_host::HostDevice::new()?) },
     #[cfg(feature = "sim")]
     Entry {
         backend: BackendKind::Sim,
         count: || Ok(1),
-        open: |_| Ok(devheap_sim::SimDevice::builder().build()),
+        open: |_, _| Ok(devheap_sim::SimDevice::builder().build()),
     },
 ];
 
@@ -62,9 +65,19 @@ impl BackendKind {
 impl DeviceName {
     /// Opens the device with its backend's default settings, ready for [`Heap::builder`](crate::Heap::builder).
     pub fn open(self) -> Result<Arc<dyn DeviceBackend>> {
+        self.open_with(None)
+    }
+
+    /// Opens the device for a heap that will have this budget. A Vulkan device with too few sparse addresses
+    /// for all of its memory may have enough for the budget, and so offer virtual memory.
+    pub fn open_for_budget(self, bytes: u64) -> Result<Arc<dyn DeviceBackend>> {
+        self.open_with(Some(bytes))
+    }
+
+    fn open_with(self, budget: Option<u64>) -> Result<Arc<dyn DeviceBackend>> {
         let entry = self.backend.entry()?;
         let existing = match (entry.count)()? {
-            count if self.ordinal < count => return (entry.open)(self.ordinal),
+            count if self.ordinal < count => return (entry.open)(self.ordinal, budget),
             0 => "no device".into(),
             1 => "only device 0".into(),
             count => format!("devices 0 to {}", count - 1),
