@@ -165,7 +165,7 @@ impl Memory {
             regions: Table::new(),
             meter: Meter::default(),
         };
-        match memory.largest_buffer().min(capacity) {
+        match memory.largest_buffer() {
             largest if largest < 64 << 10 => Err(unsuitable(format_args!(
                 "its limits allow no allocation above {largest} bytes, and 64 KiB are needed"
             ))),

@@ -90,7 +90,11 @@ pub trait VulkanBufferExt: sealed::Sealed {
 impl VulkanBufferExt for Buffer {
     fn vk_slice(&self) -> Result<BufferSlice> {
         let device = required(self.backend_as())?;
-        Ok(self.span().map_or(Ok(BufferSlice::default()), |span| device.slice(span))?)
+        if self.is_empty() {
+            return Ok(BufferSlice::default());
+        }
+        // A buffer that has bytes withholds its span only in a forked child.
+        Ok(device.slice(self.span().ok_or(BackendError::Forked)?)?)
     }
 }
 

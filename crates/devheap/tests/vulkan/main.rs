@@ -1,0 +1,36 @@
+//! The Vulkan backend on lavapipe, under synchronization validation. `ci/vulkan.sh` prints the environment.
+
+// Nearly every line here is a raw Vulkan call, and the validation layer judges them all.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+mod adoption;
+mod failures;
+mod limits;
+mod ordering;
+mod own_device;
+mod rig;
+mod spy;
+mod transfers;
+
+mod conformance {
+    mod sparse {
+        devheap::backend::conformance_tests!(crate::rig::Rig::sparse());
+    }
+
+    mod segments {
+        devheap::backend::conformance_tests!(crate::rig::Rig::segments());
+    }
+
+    mod staged {
+        use crate::rig::{Rig, Setup, segments};
+
+        devheap::backend::conformance_tests!(Rig::new(
+            Setup::default(),
+            segments().stage_all_transfers(true)
+        ));
+    }
+
+    mod non_coherent {
+        devheap::backend::conformance_tests!(crate::rig::Rig::non_coherent());
+    }
+}

@@ -1,0 +1,87 @@
+//! Devices that are not the rig's. The loader is steered by the environment, so each test runs in a child.
+
+use std::process::Command;
+use std::{env, thread};
+
+use devheap::Heap;
+use devheap::backend::{BackendError, DeviceBackend};
+use devheap::vulkan::VulkanDevice;
+
+use crate::rig::{MIB, assert_filled, entry, sparse};
+
+#[path = "../../examples/vulkan_compute/main.rs"]
+mod example;
+
+const IS_CHILD: &str = "DEVHEAP_TEST_CHILD";
+
+/// Runs the calling test again with these variables, and returns what it printed.
+fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
+    if env::var_os(IS_CHILD).is_some() {
+        body();
+        return None;
+    }
+    entry();
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
+        .env(IS_CHILD, "1")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains(" 1 passed"), "{text}");
+    Some(text)
+}
+
+fn validated(body: impl FnOnce()) {
+    let variables = [
+        ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
+        ("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "1"),
+        ("VK_KHRONOS_VALIDATION_REPORT_FLAGS", "error,warn,perf,info"),
+    ];
+    if let Some(text) = isolated(&variables, body) {
+        assert!(text.contains("Validation Information"), "the layer did not announce itself:\n{text}");
+        let complaints = ["Validation Error", "Validation Warning", "Validation Performance"];
+        assert!(!complaints.iter().any(|complaint| text.contains(complaint)), "{text}");
+    }
+}
+
+#[test]
+fn an_opened_device_works_and_destroys_all_that_it_made() {
+    validated(|| {
+        let count = VulkanDevice::count().unwrap();
+        let missing = VulkanDevice::open(count).unwrap_err();
+        assert!(matches!(&missing, BackendError::Unavailable(text) if text.contains("no Vulkan device")));
+
+        for (builder, has_pages) in [(sparse(), true), (sparse().sparse_binding(false), false)] {
+            let device = builder.open(count - 1).unwrap();
+            assert!(device.info().is_emulated && device.info().driver_version.contains("Mesa"));
+            assert_eq!(device.virtual_memory().is_some(), has_pages);
+            let stream = Heap::builder(device).build().unwrap().stream().unwrap();
+            let mut buffer = stream.alloc(3 * MIB + 1).unwrap();
+            stream.fill(&mut buffer, 8).unwrap();
+            assert_filled(&stream, &buffer, 8);
+            // This one is still queued when everything is dropped.
+            stream.fill(&mut buffer, 9).unwrap();
+        }
+    });
+}
+
+#[test]
+fn the_example_computes_the_right_values() {
+    validated(|| example::main().unwrap());
+}
+
+#[test]
+fn a_missing_driver_is_an_error_that_names_the_loader() {
+    isolated(
+        &[("VK_ICD_FILENAMES", "/dev/null/none.json"), ("VK_DRIVER_FILES", "/dev/null/none.json")],
+        || {
+            for error in [VulkanDevice::count().unwrap_err(), VulkanDevice::open(0).unwrap_err()] {
+                assert!(
+                    matches!(&error, BackendError::Unavailable(text) if text.contains("libvulkan.so.1")),
+                    "{error}"
+                );
+            }
+        },
+    );
+}

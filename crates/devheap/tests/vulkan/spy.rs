@@ -1,0 +1,263 @@
+//! Function pointers between the backend and lavapipe, which show it another device and note what it asks for.
+//!
+//! Lavapipe's memory is all coherent. The disguise makes it as incoherent as Vulkan allows: the host maps a
+//! separate copy, and bytes cross only in a flush or an invalidation.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::{mem, slice};
+
+use devheap::vulkan::ash::{self, vk};
+
+static SPIES: Mutex<Vec<Arc<Spy>>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy, Default)]
+pub struct Disguise {
+    pub heap_size: Option<u64>,
+    pub max_allocations: Option<u32>,
+    /// Makes the memory non-coherent.
+    pub atom: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(256))]
+struct Line(#[allow(dead_code)] [u8; 256]);
+
+struct Allocation {
+    size: u64,
+    /// The address of the real mapping, and the host's copy.
+    mapping: Option<(usize, Vec<Line>)>,
+}
+
+#[derive(Default)]
+pub struct Notes {
+    live: HashMap<vk::DeviceMemory, Allocation>,
+    pub peak_count: usize,
+    pub peak_bytes: u64,
+    pub largest: u64,
+    pub flushed: Vec<Range<u64>>,
+}
+
+impl Notes {
+    pub fn live_bytes(&self) -> u64 {
+        self.live.values().map(|allocation| allocation.size).sum()
+    }
+}
+
+pub struct Spy {
+    instance: ash::Instance,
+    physical: vk::PhysicalDevice,
+    device: ash::Device,
+    disguise: Disguise,
+    pub notes: Mutex<Notes>,
+    /// Calls of the functions that are intercepted.
+    pub calls: AtomicU64,
+    pub command_pools: AtomicU64,
+    /// Makes the next allocation report a lost device.
+    pub is_lost: AtomicBool,
+}
+
+impl Spy {
+    pub fn new(
+        instance: &ash::Instance,
+        physical: vk::PhysicalDevice,
+        device: &ash::Device,
+        disguise: Disguise,
+    ) -> Arc<Self> {
+        let spy = Arc::new(Self {
+            instance: instance.clone(),
+            physical,
+            device: device.clone(),
+            disguise,
+            notes: Mutex::default(),
+            calls: 0.into(),
+            command_pools: 0.into(),
+            is_lost: false.into(),
+        });
+        SPIES.lock().unwrap().push(spy.clone());
+        spy
+    }
+
+    pub fn dismiss(&self) {
+        SPIES.lock().unwrap().retain(|spy| spy.physical != self.physical);
+    }
+
+    pub fn intercept(&self, entry: &ash::Entry) -> (ash::Instance, ash::Device) {
+        let (instance, device) = (self.instance.handle(), self.device.handle());
+        let load = |name: &CStr, real: vk::PFN_vkVoidFunction| match name.to_bytes() {
+            b"vkGetPhysicalDeviceProperties" => properties as *const c_void,
+            b"vkGetPhysicalDeviceMemoryProperties" => memory_properties as _,
+            b"vkAllocateMemory" => allocate as _,
+            b"vkFreeMemory" => free as _,
+            b"vkMapMemory" => map as _,
+            b"vkFlushMappedMemoryRanges" => flush as _,
+            b"vkInvalidateMappedMemoryRanges" => invalidate as _,
+            b"vkCreateCommandPool" => create_command_pool as _,
+            b"vkGetSemaphoreCounterValue" => counter_value as _,
+            _ => unsafe { mem::transmute::<vk::PFN_vkVoidFunction, *const c_void>(real) },
+        };
+        unsafe {
+            (
+                ash::Instance::load_with(
+                    |name| load(name, entry.get_instance_proc_addr(instance, name.as_ptr())),
+                    instance,
+                ),
+                ash::Device::load_with(
+                    |name| load(name, self.instance.get_device_proc_addr(device, name.as_ptr())),
+                    device,
+                ),
+            )
+        }
+    }
+
+    fn find(is_it: impl Fn(&Self) -> bool) -> Arc<Self> {
+        let spy = SPIES.lock().unwrap().iter().find(|spy| is_it(spy)).unwrap().clone();
+        spy.calls.fetch_add(1, SeqCst);
+        spy
+    }
+
+    fn of(device: vk::Device) -> Arc<Self> {
+        Self::find(|spy| spy.device.handle() == device)
+    }
+
+    /// Moves the bytes of each range between the host's copy and the real memory.
+    unsafe fn cross(&self, count: u32, ranges: *const vk::MappedMemoryRange<'_>, is_flush: bool) {
+        let notes = &mut *self.notes.lock().unwrap();
+        let atom = self.disguise.atom.expect("coherent memory needs no flush or invalidation");
+        for range in unsafe { slice::from_raw_parts(ranges, count as usize) } {
+            let allocation = notes.live.get_mut(&range.memory).unwrap();
+            let bytes = range.offset..range.offset + range.size;
+            assert!(
+                (bytes.start | bytes.end).is_multiple_of(atom) && bytes.end <= allocation.size,
+                "{bytes:?}"
+            );
+            let (real, copy) = allocation.mapping.as_mut().unwrap();
+            let (real, copy) = (*real as *mut u8, copy.as_mut_ptr().cast::<u8>());
+            let (from, to) = if is_flush { (copy, real) } else { (real, copy) };
+            let offset = range.offset as usize;
+            unsafe { to.add(offset).copy_from(from.add(offset), range.size as usize) };
+            notes.flushed.extend(is_flush.then_some(bytes));
+        }
+    }
+}
+
+unsafe extern "system" fn properties(physical: vk::PhysicalDevice, out: *mut vk::PhysicalDeviceProperties) {
+    let spy = Spy::find(|spy| spy.physical == physical);
+    let mut properties = unsafe { spy.instance.get_physical_device_properties(physical) };
+    let limits = &mut properties.limits;
+    limits.max_memory_allocation_count =
+        spy.disguise.max_allocations.unwrap_or(limits.max_memory_allocation_count);
+    limits.non_coherent_atom_size = spy.disguise.atom.unwrap_or(limits.non_coherent_atom_size);
+    unsafe { out.write(properties) };
+}
+
+unsafe extern "system" fn memory_properties(
+    physical: vk::PhysicalDevice,
+    out: *mut vk::PhysicalDeviceMemoryProperties,
+) {
+    let spy = Spy::find(|spy| spy.physical == physical);
+    let mut memory = unsafe { spy.instance.get_physical_device_memory_properties(physical) };
+    memory.memory_heaps[0].size = spy.disguise.heap_size.unwrap_or(memory.memory_heaps[0].size);
+    if spy.disguise.atom.is_some() {
+        memory.memory_types[0].property_flags &= !vk::MemoryPropertyFlags::HOST_COHERENT;
+    }
+    unsafe { out.write(memory) };
+}
+
+unsafe extern "system" fn allocate(
+    device: vk::Device,
+    info: *const vk::MemoryAllocateInfo<'_>,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+    out: *mut vk::DeviceMemory,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    if spy.is_lost.swap(false, SeqCst) {
+        return vk::Result::ERROR_DEVICE_LOST;
+    }
+    let (code, size) = unsafe {
+        ((spy.device.fp_v1_0().allocate_memory)(device, info, callbacks, out), (*info).allocation_size)
+    };
+    assert_eq!(code, vk::Result::SUCCESS);
+    let notes = &mut *spy.notes.lock().unwrap();
+    notes.live.insert(unsafe { *out }, Allocation { size, mapping: None });
+    notes.peak_count = notes.peak_count.max(notes.live.len());
+    notes.peak_bytes = notes.peak_bytes.max(notes.live_bytes());
+    notes.largest = notes.largest.max(size);
+    code
+}
+
+unsafe extern "system" fn free(
+    device: vk::Device,
+    memory: vk::DeviceMemory,
+    _: *const vk::AllocationCallbacks<'_>,
+) {
+    let spy = Spy::of(device);
+    spy.notes.lock().unwrap().live.remove(&memory);
+    unsafe { spy.device.free_memory(memory, None) };
+}
+
+unsafe extern "system" fn map(
+    device: vk::Device,
+    memory: vk::DeviceMemory,
+    offset: u64,
+    size: u64,
+    flags: vk::MemoryMapFlags,
+    out: *mut *mut c_void,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    let mut start = unsafe { spy.device.map_memory(memory, offset, size, flags) }.unwrap();
+    if spy.disguise.atom.is_some() {
+        let mut notes = spy.notes.lock().unwrap();
+        let allocation = notes.live.get_mut(&memory).unwrap();
+        let copy = vec![Line([0xcd; 256]); allocation.size.div_ceil(256) as usize];
+        start = allocation.mapping.insert((start as usize, copy)).1.as_mut_ptr().cast();
+    }
+    unsafe { out.write(start) };
+    vk::Result::SUCCESS
+}
+
+unsafe extern "system" fn flush(
+    device: vk::Device,
+    count: u32,
+    ranges: *const vk::MappedMemoryRange<'_>,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    unsafe {
+        spy.cross(count, ranges, true);
+        (spy.device.fp_v1_0().flush_mapped_memory_ranges)(device, count, ranges)
+    }
+}
+
+unsafe extern "system" fn invalidate(
+    device: vk::Device,
+    count: u32,
+    ranges: *const vk::MappedMemoryRange<'_>,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    unsafe {
+        spy.cross(count, ranges, false);
+        (spy.device.fp_v1_0().invalidate_mapped_memory_ranges)(device, count, ranges)
+    }
+}
+
+unsafe extern "system" fn create_command_pool(
+    device: vk::Device,
+    info: *const vk::CommandPoolCreateInfo<'_>,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+    out: *mut vk::CommandPool,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    spy.command_pools.fetch_add(1, SeqCst);
+    unsafe { (spy.device.fp_v1_0().create_command_pool)(device, info, callbacks, out) }
+}
+
+unsafe extern "system" fn counter_value(
+    device: vk::Device,
+    semaphore: vk::Semaphore,
+    out: *mut u64,
+) -> vk::Result {
+    unsafe { (Spy::of(device).device.fp_v1_2().get_semaphore_counter_value)(device, semaphore, out) }
+}
