@@ -49,7 +49,9 @@ impl Marker {
     }
 
     pub fn has_passed(&self) -> Result<bool> {
-        Ok(self.event_has_passed()? && self.copies.iter().all(|copy| copy.is_open()))
+        // In this order, so that a copy that ended by losing the device never reads as done.
+        let copies_have_ended = self.copies.iter().all(|copy| copy.is_open());
+        Ok(self.event_has_passed()? && copies_have_ended)
     }
 
     /// Whether it passed in time.

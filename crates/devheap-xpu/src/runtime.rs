@@ -50,7 +50,7 @@ impl Runtime {
         self.fork.has_forked()
     }
 
-    /// Comes before every call and every lock.
+    /// Comes before every lock, and every call but the one that gives a thread its own device back.
     pub fn ensure_alive(&self) -> Result<()> {
         self.fork.check()?;
         self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
@@ -64,7 +64,8 @@ impl Runtime {
     /// Makes one call on this device.
     pub fn call(&self, name: &'static str, call: impl FnOnce(&Api) -> Code) -> Result<()> {
         let _selected = self.select()?;
-        self.call_unselected(name, call)
+        self.ensure_alive()?;
+        self.check(name, call(&self.api))
     }
 
     /// Makes a call that blocks until work has ended, again if it only stopped early.
@@ -97,6 +98,7 @@ impl Runtime {
 
     /// Makes this the thread's current device, until the result is dropped.
     pub fn select(&self) -> Result<Selected<'_>> {
+        self.ensure_alive()?;
         let current = self.current_device()?;
         let previous = (current != self.device).then_some(current);
         if previous.is_some() {
@@ -123,18 +125,22 @@ impl Runtime {
     fn current_device(&self) -> Result<c_int> {
         let mut device = 0;
         // SAFETY: it writes one integer.
-        self.call_unselected("xpu_current_device", |api| unsafe { (api.xpu_current_device)(&mut device) })?;
+        self.call_on_thread("xpu_current_device", |api| unsafe { (api.xpu_current_device)(&mut device) })?;
         Ok(device)
     }
 
     fn set_device(&self, device: c_int) -> Result<()> {
         // SAFETY: the runtime checks the id.
-        self.call_unselected("xpu_set_device", |api| unsafe { (api.xpu_set_device)(device) })
+        self.call_on_thread("xpu_set_device", |api| unsafe { (api.xpu_set_device)(device) })
     }
 
-    fn call_unselected(&self, name: &'static str, call: impl FnOnce(&Api) -> Code) -> Result<()> {
-        self.ensure_alive()?;
-        self.check(name, call(&self.api))
+    /// Reads or sets the thread's device, even once this one is lost: the thread's later work for a healthy
+    /// device would otherwise go to it.
+    fn call_on_thread(&self, name: &'static str, call: impl FnOnce(&Api) -> Code) -> Result<()> {
+        match self.ensure_alive() {
+            Ok(()) | Err(BackendError::Lost(_)) => self.check(name, call(&self.api)),
+            Err(error) => Err(error),
+        }
     }
 
     fn check(&self, name: &'static str, code: Code) -> Result<()> {

@@ -58,6 +58,10 @@ impl Stream {
         self.raw
     }
 
+    pub fn is_adopted(&self) -> bool {
+        self.is_adopted
+    }
+
     pub fn record_marker(&self) -> Result<Arc<Marker>> {
         let tail = &mut *lock(&self.tail);
         if self.runtime.api().xpu_event_query.is_none() && tail.waiter.is_none() {

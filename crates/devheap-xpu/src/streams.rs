@@ -1,6 +1,6 @@
 //! The streams and markers of one device, by handle.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -19,6 +19,8 @@ struct Registry {
     streams: HashMap<StreamHandle, Arc<Stream>>,
     markers: HashMap<MarkerHandle, Arc<Marker>>,
     draining: Vec<Draining>,
+    /// Adopted streams whose release failed. A drop cannot report that, so their owners may have destroyed them.
+    disowned: HashSet<StreamHandle>,
 }
 
 impl Registry {
@@ -48,9 +50,11 @@ impl Streams {
 
     pub fn add(&self, make: impl FnOnce() -> Result<Stream>) -> Result<StreamHandle> {
         self.close_drained();
+        // Outside the lock, which every question about a marker takes.
+        let stream = Arc::new(make()?);
         let mut registry = self.registry()?;
         let handle = StreamHandle(registry.next_handle());
-        registry.streams.insert(handle, Arc::new(make()?));
+        registry.streams.insert(handle, stream);
         Ok(handle)
     }
 
@@ -60,8 +64,12 @@ impl Streams {
 
     pub fn release(&self, handle: StreamHandle) -> Result<()> {
         let stream = self.get(handle)?;
-        let last = stream.record_marker()?;
+        let last = stream.record_marker();
         let mut registry = self.registry()?;
+        if last.is_err() && stream.is_adopted() {
+            registry.disowned.insert(handle);
+        }
+        let last = last?;
         registry.streams.remove(&handle);
         registry.draining.push(Draining { stream, last });
         drop(registry);
@@ -100,8 +108,12 @@ impl Streams {
             Ok(()) => stream.close(),
             Err(error) => outcome = Err(error),
         };
-        for stream in registry.streams.values() {
-            close(stream, &|| stream.synchronize());
+        for (handle, stream) in &registry.streams {
+            if registry.disowned.contains(handle) {
+                close(stream, &|| Err(disowned()));
+            } else {
+                close(stream, &|| stream.synchronize());
+            }
         }
         for Draining { stream, last } in &registry.draining {
             close(stream, &|| last.wait(Deadline::NEVER).map(drop));
@@ -120,6 +132,10 @@ impl Streams {
     fn registry(&self) -> Result<MutexGuard<'_, Registry>> {
         self.runtime.ensure_alive().map(|()| lock(&self.registry))
     }
+}
+
+fn disowned() -> BackendError {
+    BackendError::Failed { call: "handing a stream back", reason: "its last marker was not recorded".into() }
 }
 
 fn unknown_handle(call: &'static str) -> BackendError {

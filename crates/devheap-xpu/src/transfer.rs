@@ -59,10 +59,21 @@ pub unsafe fn run(
         _ => stream.in_turn(|| {
             pieces.try_for_each(|Transfer { kind, to, from, len }| {
                 // SAFETY: the caller's promise.
-                unsafe { call!(runtime, xpu_memcpy(to, from, len, kind)) }
+                unsafe { call!(runtime, xpu_memcpy(to, from, len, kind)) }?;
+                wait_until_landed(runtime, kind)
             })
         }),
     }
+}
+
+/// XRE5 is modelled on CUDA, whose blocking copy may return while its bytes are still on their way to the device,
+/// on the default stream. Nothing says that XRE5's does not.
+fn wait_until_landed(runtime: &Runtime, kind: CopyKind) -> Result<()> {
+    if runtime.api().xpu_memcpy_async.is_none() || matches!(kind, CopyKind::Download) {
+        return Ok(());
+    }
+    // SAFETY: null is the default stream, which always exists.
+    runtime.wait("xpu_wait", |api| unsafe { (api.xpu_wait)(Pointer::default()) })
 }
 
 /// The transfers that fill `to`: the seed's upload, and then copies of all that is filled so far. A gibibyte

@@ -5,10 +5,11 @@ use devheap::host::HostDevice;
 use devheap::xpu::{XpuBuffer, XpuHeap, XpuJob, XpuStream};
 use devheap::{Error, Heap, StreamOptions};
 
-use crate::rig::{KIB, MIB, Rig, download, on_both};
+use crate::rig::{KIB, MIB, Rig, download, eventually, on_both};
 
 on_both!(
     an_adopted_stream_is_handed_back_with_its_work_protected,
+    an_adopted_stream_is_left_alone_after_a_failed_hand_back,
     the_default_stream_can_be_adopted,
     a_kernel_gets_its_stream_and_device_and_is_ordered,
 );
@@ -29,6 +30,20 @@ fn an_adopted_stream_is_handed_back_with_its_work_protected(rig: Rig) {
     assert!(heap.trim().unwrap() >= MIB);
     drop(heap);
     assert_eq!(rig.driver.calls_to("xpu_stream_destroy"), 1);
+}
+
+fn an_adopted_stream_is_left_alone_after_a_failed_hand_back(rig: Rig) {
+    let (heap, raw) = (rig.heap(), rig.create_stream());
+    // SAFETY: it is this device's, and is destroyed after the result has been dropped.
+    let stream = unsafe { heap.adopt_xpu_stream(raw, StreamOptions::new()) }.unwrap();
+    // The heap's last marker is recorded, and the backend's own is not.
+    (1..10).for_each(|skip| rig.driver.fail_call_to("xpu_event_record", skip, -716));
+    drop(stream);
+    rig.driver.cancel_failures();
+    rig.drain_and_destroy(raw);
+    drop(heap);
+    rig.driver.assert_no_violations();
+    eventually("the last event is destroyed", || rig.driver.outstanding().events == 0);
 }
 
 fn the_default_stream_can_be_adopted(rig: Rig) {

@@ -88,6 +88,20 @@ fn a_blocking_copy_keeps_its_place_among_other_threads_work(rig: Rig) {
 }
 
 #[test]
+fn a_blocking_upload_ends_only_once_the_default_stream_has_drained() {
+    run(Library::Xre5, |rig| {
+        let device = rig.device();
+        // SAFETY: the bytes outlive the blocking upload, which is all that touches the segment.
+        unsafe {
+            let segment = device.allocate_segment(KIB).unwrap();
+            device.upload(device.stream(), segment.span(0, 1), pageable(&mut [7])).unwrap();
+            assert_eq!((rig.driver.calls_to("xpu_memcpy"), rig.driver.calls_to("xpu_wait")), (1, 1));
+            device.release_segment(segment).unwrap();
+        }
+    });
+}
+
+#[test]
 fn pinned_copies_do_not_block_where_they_can_be_queued() {
     run(Library::Xre5, |rig| {
         let stream = rig.heap().stream().unwrap();

@@ -1,6 +1,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use devheap::xpu::XpuHeap;
+use devheap::backend::{BackendError, DeviceBackend, Priority};
+use devheap::xpu::{XpuDevice, XpuHeap};
 
 use crate::rig::{KIB, MIB, Rig, download, on_both};
 
@@ -8,6 +9,7 @@ on_both!(
     two_devices_work_from_one_thread,
     a_simulators_ids_are_restored_without_their_offset,
     a_panic_restores_the_current_device,
+    losing_a_device_restores_the_current_one,
 );
 
 /// Moves bytes from device 0 to device 1, and sees that no step changes what the thread reports.
@@ -50,4 +52,15 @@ fn a_panic_restores_the_current_device(rig: Rig) {
     let panic = catch_unwind(AssertUnwindSafe(launch)).unwrap_err();
     assert_eq!(panic.downcast_ref::<String>().unwrap(), "on device 1");
     assert_eq!(rig.current_device(), 0);
+}
+
+fn losing_a_device_restores_the_current_one(rig: Rig) {
+    let device = XpuDevice::open(1).unwrap();
+    rig.driver.fail_call_to("xpu_stream_create", 0, -714);
+    assert!(matches!(device.create_stream(Priority::Normal), Err(BackendError::Lost(_))));
+    assert_eq!(rig.current_device(), 0);
+
+    let calls = rig.driver.calls();
+    assert!(device.with_current(|| ()).is_err());
+    assert_eq!(rig.driver.calls(), calls);
 }
