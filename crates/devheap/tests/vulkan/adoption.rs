@@ -191,7 +191,7 @@ fn a_stream_can_be_put_on_any_queue_but_the_one_kept_for_binds() {
     drop(buffer);
     heap.synchronize().unwrap();
     assert_eq!(heap.trim(), Ok(4 * MIB));
-    assert!(gpu.spy.notes.lock().unwrap().live_bytes() < MIB);
+    assert!(gpu.spy.notes().live_bytes() < MIB);
 }
 
 #[test]

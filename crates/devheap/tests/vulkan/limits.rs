@@ -28,13 +28,13 @@ fn many_small_buffers_keep_to_the_count_the_heap_and_the_atoms() {
         buffers[4999..=5001].iter_mut().for_each(|buffer| stream.fill(buffer, 1).unwrap());
         let mut pinned = heap.pinned(100).unwrap();
         pinned.fill(2);
-        rig.gpu.spy.notes.lock().unwrap().flushed.clear();
+        rig.gpu.spy.notes().flushed.clear();
         stream.upload(&mut buffers[5000], pinned).unwrap().wait().unwrap();
-        assert_eq!(rig.gpu.spy.notes.lock().unwrap().flushed, std::slice::from_ref(&(0..256)));
+        assert_eq!(rig.gpu.spy.notes().flushed, std::slice::from_ref(&(0..256)));
         for (buffer, byte) in buffers[4999..].iter().zip([1, 2, 1]) {
             assert_eq!(read(&stream, buffer, 100), [byte; 100]);
         }
-        let notes = rig.gpu.spy.notes.lock().unwrap();
+        let notes = rig.gpu.spy.notes();
         assert!(
             notes.peak_count <= 4 && notes.largest <= 2 * MIB,
             "{} of up to {}",
@@ -58,7 +58,7 @@ fn few_allocations_still_fill_the_device_while_pinned_memory_has_used_up_its_own
         pinned.pop();
         stream.fill(&mut buffers[0], 5).unwrap();
         assert_filled(&stream, &buffers[0], 5);
-        let notes = rig.gpu.spy.notes.lock().unwrap();
+        let notes = rig.gpu.spy.notes();
         assert!(notes.peak_count <= 32 && notes.peak_bytes <= 256 * MIB);
     }
 }
@@ -83,7 +83,7 @@ fn only_pages_can_hold_a_buffer_above_the_largest_allocation() {
         let heap = rig.heap();
         assert_eq!(heap.stream().unwrap().alloc(5 * MIB).is_ok(), fits);
         assert_eq!(heap.pinned(5 * MIB).unwrap_err(), Error::OutOfHostMemory(5 * MIB));
-        assert!(rig.gpu.spy.notes.lock().unwrap().largest <= 4 * MIB);
+        assert!(rig.gpu.spy.notes().largest <= 4 * MIB);
     }
 }
 

@@ -71,6 +71,7 @@ fn a_block_passes_to_another_stream_of_the_same_queue_behind_a_wait() {
     let mut first = one.alloc(4 * MIB).unwrap();
     one.fill(&mut first, 1).unwrap();
     let ticket = one.download(&first, heap.pinned(4 * MIB).unwrap()).unwrap();
+    one.fill(&mut first, 9).unwrap();
     drop(first);
 
     let mut second = other.alloc(4 * MIB).unwrap();
@@ -86,7 +87,7 @@ fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
     let rig = Rig::sparse();
     let heap = rig.heap();
     let (blocked, other) = (heap.stream().unwrap(), heap.stream().unwrap());
-    let held = || rig.gpu.spy.notes.lock().unwrap().live_bytes();
+    let held = || rig.gpu.spy.notes().live_bytes();
     let at_first = held();
     drop(other.alloc(8 * MIB).unwrap());
     other.synchronize().unwrap();
@@ -99,6 +100,17 @@ fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
     drop(gate);
     assert_filled(&other, &buffer, 3);
     assert_eq!(held(), at_first + 2 * MIB);
+}
+
+/// Lavapipe runs its queue in order, and the layer does not follow sparse buffers, so neither would notice.
+#[test]
+fn work_waits_for_a_bind_that_has_not_been_made_yet() {
+    let rig = Rig::sparse();
+    let stream = rig.heap().stream().unwrap();
+    let _gate = rig.hold(&stream);
+    stream.fill(&mut stream.alloc(MIB).unwrap(), 1).unwrap();
+    let notes = rig.gpu.spy.notes();
+    assert!(notes.last_waits.contains(&notes.last_bind.unwrap()));
 }
 
 #[test]

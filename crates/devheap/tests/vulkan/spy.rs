@@ -7,9 +7,10 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{mem, slice};
 
+use devheap::vulkan::TimelinePoint;
 use devheap::vulkan::ash::{self, vk};
 
 static SPIES: Mutex<Vec<Arc<Spy>>> = Mutex::new(Vec::new());
@@ -39,6 +40,9 @@ pub struct Notes {
     pub peak_bytes: u64,
     pub largest: u64,
     pub flushed: Vec<Range<u64>>,
+    pub last_bind: Option<TimelinePoint>,
+    /// What the last submission waited for.
+    pub last_waits: Vec<TimelinePoint>,
 }
 
 impl Notes {
@@ -51,8 +55,9 @@ pub struct Spy {
     instance: ash::Instance,
     physical: vk::PhysicalDevice,
     device: ash::Device,
+    queue: vk::Queue,
     disguise: Disguise,
-    pub notes: Mutex<Notes>,
+    notes: Mutex<Notes>,
     /// Calls of the functions that are intercepted.
     pub calls: AtomicU64,
     pub command_pools: AtomicU64,
@@ -71,6 +76,7 @@ impl Spy {
             instance: instance.clone(),
             physical,
             device: device.clone(),
+            queue: unsafe { device.get_device_queue(0, 0) },
             disguise,
             notes: Mutex::default(),
             calls: 0.into(),
@@ -79,6 +85,11 @@ impl Spy {
         });
         SPIES.lock().unwrap().push(spy.clone());
         spy
+    }
+
+    /// A failed assertion must not make the driver's callbacks panic too, which would abort.
+    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn dismiss(&self) {
@@ -95,6 +106,8 @@ impl Spy {
             b"vkMapMemory" => map as _,
             b"vkFlushMappedMemoryRanges" => flush as _,
             b"vkInvalidateMappedMemoryRanges" => invalidate as _,
+            b"vkQueueSubmit" => submit as _,
+            b"vkQueueBindSparse" => bind as _,
             b"vkCreateCommandPool" => create_command_pool as _,
             b"vkGetSemaphoreCounterValue" => counter_value as _,
             _ => unsafe { mem::transmute::<vk::PFN_vkVoidFunction, *const c_void>(real) },
@@ -125,7 +138,7 @@ impl Spy {
 
     /// Moves the bytes of each range between the host's copy and the real memory.
     unsafe fn cross(&self, count: u32, ranges: *const vk::MappedMemoryRange<'_>, is_flush: bool) {
-        let notes = &mut *self.notes.lock().unwrap();
+        let notes = &mut *self.notes();
         let atom = self.disguise.atom.expect("coherent memory needs no flush or invalidation");
         for range in unsafe { slice::from_raw_parts(ranges, count as usize) } {
             let allocation = notes.live.get_mut(&range.memory).unwrap();
@@ -181,7 +194,7 @@ unsafe extern "system" fn allocate(
         ((spy.device.fp_v1_0().allocate_memory)(device, info, callbacks, out), (*info).allocation_size)
     };
     assert_eq!(code, vk::Result::SUCCESS);
-    let notes = &mut *spy.notes.lock().unwrap();
+    let notes = &mut *spy.notes();
     notes.live.insert(unsafe { *out }, Allocation { size, mapping: None });
     notes.peak_count = notes.peak_count.max(notes.live.len());
     notes.peak_bytes = notes.peak_bytes.max(notes.live_bytes());
@@ -195,7 +208,7 @@ unsafe extern "system" fn free(
     _: *const vk::AllocationCallbacks<'_>,
 ) {
     let spy = Spy::of(device);
-    spy.notes.lock().unwrap().live.remove(&memory);
+    spy.notes().live.remove(&memory);
     unsafe { spy.device.free_memory(memory, None) };
 }
 
@@ -210,7 +223,7 @@ unsafe extern "system" fn map(
     let spy = Spy::of(device);
     let mut start = unsafe { spy.device.map_memory(memory, offset, size, flags) }.unwrap();
     if spy.disguise.atom.is_some() {
-        let mut notes = spy.notes.lock().unwrap();
+        let mut notes = spy.notes();
         let allocation = notes.live.get_mut(&memory).unwrap();
         let copy = vec![Line([0xcd; 256]); allocation.size.div_ceil(256) as usize];
         start = allocation.mapping.insert((start as usize, copy)).1.as_mut_ptr().cast();
@@ -260,4 +273,40 @@ unsafe extern "system" fn counter_value(
     out: *mut u64,
 ) -> vk::Result {
     unsafe { (Spy::of(device).device.fp_v1_2().get_semaphore_counter_value)(device, semaphore, out) }
+}
+
+unsafe extern "system" fn submit(
+    queue: vk::Queue,
+    count: u32,
+    batch: *const vk::SubmitInfo<'_>,
+    fence: vk::Fence,
+) -> vk::Result {
+    let spy = Spy::find(|spy| spy.queue == queue);
+    unsafe {
+        let (semaphores, values) =
+            ((*batch).p_wait_semaphores, timeline_values((*batch).p_next).p_wait_semaphore_values);
+        let point = |index| TimelinePoint { semaphore: *semaphores.add(index), value: *values.add(index) };
+        spy.notes().last_waits = (0..(*batch).wait_semaphore_count as usize).map(point).collect();
+        (spy.device.fp_v1_0().queue_submit)(queue, count, batch, fence)
+    }
+}
+
+unsafe extern "system" fn bind(
+    queue: vk::Queue,
+    count: u32,
+    batch: *const vk::BindSparseInfo<'_>,
+    fence: vk::Fence,
+) -> vk::Result {
+    let spy = Spy::find(|spy| spy.queue == queue);
+    unsafe {
+        let value = *timeline_values((*batch).p_next).p_signal_semaphore_values;
+        spy.notes().last_bind = Some(TimelinePoint { semaphore: *(*batch).p_signal_semaphores, value });
+        (spy.device.fp_v1_0().queue_bind_sparse)(queue, count, batch, fence)
+    }
+}
+
+unsafe fn timeline_values<'a>(next: *const c_void) -> &'a vk::TimelineSemaphoreSubmitInfo<'a> {
+    let values = unsafe { &*next.cast::<vk::TimelineSemaphoreSubmitInfo>() };
+    assert_eq!(values.s_type, vk::StructureType::TIMELINE_SEMAPHORE_SUBMIT_INFO);
+    values
 }
