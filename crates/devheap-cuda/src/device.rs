@@ -137,7 +137,7 @@ impl Drop for CudaDevice {
 }
 
 // SAFETY: the driver's allocations are disjoint, its streams run in order, and an event completes only after
-// the work and the waits that were queued before it. No event is recorded inside a capture.
+// the work and the waits that were queued before it. Nothing is queued inside a capture.
 unsafe impl DeviceBackend for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -278,7 +278,8 @@ unsafe impl DeviceBackend for CudaDevice {
         let (driver, len) = (self.context.enter()?, to.len as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            call!(driver, cuMemcpyHtoDAsync_v2(to.address, from.start.cast(), len, Stream::of(stream).raw()))
+            let stream = Stream::of(stream).outside_capture(&driver, "cuMemcpyHtoDAsync_v2")?;
+            call!(driver, cuMemcpyHtoDAsync_v2(to.address, from.start.cast(), len, stream))
         }
     }
 
@@ -286,7 +287,8 @@ unsafe impl DeviceBackend for CudaDevice {
         let (driver, len) = (self.context.enter()?, from.len as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            call!(driver, cuMemcpyDtoHAsync_v2(to.start.cast(), from.address, len, Stream::of(stream).raw()))
+            let stream = Stream::of(stream).outside_capture(&driver, "cuMemcpyDtoHAsync_v2")?;
+            call!(driver, cuMemcpyDtoHAsync_v2(to.start.cast(), from.address, len, stream))
         }
     }
 
@@ -294,13 +296,17 @@ unsafe impl DeviceBackend for CudaDevice {
         let (driver, len) = (self.context.enter()?, to.len as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, len, Stream::of(stream).raw()))
+            let stream = Stream::of(stream).outside_capture(&driver, "cuMemcpyDtoDAsync_v2")?;
+            call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, len, stream))
         }
     }
 
     unsafe fn fill(&self, stream: StreamHandle, to: Span, byte: u8) -> Result<()> {
         let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { call!(driver, cuMemsetD8Async(to.address, byte, to.len as usize, Stream::of(stream).raw())) }
+        unsafe {
+            let stream = Stream::of(stream).outside_capture(&driver, "cuMemsetD8Async")?;
+            call!(driver, cuMemsetD8Async(to.address, byte, to.len as usize, stream))
+        }
     }
 }

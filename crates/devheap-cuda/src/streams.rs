@@ -126,7 +126,7 @@ impl Stream {
         &self.cudarc
     }
 
-    pub fn raw(&self) -> CUstream {
+    fn raw(&self) -> CUstream {
         self.cudarc.cu_stream()
     }
 
@@ -143,7 +143,8 @@ impl Stream {
         driver.judge_query("cuStreamQuery", unsafe { (driver.api.cuStreamQuery)(self.raw()) })
     }
 
-    /// The stream, for a call that would spoil its owner's capture if one were under way.
+    /// The stream, unless it is being captured. A call would then spoil the capture, or join a graph that runs
+    /// where no marker covers it.
     pub fn outside_capture(&self, driver: &Entered<'_>, call: &'static str) -> Result<CUstream> {
         if self.is_capturing(driver)? {
             return Err(BackendError::Failed {

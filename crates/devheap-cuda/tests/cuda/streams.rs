@@ -1,7 +1,7 @@
 use std::ptr;
 use std::time::Duration;
 
-use devheap_backend::{BackendError, DeviceBackend, Priority};
+use devheap_backend::{BackendError, DeviceBackend, HostSpan, Priority};
 use devheap_cuda::CudaDevice;
 use devheap_cuda::cudarc::driver::sys::{self, CUstreamCaptureMode};
 
@@ -74,7 +74,18 @@ fn a_capture_survives_the_backends_calls() {
 
         assert_eq!(device.is_idle(captured), Ok(false));
         let marked = device.record_marker(captured).map(drop);
-        for refused in [marked, device.synchronize(captured), device.wait_on_stream(captured, marker)] {
+        let (segment, mut bytes) = (device.allocate_segment(2 << 20).unwrap(), [0u8; 4]);
+        let (to, from) = (segment.span(0, 4), segment.span(4, 4));
+        let host = HostSpan { start: bytes.as_mut_ptr(), pinned: None };
+        for refused in [
+            marked,
+            device.synchronize(captured),
+            device.wait_on_stream(captured, marker),
+            device.fill(captured, to, 1),
+            device.copy(captured, to, from),
+            device.upload(captured, to, host),
+            device.download(captured, host, from),
+        ] {
             assert!(
                 matches!(refused, Err(BackendError::Failed { reason, .. }) if reason.contains("captured"))
             );
@@ -85,6 +96,7 @@ fn a_capture_survives_the_backends_calls() {
         assert_eq!(mode, GLOBAL);
         sys::cuStreamEndCapture(raw, &mut graph).result().unwrap();
         sys::cuGraphDestroy(graph).result().unwrap();
+        device.release_segment(segment).unwrap();
         device.release_marker(marker).unwrap();
         [captured, other].into_iter().for_each(|stream| device.release_stream(stream).unwrap());
     });
