@@ -29,7 +29,8 @@ pub fn main() -> Result<(), Box<dyn Error>> {
     // The launch waits for the upload, on the device.
     let mut output = compute.alloc(bytes)?;
     compute.submit(&[&input], &mut [&mut output], |job| -> Result<(), Box<dyn Error>> {
-        let (input, mut output) = (job.cuda_read::<f32>(0)?, job.cuda_write::<f32>(0)?);
+        // SAFETY: the views are used only on the job's stream, which is not being captured.
+        let (input, mut output) = unsafe { (job.cuda_read::<f32>(0)?, job.cuda_write::<f32>(0)?) };
         let mut launch = job.cuda_stream()?.launch_builder(&add_one);
         launch.arg(&mut output).arg(&input).arg(&COUNT);
         // SAFETY: these are the kernel's parameters, and both views have `COUNT` elements.

@@ -12,7 +12,8 @@
 //!
 //! let (input, mut output) = (stream.alloc(4096)?, stream.alloc(4096)?);
 //! stream.submit(&[&input], &mut [&mut output], |job| -> Result<_, Box<dyn std::error::Error>> {
-//!     let (input, mut output) = (job.cuda_read::<f32>(0)?, job.cuda_write::<f32>(0)?);
+//!     // SAFETY: the views are used only on the job's stream, which is not being captured.
+//!     let (input, mut output) = unsafe { (job.cuda_read::<f32>(0)?, job.cuda_write::<f32>(0)?) };
 //!     let mut launch = job.cuda_stream()?.launch_builder(add_one);
 //!     launch.arg(&mut output).arg(&input).arg(&1024u32);
 //!     Ok(unsafe { launch.launch(LaunchConfig::for_num_elems(1024)) }?)
@@ -49,7 +50,16 @@
 //! ```compile_fail
 //! # use devheap::cuda::CudaJobExt;
 //! fn escape(stream: &devheap::Stream, buffer: &devheap::Buffer) {
-//!     let view = stream.submit(&[buffer], &mut [], |job| job.cuda_read::<u8>(0).unwrap());
+//!     let view = stream.submit(&[buffer], &mut [], |job| unsafe { job.cuda_read::<u8>(0) }.unwrap());
+//! }
+//! ```
+//!
+//! Nor can safe code make one, since cudarc has safe calls that would use it out of the heap's sight:
+//!
+//! ```compile_fail,E0133
+//! # use devheap::cuda::CudaJobExt;
+//! fn view(job: &devheap::Job<'_>) {
+//!     job.cuda_read::<u8>(0);
 //! }
 //! ```
 
@@ -133,16 +143,30 @@ impl CudaStreamExt for Stream {
 
 /// What a [`Job`] on a [`CudaDevice`] can do besides. On any other backend these fail.
 ///
-/// Elements are [`Pod`], because a new buffer has any contents and cudarc copies them to the host in safe code.
+/// Elements are [`Pod`], because a new buffer has any contents and cudarc copies them to the host as they are.
 pub trait CudaJobExt: sealed::Sealed {
     /// The stream to queue the work on.
     fn cuda_stream(&self) -> Result<&Arc<CudaStream>>;
 
     /// One declared read, as elements of `T`.
-    fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError>;
+    ///
+    /// # Safety
+    ///
+    /// Work that uses the view must be work that the heap can wait for. It is so on the job's stream, outside
+    /// a capture. These uses are forbidden, although cudarc offers some of them as safe calls:
+    ///
+    /// - on a stream of another context, as by `memcpy_dtod` or `clone_dtod` into one (copy between heaps
+    ///   instead);
+    /// - on a stream that is being captured, since the graph may run after the buffer is gone;
+    /// - on another stream than the job's, if the view or the guard from `device_ptr` is then leaked.
+    unsafe fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError>;
 
     /// One declared write, as elements of `T`.
-    fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError>;
+    ///
+    /// # Safety
+    ///
+    /// As [`Self::cuda_read`].
+    unsafe fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError>;
 }
 
 impl CudaJobExt for Job<'_> {
@@ -151,11 +175,11 @@ impl CudaJobExt for Job<'_> {
         Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.stream()) })
     }
 
-    fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError> {
+    unsafe fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError> {
         CudaRead::new(self.cuda_stream().map_err(|_| ViewError::NotCuda)?, self.reads(), index)
     }
 
-    fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError> {
+    unsafe fn cuda_write<T: Pod>(&self, index: usize) -> Result<CudaWrite<'_, T>, ViewError> {
         CudaRead::new(self.cuda_stream().map_err(|_| ViewError::NotCuda)?, self.writes(), index)
             .map(CudaWrite)
     }

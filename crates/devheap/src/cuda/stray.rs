@@ -1,11 +1,11 @@
 //! Uses of a job's views on a stream that is not the job's.
 //!
 //! The heap orders and protects only the job's stream. So such a use starts after that stream's work, and has
-//! ended before the job does. Failures go where cudarc keeps its own, and surface from its next call.
+//! ended before the job does. Failures that last go where cudarc keeps its own, for its next call to report.
 
 use std::fmt::{self, Write};
 
-use super::cudarc::driver::{CudaStream, LaunchArgs, SyncOnDrop};
+use super::cudarc::driver::{CudaStream, DriverError, LaunchArgs, SyncOnDrop};
 
 /// Guards a use on `used`, which cudarc queues before it drops the result.
 pub(super) fn protect<'a>(job: &CudaStream, used: &'a CudaStream) -> SyncOnDrop<'a> {
@@ -13,7 +13,7 @@ pub(super) fn protect<'a>(job: &CudaStream, used: &'a CudaStream) -> SyncOnDrop<
         return SyncOnDrop::Sync(None);
     }
     warn();
-    let ordered = job.synchronize();
+    let ordered = insist(|| job.synchronize());
     // cudarc has bound this context for the call that follows.
     used.context().record_err(used.context().bind_to_thread().and(ordered));
     SyncOnDrop::sync_stream(used)
@@ -26,7 +26,16 @@ pub(super) fn before_launch(job: &CudaStream) {
 
 /// The launch's stream may be gone by now, so this waits for all of them.
 pub(super) fn after_launch(job: &CudaStream) {
-    job.context().record_err(job.context().synchronize());
+    job.context().record_err(insist(|| job.context().synchronize()));
+}
+
+/// Waits a second time if the first fails. cudarc reports a failure that it has kept from an earlier call
+/// instead of waiting, and keeping this one would cancel the next wait in turn.
+fn insist(wait: impl Fn() -> Result<(), DriverError>) -> Result<(), DriverError> {
+    wait().or_else(|error| {
+        log::error!("CUDA reported {error:?} before a wait for a job's buffer, which is tried again");
+        wait()
+    })
 }
 
 fn warn() {

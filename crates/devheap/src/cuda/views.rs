@@ -47,9 +47,8 @@ pub enum ViewError {
 
 /// Elements that a job reads, for cudarc's launches, copies and libraries.
 ///
-/// It is meant for the job's stream. A use on another one is still ordered and protected, but blocks the host
-/// and logs a warning. The exception is the source of a `memcpy_dtod` into another context, whose stream
-/// cudarc never shows: copy between heaps instead.
+/// It is meant for the job's stream. A use on another one of its context is still ordered and protected, but
+/// blocks the host and logs a warning. [`cuda_read`](super::CudaJobExt::cuda_read) lists what is forbidden.
 #[derive(Debug)]
 pub struct CudaRead<'job, T> {
     stream: &'job Arc<CudaStream>,

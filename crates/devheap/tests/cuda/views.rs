@@ -1,5 +1,7 @@
 use devheap::Heap;
-use devheap::cuda::cudarc::driver::{CudaFunction, DeviceSlice, LaunchConfig, PushKernelArg};
+use devheap::cuda::cudarc::driver::{
+    CudaFunction, DeviceSlice, DriverError, LaunchConfig, PushKernelArg, sys,
+};
 use devheap::cuda::cudarc::nvrtc::Ptx;
 use devheap::cuda::{CudaHeapExt, CudaJobExt, CudaStreamExt, ViewError};
 use devheap::host::HostDevice;
@@ -21,7 +23,7 @@ fn cudarc_copies_to_between_and_from_views() {
     on_standin(|_| {
         let stream = open(0).stream().unwrap();
         let (mut first, mut second) = (stream.alloc(12).unwrap(), stream.alloc(12).unwrap());
-        let copied = stream.submit(&[], &mut [&mut first, &mut second], |job| {
+        let copied = stream.submit(&[], &mut [&mut first, &mut second], |job| unsafe {
             let (mut first, mut second) =
                 (job.cuda_write::<u32>(0).unwrap(), job.cuda_write::<u32>(1).unwrap());
             let stream = job.cuda_stream().unwrap();
@@ -39,7 +41,7 @@ fn a_view_must_suit_its_elements() {
         let stream = open(0).stream().unwrap();
         let (buffer, empty) = (stream.alloc(10).unwrap(), stream.alloc(0).unwrap());
         let (odd, address) = (buffer.view(2..10).unwrap(), buffer.address() + 2);
-        let checked = stream.submit(&[&buffer, &odd, &empty], &mut [], |job| {
+        let checked = stream.submit(&[&buffer, &odd, &empty], &mut [], |job| unsafe {
             assert_eq!(job.cuda_read::<u16>(0).unwrap().len(), 5);
             assert_eq!(job.cuda_read::<f64>(2).unwrap().len(), 0);
             assert_eq!(job.cuda_read::<f32>(0).unwrap_err(), ViewError::Length { len: 10, element_size: 4 });
@@ -55,8 +57,8 @@ fn a_view_must_suit_its_elements() {
 #[test]
 fn a_job_of_another_backend_has_no_views() {
     let stream = Heap::builder(HostDevice::new().unwrap()).build().unwrap().stream().unwrap();
-    let error =
-        stream.submit(&[&stream.alloc(4).unwrap()], &mut [], |job| job.cuda_read::<u8>(0).unwrap_err());
+    let error = stream
+        .submit(&[&stream.alloc(4).unwrap()], &mut [], |job| unsafe { job.cuda_read::<u8>(0).unwrap_err() });
     assert_eq!(error, Ok(ViewError::NotCuda));
 }
 
@@ -67,11 +69,10 @@ fn a_launch_on_the_jobs_stream_does_not_block_and_protects_its_input() {
         let (add_one, home, compute) = (add_one(&heap), heap.stream().unwrap(), heap.stream().unwrap());
         let (input, mut output) = (filled(&home, 4, 0), compute.alloc(4).unwrap());
         let hold = driver.hold(compute.cuda_stream().unwrap().cu_stream());
-        let launched = compute.submit(&[&input], &mut [&mut output], |job| {
+        let launched = compute.submit(&[&input], &mut [&mut output], |job| unsafe {
             let (input, mut output) = (job.cuda_read::<f32>(0).unwrap(), job.cuda_write::<f32>(0).unwrap());
             let mut launch = job.cuda_stream().unwrap().launch_builder(&add_one);
-            unsafe { launch.arg(&mut output).arg(&input).arg(&1u32).launch(LaunchConfig::for_num_elems(1)) }
-                .unwrap();
+            launch.arg(&mut output).arg(&input).arg(&1u32).launch(LaunchConfig::for_num_elems(1)).unwrap();
         });
         launched.unwrap();
         assert_eq!(host_waits(driver), 0);
@@ -91,12 +92,12 @@ fn a_launch_on_another_stream_is_ordered_and_protected() {
         let heap = open(0);
         let (add_one, stream, other) = (add_one(&heap), heap.stream().unwrap(), heap.stream().unwrap());
         let (input, mut output) = (filled(&stream, 4, 0), stream.alloc(4).unwrap());
-        let launched = stream.submit(&[&input], &mut [&mut output], |job| {
+        let launched = stream.submit(&[&input], &mut [&mut output], |job| unsafe {
             let (input, mut output) = (job.cuda_read::<f32>(0).unwrap(), job.cuda_write::<f32>(0).unwrap());
             let mut launch = other.cuda_stream().unwrap().launch_builder(&add_one);
             launch.arg(&mut output).arg(&input).arg(&1u32);
             assert_eq!(driver.read(job.read(0).address, 4), [0; 4]);
-            unsafe { launch.launch(LaunchConfig::for_num_elems(1)) }.unwrap();
+            launch.launch(LaunchConfig::for_num_elems(1)).unwrap();
         });
         launched.unwrap();
         assert_eq!(driver.read(output.address(), 4), 1f32.to_ne_bytes());
@@ -110,11 +111,47 @@ fn a_copy_on_another_stream_is_ordered_and_protected() {
         let heap = open(0);
         let (stream, other) = (heap.stream().unwrap(), heap.stream().unwrap());
         let (mut to, from) = (filled(&stream, 4, 1), filled(&stream, 4, 7));
-        let copied = stream.submit(&[&from], &mut [&mut to], |job| {
+        let copied = stream.submit(&[&from], &mut [&mut to], |job| unsafe {
             let (from, mut to) = (job.cuda_read::<u8>(0).unwrap(), job.cuda_write::<u8>(0).unwrap());
             other.cuda_stream().unwrap().memcpy_dtod(&from, &mut to).unwrap();
         });
         copied.unwrap();
         assert_eq!(driver.read(to.address(), 4), [7; 4]);
+    });
+}
+
+#[test]
+fn a_failure_that_cudarc_has_kept_does_not_cancel_the_wait_for_a_launch() {
+    on_standin(|driver| {
+        driver.set_latency(std::time::Duration::from_millis(20));
+        let heap = open(0);
+        let (add_one, stream, other) = (add_one(&heap), heap.stream().unwrap(), heap.stream().unwrap());
+        let (input, mut output) = (filled(&stream, 4, 0), stream.alloc(4).unwrap());
+        let launched = stream.submit(&[&input], &mut [&mut output], |job| unsafe {
+            let input = job.cuda_read::<f32>(0).unwrap();
+            let mut launch = other.cuda_stream().unwrap().launch_builder(&add_one);
+            let output = job.write(0).address;
+            launch.arg(&output).arg(&input).arg(&1u32).launch(LaunchConfig::for_num_elems(1)).unwrap();
+            let failure = DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE);
+            heap.cuda_context().unwrap().record_err::<()>(Err(failure));
+        });
+        launched.unwrap();
+        assert_eq!(driver.read(output.address(), 4), 1f32.to_ne_bytes());
+    });
+}
+
+#[test]
+fn one_failed_wait_leaves_a_copy_on_another_stream_protected() {
+    on_standin(|driver| {
+        driver.set_latency(std::time::Duration::from_millis(20));
+        let stream = open(0).stream().unwrap();
+        let (other, mut to) = (stream.heap().stream().unwrap(), filled(&stream, 4, 1));
+        let cleared = stream.submit(&[], &mut [&mut to], |job| {
+            let mut to = unsafe { job.cuda_write::<u8>(0) }.unwrap();
+            driver.fail_call_to("cuStreamSynchronize", 0, 999);
+            other.cuda_stream().unwrap().memset_zeros(&mut to).unwrap();
+        });
+        cleared.unwrap();
+        assert_eq!(driver.read(to.address(), 4), [0; 4]);
     });
 }
