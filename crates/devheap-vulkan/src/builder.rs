@@ -70,7 +70,8 @@ impl VulkanBuilder {
     /// - The device, its instance and the loader outlive the result, and so every heap, stream, buffer and
     ///   pinned buffer on it. [`Adoption::keep_alive`] sees to that.
     /// - Until then, every other use of the queues holds [their locks](crate::Queue::lock).
-    ///   `vkDeviceWaitIdle` uses them all.
+    ///   `vkDeviceWaitIdle` uses them all. The handle behind [a lock of the caller's](crate::Queue::with_lock)
+    ///   is not replaced.
     pub unsafe fn adopt(self, adoption: Adoption<'_>) -> Result<Arc<VulkanDevice>> {
         // SAFETY: the caller's promise.
         unsafe { VulkanDevice::new(adoption, self) }.map(Arc::new)

@@ -1,6 +1,7 @@
 //! Queues, and what each is used for.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
 
 use ash::vk;
 use devheap_backend::Priority;
@@ -39,7 +40,22 @@ impl Queue {
 
     /// The handle, for one's own submissions. Call nothing in devheap, and drop none of its objects, while
     /// holding it: they may need the queue.
-    pub fn lock(&self) -> MutexGuard<'_, vk::Queue> {
+    ///
+    /// ```
+    /// # use devheap_vulkan::{Queue, ash::vk};
+    /// # let queue = Queue::new(vk::Queue::null(), 0);
+    /// let handle: vk::Queue = *queue.lock();
+    /// ```
+    ///
+    /// Streams submit to this handle, so it cannot be replaced:
+    ///
+    /// ```compile_fail,E0594
+    /// # use devheap_vulkan::{Queue, ash::vk};
+    /// # let queue = Queue::new(vk::Queue::null(), 0);
+    /// *queue.lock() = vk::Queue::null();
+    /// ```
+    #[must_use = "the queue is locked only while this is held"]
+    pub fn lock(&self) -> impl Deref<Target = vk::Queue> + '_ {
         lock(&self.handle)
     }
 
