@@ -60,12 +60,21 @@ impl Timeline {
         if self.reached.load(Ordering::Acquire) >= value {
             return Ok(true);
         }
-        // SAFETY: the semaphore is a timeline.
-        let now = self.context.call("vkGetSemaphoreCounterValue", |device| unsafe {
-            device.get_semaphore_counter_value(self.semaphore)
+        Ok(self.poll()? >= value)
+    }
+
+    /// Asks the driver for the value. On a lost device, a driver may let waiters go by signalling the largest
+    /// value and still report success. No submission signals that one.
+    fn poll(&self) -> Result<u64> {
+        let now = self.context.call("vkGetSemaphoreCounterValue", |device| {
+            // SAFETY: the semaphore is a timeline.
+            match unsafe { device.get_semaphore_counter_value(self.semaphore) } {
+                Ok(u64::MAX) => Err(vk::Result::ERROR_DEVICE_LOST),
+                other => other,
+            }
         })?;
         self.reached.fetch_max(now, Ordering::AcqRel);
-        Ok(now >= value)
+        Ok(now)
     }
 
     pub fn wait(&self, value: u64, timeout: Option<Duration>) -> Result<bool> {
@@ -82,6 +91,8 @@ impl Timeline {
                 other => other.map(|()| true),
             };
             if self.context.call("vkWaitSemaphores", wait)? {
+                // A wait on a lost device may succeed, though the work never ran.
+                self.poll()?;
                 self.reached.fetch_max(value, Ordering::AcqRel);
                 return Ok(true);
             }

@@ -35,6 +35,24 @@ fn a_lost_device_is_never_called_again_and_leaks() {
 }
 
 #[test]
+fn a_semaphore_that_jumps_to_its_largest_value_is_a_lost_device_and_no_progress() {
+    for blocks in [false, true] {
+        let gpu = Gpu::new(Setup::default());
+        let backend = gpu.adopt(sparse(), std::slice::from_ref(&gpu.queue)).unwrap();
+        let stream = backend.create_stream(Priority::Normal).unwrap();
+        unsafe {
+            backend.submit(stream, &[], &[]).unwrap();
+            let marker = backend.record_marker(stream).unwrap();
+            gpu.spy.is_silently_lost.store(true, SeqCst);
+            let answer = if blocks { backend.wait_on_host(marker, None) } else { backend.has_passed(marker) };
+            assert!(matches!(answer, Err(BackendError::Lost(_))), "{answer:?}");
+            assert_eq!(backend.is_idle(stream), answer);
+            gpu.device.device_wait_idle().unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_forked_child_gets_errors_and_leaves_the_parent_unharmed() {
     let rig = Rig::sparse();
     let heap = rig.heap();

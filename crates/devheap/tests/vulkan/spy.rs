@@ -63,6 +63,8 @@ pub struct Spy {
     pub command_pools: AtomicU64,
     /// Makes the next allocation report a lost device.
     pub is_lost: AtomicBool,
+    /// Makes every semaphore read as the largest value, with no error.
+    pub is_silently_lost: AtomicBool,
 }
 
 impl Spy {
@@ -82,6 +84,7 @@ impl Spy {
             calls: 0.into(),
             command_pools: 0.into(),
             is_lost: false.into(),
+            is_silently_lost: false.into(),
         });
         SPIES.lock().unwrap().push(spy.clone());
         spy
@@ -272,7 +275,12 @@ unsafe extern "system" fn counter_value(
     semaphore: vk::Semaphore,
     out: *mut u64,
 ) -> vk::Result {
-    unsafe { (Spy::of(device).device.fp_v1_2().get_semaphore_counter_value)(device, semaphore, out) }
+    let spy = Spy::of(device);
+    if spy.is_silently_lost.load(SeqCst) {
+        unsafe { out.write(u64::MAX) };
+        return vk::Result::SUCCESS;
+    }
+    unsafe { (spy.device.fp_v1_2().get_semaphore_counter_value)(device, semaphore, out) }
 }
 
 unsafe extern "system" fn submit(
