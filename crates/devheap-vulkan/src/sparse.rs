@@ -18,7 +18,10 @@ use crate::timeline::Timeline;
 use crate::{Queue, TimelinePoint};
 
 /// How long a release waits for binds on a shared queue, before it leaves its object for later.
-const PATIENCE: Duration = Duration::from_millis(20);
+const SHARED_QUEUE_PATIENCE: Duration = Duration::from_millis(20);
+
+/// A queue that carries no stream can still be blocked: by the caller's own work, or by being lent twice.
+const OWN_QUEUE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Sparse {
     memory: Arc<Memory>,
@@ -26,7 +29,7 @@ pub(crate) struct Sparse {
     max_range_size: u64,
     addresses: Quota,
     binds: Timeline,
-    has_own_queue: bool,
+    patience: Duration,
     pages: Table<Allocation>,
     /// Released pages and ranges that a bind may still name, each with that bind's value.
     retired: Mutex<VecDeque<(u64, Arc<dyn Send + Sync>)>>,
@@ -52,7 +55,7 @@ impl Sparse {
             max_range_size: largest - largest % page_size,
             addresses: Quota::new(limits.sparse_addresses),
             binds: Timeline::new(memory.buffers.context.clone(), queue)?,
-            has_own_queue,
+            patience: if has_own_queue { OWN_QUEUE_PATIENCE } else { SHARED_QUEUE_PATIENCE },
             pages: Table::new(),
             retired: Mutex::default(),
         }))
@@ -85,8 +88,8 @@ impl Sparse {
         self.collect()?;
         let last = self.binds.submitted();
         // Only the first of many releases spends time on finding the queue busy.
-        let patience = if lock(&self.retired).is_empty() { PATIENCE } else { Duration::ZERO };
-        let is_unused = self.binds.wait(last, (!self.has_own_queue).then_some(patience))?;
+        let patience = if lock(&self.retired).is_empty() { self.patience } else { Duration::ZERO };
+        let is_unused = self.binds.wait(last, Some(patience))?;
         let object = table.remove(number)?;
         if !is_unused {
             lock(&self.retired).push_back((last, object));

@@ -7,7 +7,7 @@ use devheap::backend::{DeviceBackend, Priority};
 use devheap::vulkan::ash::vk;
 use devheap::vulkan::{VulkanBufferExt, VulkanJobExt};
 
-use crate::rig::{MIB, Rig, assert_filled};
+use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, sparse};
 
 /// The canary: without it, a layer that checks nothing would pass every other test.
 #[test]
@@ -100,6 +100,24 @@ fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
     drop(gate);
     assert_filled(&other, &buffer, 3);
     assert_eq!(held(), at_first + 2 * MIB);
+}
+
+#[test]
+fn pages_are_released_while_the_queue_kept_for_binds_is_blocked() {
+    let gpu = Gpu::new(Setup::default());
+    let backend = gpu.adopt(sparse(), &[gpu.queue.clone(), gpu.queue.clone()]).unwrap();
+    let heap = Heap::builder(backend).build().unwrap();
+    let (blocked, other) = (heap.stream().unwrap(), heap.stream().unwrap());
+    let at_first = gpu.spy.notes().live_bytes();
+    drop(other.alloc(8 * MIB).unwrap());
+    other.synchronize().unwrap();
+
+    let gate = gpu.hold(&blocked);
+    assert_eq!(heap.trim().unwrap(), 8 * MIB);
+    assert_eq!(gpu.spy.notes().live_bytes(), at_first + 8 * MIB);
+    drop(gate);
+    blocked.synchronize().unwrap();
+    assert_eq!(gpu.spy.notes().live_bytes(), at_first);
 }
 
 /// Lavapipe runs its queue in order, and the layer does not follow sparse buffers, so neither would notice.

@@ -142,6 +142,20 @@ impl Gpu {
         })
     }
 
+    /// Holds the stream, and on lavapipe's one queue all later work too.
+    pub fn hold(&self, stream: &Stream) -> Gate<'_> {
+        let gate = self.gate();
+        unsafe { stream.vk_wait_for(gate.point) }.unwrap();
+        gate
+    }
+
+    pub fn gate(&self) -> Gate<'_> {
+        let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
+        let semaphore = unsafe { self.device.create_semaphore(&info, None) }.unwrap();
+        Gate { gpu: self, point: TimelinePoint { semaphore, value: 1 } }
+    }
+
     pub fn take_messages(&self) -> Vec<String> {
         std::mem::take(&mut self.messages.lock().unwrap())
     }
@@ -204,18 +218,12 @@ impl Rig {
         Heap::builder(self.backend.clone()).build().unwrap()
     }
 
-    /// Holds the stream, and on lavapipe's one queue all later work too.
     pub fn hold(&self, stream: &Stream) -> Gate<'_> {
-        let gate = self.gate();
-        unsafe { stream.vk_wait_for(gate.point) }.unwrap();
-        gate
+        self.gpu.hold(stream)
     }
 
     pub fn gate(&self) -> Gate<'_> {
-        let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-        let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
-        let semaphore = unsafe { self.gpu.device.create_semaphore(&info, None) }.unwrap();
-        Gate { gpu: &self.gpu, point: TimelinePoint { semaphore, value: 1 } }
+        self.gpu.gate()
     }
 }
 
