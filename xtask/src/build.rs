@@ -1,25 +1,31 @@
-//! Optimised builds.
+//! Builds, and where their programs end up.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Deserializer, Value};
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
+
+const NEVER_SHIPPED: [&str; 4] = ["xtask", "devheap-bench", "devheap-gpu-check", "devheap-standin*"];
 
 pub fn run(sh: &Shell) -> Result<()> {
-    Ok(cmd!(sh, "cargo build --locked --release --workspace --exclude xtask --exclude devheap-bench")
-        .run()?)
+    let excluded = NEVER_SHIPPED.map(|package| format!("--exclude={package}"));
+    Ok(cmd!(sh, "cargo build --locked --release --workspace {excluded...}").run()?)
 }
 
-/// Builds a package's program and returns its path, wherever cargo is set to put it.
+/// Builds a package's program, optimised, and returns its path.
 pub fn program(sh: &Shell, package: &str, features: &str) -> Result<PathBuf> {
-    let build = cmd!(sh, "cargo build --locked --release --package {package} --features {features}")
-        .arg("--message-format=json-render-diagnostics");
+    let build = cmd!(sh, "cargo build --locked --release --package {package} --features {features}");
+    executables(build)?.pop().with_context(|| format!("{package} has no program"))
+}
+
+/// Runs a build and returns the paths of its programs, wherever cargo is set to put them.
+pub fn executables(build: Cmd) -> Result<Vec<PathBuf>> {
+    let line = build.to_string();
+    let build = build.arg("--message-format=json-render-diagnostics");
     let output = Command::from(build).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "cannot build {package}");
-    Deserializer::from_slice(&output.stdout)
-        .into_iter::<Value>()
-        .find_map(|message| message.ok()?["executable"].as_str().map(PathBuf::from))
-        .with_context(|| format!("{package} has no program"))
+    ensure!(output.status.success(), "`{line}` failed");
+    let messages = Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    Ok(messages.filter_map(|message| message.ok()?["executable"].as_str().map(PathBuf::from)).collect())
 }

@@ -2,6 +2,8 @@
 
 mod bench;
 mod build;
+mod drivers;
+mod gpu_check;
 mod lint;
 mod test;
 
@@ -18,8 +20,10 @@ use xshell::Shell;
 enum Task {
     /// Build the libraries and the `devheap` command, optimised
     Build,
-    /// Run every test and doctest
-    Test,
+    /// Run every test, doctest and example, on stand-in drivers and lavapipe
+    Test(test::Options),
+    /// Check and measure devheap on this machine's real devices, and write one report
+    GpuCheck(gpu_check::Options),
     /// Check formatting, lints and documentation, with warnings as errors
     Lint,
     /// Measure devheap beside PyTorch's allocator and Rust peers, as Markdown tables
@@ -41,7 +45,8 @@ fn run(task: Task) -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace"));
     match task {
         Task::Build => build::run(&sh),
-        Task::Test => test::run(&sh),
+        Task::Test(options) => test::run(&sh, &options),
+        Task::GpuCheck(options) => gpu_check::run(&sh, &options),
         Task::Lint => lint::run(&sh),
         Task::Bench(options) => bench::run(&sh, &options),
     }

@@ -1,7 +1,11 @@
-//! The test suite. It needs nothing but Rust.
+//! The test suite. Selecting `--workspace` everywhere keeps one set of features, and so one build.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use devheap_standin::Library;
 use xshell::{Shell, cmd};
+
+use crate::{build, drivers};
 
 /// Makes the workspace's own code wrap on overflow and skip debug assertions, as it does in a release
 /// build. Other people's crates keep their settings, so they are not built again.
@@ -12,8 +16,79 @@ const RELEASE_ARITHMETIC: [&str; 4] = [
     "--config=profile.test.package.'*'.debug-assertions=true",
 ];
 
-pub fn run(sh: &Shell) -> Result<()> {
+#[derive(Args)]
+pub struct Options {
+    /// Run only this backend's tests, example and verified replay
+    #[arg(long, value_name = "NAME")]
+    backend: Option<Backend>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Backend {
+    Cuda,
+    Xpu,
+    Vulkan,
+    Host,
+    Sim,
+}
+
+impl Backend {
+    /// Also names its crate, its test binary and its module of the command's tests, and starts its examples' names.
+    fn name(self) -> String {
+        self.to_possible_value().expect("no backend is hidden").get_name().into()
+    }
+
+    /// Its examples run once for each entry, with those stand-ins.
+    fn example_runs(self) -> &'static [&'static [Library]] {
+        match self {
+            Self::Cuda => &[&[Library::Cuda]],
+            Self::Xpu => &[&[Library::Xre4], &[Library::Xre5]],
+            Self::Vulkan => &[&[]],
+            Self::Host | Self::Sim => &[],
+        }
+    }
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    if options.backend.is_none_or(|backend| backend == Backend::Vulkan) {
+        drivers::use_lavapipe(sh)?;
+    }
+    match options.backend {
+        Some(backend) => one_backend(sh, backend),
+        None => everything(sh),
+    }
+}
+
+fn everything(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --locked --workspace").run()?;
+    examples(sh, Backend::value_variants())?;
+    cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored backends::").run()?;
     cmd!(sh, "cargo test --locked --workspace --test heap {RELEASE_ARITHMETIC...} bad_requests").run()?;
+    Ok(())
+}
+
+fn one_backend(sh: &Shell, backend: Backend) -> Result<()> {
+    let name = backend.name();
+    cmd!(sh, "cargo test --locked --package devheap-{name} --lib").run()?;
+    cmd!(sh, "cargo test --locked --workspace --test {name}").run()?;
+    examples(sh, &[backend])?;
+    cmd!(sh, "cargo test --locked --workspace --test cli -- --include-ignored backends::{name}").run()?;
+    Ok(())
+}
+
+fn examples(sh: &Shell, backends: &[Backend]) -> Result<()> {
+    let all = build::executables(cmd!(sh, "cargo build --locked --workspace --examples"))?;
+    for backend in backends {
+        let prefix = backend.name() + "_";
+        let is_its = |file: &std::ffi::OsStr| file.to_string_lossy().starts_with(&prefix);
+        let examples: Vec<_> = all.iter().filter(|path| path.file_name().is_some_and(is_its)).collect();
+        for standins in backend.example_runs() {
+            ensure!(!examples.is_empty(), "no example's name starts with {prefix}");
+            let path = drivers::library_path_with(sh, standins)?;
+            examples
+                .iter()
+                .try_for_each(|example| cmd!(sh, "{example}").env("LD_LIBRARY_PATH", &path).run())?;
+        }
+    }
     Ok(())
 }

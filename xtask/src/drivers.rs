@@ -1,0 +1,25 @@
+//! The drivers that tests run on where there is no hardware.
+
+use std::env;
+use std::ffi::OsString;
+
+use anyhow::{Context, Result};
+use devheap_standin::Library;
+use xshell::{Shell, cmd};
+
+/// Installs lavapipe and the validation layer if need be, and points the shell's later commands at them.
+pub fn use_lavapipe(sh: &Shell) -> Result<()> {
+    let installer = sh.current_dir().join("ci/vulkan.sh");
+    let variables = cmd!(sh, "{installer}").read().context("cannot set up lavapipe")?;
+    for (name, value) in variables.lines().filter_map(|line| line.split_once('=')) {
+        sh.set_var(name, value);
+    }
+    Ok(())
+}
+
+/// The shell's `LD_LIBRARY_PATH`, with these stand-ins in front.
+pub fn library_path_with(sh: &Shell, standins: &[Library]) -> Result<OsString> {
+    let inherited = sh.var_os("LD_LIBRARY_PATH");
+    let folders = standins.iter().map(|library| library.directory());
+    Ok(env::join_paths(folders.chain(inherited.iter().flat_map(env::split_paths)))?)
+}
