@@ -3,8 +3,8 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use crate::{
-    DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Result,
-    Span, StreamHandle,
+    BackendError, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle, PinnedRegion,
+    Priority, Region, Result, Span, StreamHandle,
 };
 
 /// One open device.
@@ -51,6 +51,24 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
     /// `size` is not 0 and keeps to the granularity and limits in [`DeviceInfo`].
     unsafe fn allocate_segment(&self, size: u64) -> Result<Region>;
 
+    /// As [`Self::allocate_segment`], for a segment that other processes and devices can be given.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::allocate_segment`].
+    unsafe fn allocate_exportable(&self, _size: u64) -> Result<Region> {
+        Err(BackendError::Unsupported("exporting memory"))
+    }
+
+    /// Makes a handle by which another process can open a segment.
+    ///
+    /// # Safety
+    ///
+    /// The segment came from [`Self::allocate_exportable`].
+    unsafe fn export(&self, _segment: Region) -> Result<Export> {
+        Err(BackendError::Unsupported("exporting memory"))
+    }
+
     /// Gives a segment back to the driver.
     ///
     /// # Safety
@@ -74,6 +92,26 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
 
     /// Creates a stream that is ordered with no other.
     fn create_stream(&self, priority: Priority) -> Result<StreamHandle>;
+
+    /// Adopts a stream by the driver's own handle, such as a `CUstream`.
+    ///
+    /// # Safety
+    ///
+    /// It is a stream of this device, and lives until it is released here.
+    unsafe fn adopt_raw_stream(&self, _raw: usize) -> Result<StreamHandle> {
+        Err(BackendError::Unsupported("adopting a stream by a raw handle"))
+    }
+
+    /// Says that the stream is about to be captured into a graph, or no longer is. In between, its fills,
+    /// copies, markers and waits may join the capture; such markers are only waited for by streams of that
+    /// capture. Ending never fails.
+    ///
+    /// # Safety
+    ///
+    /// The caller keeps what captured work touches for as long as the graph can run.
+    unsafe fn declare_capture(&self, _stream: StreamHandle, _is_capturing: bool) -> Result<()> {
+        Err(BackendError::Unsupported("graph capture"))
+    }
 
     /// Destroys a stream that this backend created, or forgets one that it adopted, without waiting.
     /// Its queued work still runs, and its markers stay valid.

@@ -112,3 +112,15 @@ pub enum Priority {
     /// Ahead of other streams' work.
     High,
 }
+
+/// What another process needs to open an exported segment.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Export {
+    /// The bytes of a `CUipcMemHandle`.
+    CudaIpc([u8; 64]),
+    /// A file descriptor for the memory, to be mapped or imported.
+    Fd(std::os::fd::OwnedFd),
+    /// The segment's address on a simulated device.
+    Simulated(u64),
+}

@@ -27,8 +27,8 @@ pub use device::{DeviceBackend, VirtualMemory};
 pub use error::{BackendError, Result};
 pub use fork::ForkWatch;
 pub use handles::{
-    HostSpan, MarkerHandle, PageHandle, PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Span,
-    StreamHandle,
+    Export, HostSpan, MarkerHandle, PageHandle, PinnedHandle, PinnedRegion, Priority, Region, RegionHandle,
+    Span, StreamHandle,
 };
 pub use info::DeviceInfo;
 pub use meter::{DeviceUsage, Meter};
