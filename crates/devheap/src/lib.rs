@@ -35,11 +35,12 @@ pub use devheap_sim as sim;
 pub use devheap_trace as trace;
 
 pub use self::discovery::{
-    AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices, open,
+    AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices,
+    open,
 };
 #[cfg(feature = "cuda")]
 pub mod cuda;
-#[cfg(feature = "xpu")]
-pub mod xpu;
 #[cfg(feature = "vulkan")]
 pub mod vulkan;
+#[cfg(feature = "xpu")]
+pub mod xpu;
