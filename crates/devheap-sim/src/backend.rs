@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use devheap_backend::{
-    DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority,
-    Region, Result, Span, StreamHandle, VirtualMemory,
+    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle,
+    PinnedRegion, Priority, Region, Result, Span, StreamHandle, VirtualMemory,
 };
 
 use crate::hazard::Checked;
@@ -51,6 +51,17 @@ unsafe impl DeviceBackend for SimDevice {
         self.call(Call::AllocateSegment, |machine| machine.memory.allocate_segment(size))
     }
 
+    unsafe fn allocate_exportable(&self, size: u64) -> Result<Region> {
+        if !self.settings.exports {
+            return Err(BackendError::Unsupported("exporting memory"));
+        }
+        self.call(Call::AllocateExportable, |machine| machine.memory.allocate_exportable(size))
+    }
+
+    unsafe fn export(&self, segment: Region) -> Result<Export> {
+        self.call(Call::Export, |machine| machine.memory.export(segment))
+    }
+
     unsafe fn release_segment(&self, segment: Region) -> Result<()> {
         self.call(Call::ReleaseSegment, |machine| machine.release_segment(segment))
     }
@@ -65,6 +76,24 @@ unsafe impl DeviceBackend for SimDevice {
 
     fn create_stream(&self, priority: Priority) -> Result<StreamHandle> {
         self.call(Call::CreateStream, |machine| Ok(machine.create_stream(priority)))
+    }
+
+    /// A stream's raw handle is the number in the handle that `create_stream` gave.
+    unsafe fn adopt_raw_stream(&self, raw: usize) -> Result<StreamHandle> {
+        self.call(Call::AdoptRawStream, |machine| machine.adopt_stream(StreamHandle(raw as u64)))
+    }
+
+    unsafe fn declare_capture(&self, stream: StreamHandle, is_capturing: bool) -> Result<()> {
+        if !self.settings.captures {
+            return Err(BackendError::Unsupported("graph capture"));
+        }
+        let declare = |machine: &mut Machine| machine.declare_capture(stream, is_capturing);
+        // No fault strikes the end of a declaration.
+        if is_capturing {
+            self.call(Call::DeclareCapture, declare)
+        } else {
+            self.check(Call::DeclareCapture.name(), declare)
+        }
     }
 
     unsafe fn release_stream(&self, stream: StreamHandle) -> Result<()> {

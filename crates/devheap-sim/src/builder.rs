@@ -23,6 +23,8 @@ pub(crate) struct Settings {
     pub idle_queries: bool,
     pub asynchronous_copies: bool,
     pub priorities: bool,
+    pub captures: bool,
+    pub exports: bool,
     pub contents: bool,
     pub reorder_seed: Option<u64>,
     pub queries_advance_clock: bool,
@@ -40,6 +42,8 @@ impl Default for Settings {
             idle_queries: true,
             asynchronous_copies: true,
             priorities: false,
+            captures: true,
+            exports: true,
             contents: false,
             reorder_seed: None,
             queries_advance_clock: false,
@@ -107,6 +111,16 @@ impl SimBuilder {
     /// Whether, of work that is due at the same tick, the more urgent stream's runs first. Off by default.
     pub fn priorities(self, priorities: bool) -> Self {
         Self(Settings { priorities, ..self.0 })
+    }
+
+    /// Whether a graph capture can be declared. On by default.
+    pub fn captures(self, captures: bool) -> Self {
+        Self(Settings { captures, ..self.0 })
+    }
+
+    /// Whether segments can be exportable. On by default.
+    pub fn exports(self, exports: bool) -> Self {
+        Self(Settings { exports, ..self.0 })
     }
 
     /// Whether device memory holds bytes, which copies and fills change when they end. Bytes cost host

@@ -9,7 +9,7 @@ use crate::builder::Settings;
 use crate::hazard::Checked;
 use crate::machine::Machine;
 use crate::order::{Past, StreamId};
-use crate::{Call, Hazard, Outstanding, SimBuilder};
+use crate::{Call, Hazard, HazardKind, Outstanding, SimBuilder, SimGraph};
 
 /// A simulated device. See the [crate's documentation](crate).
 ///
@@ -67,6 +67,22 @@ impl SimDevice {
     /// Queues a kernel with these accesses. It changes no contents, and empty spans are ignored.
     pub fn launch(&self, stream: StreamHandle, reads: &[Span], writes: &[Span]) {
         let _reported = self.check("launch", |machine| machine.launch(stream, reads, writes));
+    }
+
+    /// Begins the driver's capture: the stream's kernels, fills and copies are written down and do not run. A
+    /// stream that waits for a marker from inside the capture becomes part of it.
+    pub fn begin_capture(&self, stream: StreamHandle) -> Result<()> {
+        self.check("begin_capture", |machine| machine.begin_capture(stream))
+    }
+
+    /// Ends the capture that began on `stream`. It fails if another stream's part was not joined back.
+    pub fn end_capture(&self, stream: StreamHandle) -> Result<SimGraph> {
+        self.check("end_capture", |machine| machine.end_capture(stream))
+    }
+
+    /// Queues a graph's work, which is checked as any other. Its branches run side by side.
+    pub fn launch_graph(&self, stream: StreamHandle, graph: &SimGraph) {
+        let _reported = self.check("launch_graph", |machine| machine.launch_graph(stream, graph));
     }
 
     /// Says that a block has just been lent for use on `stream`, and queues nothing.
@@ -159,6 +175,9 @@ impl SimDevice {
                 self.shared.unblocked.notify_all();
             }
             admitted?;
+            if machine.captures.forbid(call) {
+                machine.checker.log.report(HazardKind::Capture, "a capture is under way".into());
+            }
             body(machine)
         })
     }
@@ -183,7 +202,11 @@ impl SimDevice {
     }
 
     /// Runs `body`, and files the hazards that it meets under the method's `name`.
-    fn check<T>(&self, name: &'static str, body: impl FnOnce(&mut Machine) -> Checked<T>) -> Result<T> {
+    pub(crate) fn check<T>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&mut Machine) -> Checked<T>,
+    ) -> Result<T> {
         let mut machine = self.machine();
         machine.checker.log.call = name;
         body(&mut machine).map_err(|refusal| machine.checker.log.answer(refusal))

@@ -33,6 +33,9 @@ pub enum HazardKind {
     InvalidAccess,
     /// A dead handle, or an argument against the rules of the call. It was refused.
     Misuse,
+    /// A call that would spoil a graph capture: any query, host wait, unmap or release of memory while one is
+    /// under way, or a call that crosses its border. The latter was refused.
+    Capture,
 }
 
 impl fmt::Display for HazardKind {
@@ -44,6 +47,7 @@ impl fmt::Display for HazardKind {
             Self::EarlyRelease => "early release",
             Self::InvalidAccess => "invalid access",
             Self::Misuse => "misuse",
+            Self::Capture => "spoilt capture",
         })
     }
 }

@@ -33,6 +33,7 @@
 mod addresses;
 mod backend;
 mod builder;
+mod capture;
 mod checker;
 mod contents;
 mod device;
@@ -47,6 +48,7 @@ mod pinned;
 mod schedule;
 
 pub use builder::SimBuilder;
+pub use capture::SimGraph;
 pub use device::{SimDevice, Stall};
 pub use faults::Call;
 pub use hazard::{Hazard, HazardKind};

@@ -1,6 +1,6 @@
 //! The device's whole state, and what each call does to it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use devheap_backend::{
     HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span, StreamHandle,
@@ -8,6 +8,7 @@ use devheap_backend::{
 use smallvec::SmallVec;
 
 use crate::builder::Settings;
+use crate::capture::{Captures, SimGraph, Step};
 use crate::checker::{Checker, Side};
 use crate::contents::{Contents, Effect};
 use crate::faults::Faults;
@@ -45,6 +46,7 @@ impl Outstanding {
 
 #[derive(Debug)]
 pub(crate) struct Machine {
+    pub captures: Captures,
     pub checker: Checker,
     pub faults: Faults,
     pub memory: Memory,
@@ -52,6 +54,8 @@ pub(crate) struct Machine {
     contents: Contents,
     pinned: Pinned,
     streams: HashMap<StreamHandle, StreamId>,
+    /// The handles that are second names for a stream.
+    adopted: HashSet<StreamHandle>,
     released_streams: Vec<StreamHandle>,
     markers: HashMap<MarkerHandle, Past>,
     last_stream: u64,
@@ -62,6 +66,7 @@ pub(crate) struct Machine {
 impl Machine {
     pub fn new(settings: Settings) -> Self {
         Self {
+            captures: Captures::default(),
             checker: Checker::default(),
             faults: Faults::default(),
             memory: Memory::new(settings),
@@ -69,6 +74,7 @@ impl Machine {
             contents: Contents::new(settings.page_size),
             pinned: Pinned::default(),
             streams: HashMap::new(),
+            adopted: HashSet::new(),
             released_streams: Vec::new(),
             markers: HashMap::new(),
             last_stream: 0,
@@ -84,7 +90,7 @@ impl Machine {
             pages: self.memory.pages.len(),
             pinned: self.pinned.len(),
             streams: self.streams.len(),
-            markers: self.markers.len(),
+            markers: self.markers.len() + self.captures.markers.len(),
         }
     }
 
@@ -144,22 +150,72 @@ impl Machine {
     }
 
     pub fn create_stream(&mut self, priority: Priority) -> StreamHandle {
-        let handle = self.released_streams.pop().unwrap_or(StreamHandle(self.streams.len() as u64 + 1));
-        self.last_stream += 1;
-        let stream = StreamId(self.last_stream);
+        let handle = self.unused_stream_handle();
+        let stream = self.add_stream(handle, priority);
         self.streams.insert(handle, stream);
-        self.schedule.add_stream(stream, if self.settings.priorities { priority } else { Priority::Normal });
-        self.checker.order.add_stream(stream, handle);
         handle
+    }
+
+    pub fn adopt_stream(&mut self, raw: StreamHandle) -> Checked<StreamHandle> {
+        let (stream, handle) = (self.stream(raw)?, self.unused_stream_handle());
+        self.streams.insert(handle, stream);
+        self.adopted.insert(handle);
+        Ok(handle)
     }
 
     pub fn release_stream(&mut self, handle: StreamHandle) -> Checked {
         let stream = self.stream(handle)?;
+        if !self.adopted.remove(&handle) {
+            if self.adopted.iter().any(|name| self.streams[name] == stream) {
+                refuse!(Misuse, "{handle:?} is destroyed while it is still adopted");
+            }
+            self.captures.check_outside(stream)?;
+            self.remove_stream(stream);
+        }
         self.streams.remove(&handle);
         self.released_streams.push(handle);
-        self.schedule.release_stream(stream);
-        self.checker.order.release_stream(stream);
         Ok(())
+    }
+
+    pub fn declare_capture(&mut self, stream: StreamHandle, is_capturing: bool) -> Checked {
+        let stream = self.stream(stream)?;
+        if is_capturing {
+            self.captures.declared.insert(stream);
+        } else {
+            self.captures.declared.remove(&stream);
+        }
+        Ok(())
+    }
+
+    pub fn begin_capture(&mut self, stream: StreamHandle) -> Checked {
+        self.captures.begin(self.stream(stream)?)
+    }
+
+    pub fn end_capture(&mut self, stream: StreamHandle) -> Checked<SimGraph> {
+        self.captures.end(self.stream(stream)?)
+    }
+
+    /// Each stream that the capture forked to becomes a branch: a stream that lasts for this launch.
+    pub fn launch_graph(&mut self, handle: StreamHandle, graph: &SimGraph) -> Checked {
+        let stream = self.uncaptured_stream(handle)?;
+        let (mut branches, mut markers) = (BTreeMap::new(), HashMap::new());
+        let launched = graph.steps.iter().try_for_each(|(captured, step)| {
+            let stream = if *captured == graph.origin {
+                stream
+            } else {
+                *branches.entry(captured).or_insert_with(|| self.add_stream(handle, Priority::Normal))
+            };
+            match step {
+                Step::Kernel { reads, writes } => return self.queue_kernel(stream, reads, writes),
+                Step::Copy { to, from } => return self.queue_copy(stream, *to, *from),
+                Step::Fill { to, byte } => return self.queue_fill(stream, *to, *byte),
+                Step::Mark(marker) => drop(markers.insert(marker, self.queue_marker(stream))),
+                Step::Wait(marker) => self.queue_wait(stream, &markers[marker]),
+            }
+            Ok(())
+        });
+        branches.into_values().for_each(|branch| self.remove_stream(branch));
+        launched
     }
 
     pub fn stall(&mut self, stream: StreamHandle) -> Checked<StreamId> {
@@ -170,10 +226,13 @@ impl Machine {
 
     /// All work queued on the stream so far.
     pub fn stream_past(&self, stream: StreamHandle) -> Checked<Past> {
-        Ok(self.checker.order.past(self.schedule.latest(self.stream(stream)?)))
+        Ok(self.checker.order.past(self.schedule.latest(self.uncaptured_stream(stream)?)))
     }
 
     pub fn marker_past(&self, marker: MarkerHandle) -> Checked<Past> {
+        if self.captures.markers.contains(&marker.0) {
+            refuse!(Capture, "{marker:?} was recorded inside a capture, and never passes");
+        }
         let Some(past) = self.markers.get(&marker) else {
             refuse!(Misuse, "{marker:?} is not a live marker")
         };
@@ -181,22 +240,29 @@ impl Machine {
     }
 
     pub fn record_marker(&mut self, stream: StreamHandle) -> Checked<MarkerHandle> {
-        let point = self.schedule.push(self.stream(stream)?, None);
-        let marker = MarkerHandle(point.operation);
-        self.markers.insert(marker, self.checker.order.past(point));
+        let stream = self.stream(stream)?;
+        if let Some(marker) = self.captures.take_marker(stream)? {
+            return Ok(marker);
+        }
+        let past = self.queue_marker(stream);
+        let marker = MarkerHandle(past.point.operation);
+        self.markers.insert(marker, past);
         Ok(marker)
     }
 
     pub fn release_marker(&mut self, marker: MarkerHandle) -> Checked {
-        self.marker_past(marker)?;
-        self.markers.remove(&marker);
+        if !self.captures.markers.remove(&marker.0) {
+            self.marker_past(marker)?;
+            self.markers.remove(&marker);
+        }
         Ok(())
     }
 
     pub fn wait_on_stream(&mut self, stream: StreamHandle, marker: MarkerHandle) -> Checked {
-        let (stream, past) = (self.stream(stream)?, self.marker_past(marker)?);
-        self.schedule.push_wait(stream, past.point);
-        self.checker.order.stream_waits(stream, &past);
+        let stream = self.stream(stream)?;
+        if !self.captures.take_wait(stream, marker)? {
+            self.queue_wait(stream, &self.marker_past(marker)?);
+        }
         Ok(())
     }
 
@@ -213,7 +279,7 @@ impl Machine {
     }
 
     pub fn upload(&mut self, stream: StreamHandle, to: Span, from: HostSpan) -> Checked {
-        let stream = self.stream(stream)?;
+        let stream = self.uncaptured_stream(stream)?;
         let (to, from) = (self.memory.accessible(to)?, self.pinned.accessible(from, to.len)?);
         let host = from.addresses.clone();
         let point = self.queue(stream, Effect::Upload { to: to.clone(), from });
@@ -223,7 +289,7 @@ impl Machine {
     }
 
     pub fn download(&mut self, stream: StreamHandle, to: HostSpan, from: Span) -> Checked {
-        let stream = self.stream(stream)?;
+        let stream = self.uncaptured_stream(stream)?;
         let (from, to) = (self.memory.accessible(from)?, self.pinned.accessible(to, from.len)?);
         let host = to.addresses.clone();
         let point = self.queue(stream, Effect::Download { to, from: from.clone() });
@@ -234,36 +300,21 @@ impl Machine {
 
     pub fn copy(&mut self, stream: StreamHandle, to: Span, from: Span) -> Checked {
         let stream = self.stream(stream)?;
-        if to.len != from.len {
-            refuse!(Misuse, "a copy of {} bytes has a target of {}", from.len, to.len);
-        }
-        let (to, from) = (self.memory.accessible(to)?, self.memory.accessible(from)?);
-        if to.start < from.end && from.start < to.end {
-            refuse!(Misuse, "the source {from:#x?} overlaps the target {to:#x?}");
-        }
-        let point = self.queue(stream, Effect::Copy { to: to.clone(), from: from.clone() });
-        self.checker.read(Side::Device, &from, point);
-        self.checker.write(Side::Device, &to, point);
-        Ok(())
+        let is_captured = self.captures.take_work(stream, || Step::Copy { to, from })?;
+        if is_captured { Ok(()) } else { self.queue_copy(stream, to, from) }
     }
 
     pub fn fill(&mut self, stream: StreamHandle, to: Span, byte: u8) -> Checked {
-        let (stream, to) = (self.stream(stream)?, self.memory.accessible(to)?);
-        let point = self.queue(stream, Effect::Fill { to: to.clone(), byte });
-        self.checker.write(Side::Device, &to, point);
-        Ok(())
+        let stream = self.stream(stream)?;
+        let is_captured = self.captures.take_work(stream, || Step::Fill { to, byte })?;
+        if is_captured { Ok(()) } else { self.queue_fill(stream, to, byte) }
     }
 
     pub fn launch(&mut self, stream: StreamHandle, reads: &[Span], writes: &[Span]) -> Checked {
-        let (stream, reads, writes) = (self.stream(stream)?, self.operands(reads)?, self.operands(writes)?);
-        let point = self.schedule.push(stream, None);
-        for bytes in &reads {
-            self.checker.read(Side::Device, bytes, point);
-        }
-        for bytes in &writes {
-            self.checker.write(Side::Device, bytes, point);
-        }
-        Ok(())
+        let stream = self.stream(stream)?;
+        let kernel = || Step::Kernel { reads: reads.to_vec(), writes: writes.to_vec() };
+        let is_captured = self.captures.take_work(stream, kernel)?;
+        if is_captured { Ok(()) } else { self.queue_kernel(stream, reads, writes) }
     }
 
     pub fn claim(&mut self, stream: StreamHandle, span: Span) -> Checked {
@@ -290,8 +341,74 @@ impl Machine {
         Ok(stream)
     }
 
+    fn uncaptured_stream(&self, handle: StreamHandle) -> Checked<StreamId> {
+        let stream = self.stream(handle)?;
+        self.captures.check_outside(stream).map(|()| stream)
+    }
+
+    fn unused_stream_handle(&mut self) -> StreamHandle {
+        self.released_streams.pop().unwrap_or(StreamHandle(self.streams.len() as u64 + 1))
+    }
+
+    /// Hazards will call the stream by `name`.
+    fn add_stream(&mut self, name: StreamHandle, priority: Priority) -> StreamId {
+        self.last_stream += 1;
+        let stream = StreamId(self.last_stream);
+        self.schedule.add_stream(stream, if self.settings.priorities { priority } else { Priority::Normal });
+        self.checker.order.add_stream(stream, name);
+        stream
+    }
+
+    fn remove_stream(&mut self, stream: StreamId) {
+        self.captures.declared.remove(&stream);
+        self.schedule.release_stream(stream);
+        self.checker.order.release_stream(stream);
+    }
+
     fn operands(&self, spans: &[Span]) -> Checked<SmallVec<[Bytes; 4]>> {
         spans.iter().filter(|span| span.len > 0).map(|&span| self.memory.accessible(span)).collect()
+    }
+
+    fn queue_copy(&mut self, stream: StreamId, to: Span, from: Span) -> Checked {
+        if to.len != from.len {
+            refuse!(Misuse, "a copy of {} bytes has a target of {}", from.len, to.len);
+        }
+        let (to, from) = (self.memory.accessible(to)?, self.memory.accessible(from)?);
+        if to.start < from.end && from.start < to.end {
+            refuse!(Misuse, "the source {from:#x?} overlaps the target {to:#x?}");
+        }
+        let point = self.queue(stream, Effect::Copy { to: to.clone(), from: from.clone() });
+        self.checker.read(Side::Device, &from, point);
+        self.checker.write(Side::Device, &to, point);
+        Ok(())
+    }
+
+    fn queue_fill(&mut self, stream: StreamId, to: Span, byte: u8) -> Checked {
+        let to = self.memory.accessible(to)?;
+        let point = self.queue(stream, Effect::Fill { to: to.clone(), byte });
+        self.checker.write(Side::Device, &to, point);
+        Ok(())
+    }
+
+    fn queue_marker(&mut self, stream: StreamId) -> Past {
+        self.checker.order.past(self.schedule.push(stream, None))
+    }
+
+    fn queue_wait(&mut self, stream: StreamId, past: &Past) {
+        self.schedule.push_wait(stream, past.point);
+        self.checker.order.stream_waits(stream, past);
+    }
+
+    fn queue_kernel(&mut self, stream: StreamId, reads: &[Span], writes: &[Span]) -> Checked {
+        let (reads, writes) = (self.operands(reads)?, self.operands(writes)?);
+        let point = self.schedule.push(stream, None);
+        for bytes in &reads {
+            self.checker.read(Side::Device, bytes, point);
+        }
+        for bytes in &writes {
+            self.checker.write(Side::Device, bytes, point);
+        }
+        Ok(())
     }
 
     fn queue(&mut self, stream: StreamId, effect: Effect) -> Point {

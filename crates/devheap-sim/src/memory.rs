@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use devheap_backend::{BackendError, Meter, PageHandle, Region, RegionHandle, Span};
+use devheap_backend::{BackendError, Export, Meter, PageHandle, Region, RegionHandle, Span};
 
 use crate::addresses::Addresses;
 use crate::builder::Settings;
@@ -18,6 +18,7 @@ pub(crate) struct Backing(pub u64);
 pub(crate) struct Memory {
     pub meter: Meter,
     pub segments: HashMap<RegionHandle, Region>,
+    exportable: HashSet<RegionHandle>,
     pub ranges: HashMap<RegionHandle, Region>,
     /// Each page's address, while it is mapped.
     pub pages: HashMap<PageHandle, Option<u64>>,
@@ -35,6 +36,7 @@ impl Memory {
         Self {
             meter: Meter::default(),
             segments: HashMap::new(),
+            exportable: HashSet::new(),
             ranges: HashMap::new(),
             pages: HashMap::new(),
             backings: BTreeMap::new(),
@@ -63,11 +65,26 @@ impl Memory {
         Ok(segment)
     }
 
+    pub fn allocate_exportable(&mut self, size: u64) -> Checked<Region> {
+        let segment = self.allocate_segment(size)?;
+        self.exportable.insert(segment.handle);
+        Ok(segment)
+    }
+
+    pub fn export(&self, segment: Region) -> Checked<Export> {
+        if self.segments.get(&segment.handle) != Some(&segment) || !self.exportable.contains(&segment.handle)
+        {
+            refuse!(Misuse, "{segment:?} is not a live exportable segment");
+        }
+        Ok(Export::Simulated(segment.address))
+    }
+
     pub fn release_segment(&mut self, segment: Region) -> Checked<Bytes> {
         if self.segments.get(&segment.handle) != Some(&segment) {
             refuse!(Misuse, "{segment:?} is not a live segment");
         }
         self.segments.remove(&segment.handle);
+        self.exportable.remove(&segment.handle);
         self.backings.remove(&segment.address);
         self.backed.update(&bytes_of(segment), |_, _| None);
         self.addresses.give_back(segment.address, segment.size);

@@ -3,6 +3,7 @@
 // The simulator checks the rules of the `unsafe` calls, and many of these tests break one on purpose.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod captures;
 mod claims;
 mod conformance;
 mod contents;
@@ -12,4 +13,5 @@ mod hazards;
 mod misuse;
 mod rig;
 mod shadow;
+mod sharing;
 mod timing;
