@@ -3,11 +3,11 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUstream};
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUipcMemHandle};
 use cudarc::driver::{CudaContext, CudaStream};
 use devheap_backend::{
-    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, Meter, PinnedHandle,
-    PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, VirtualMemory,
+    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, Meter,
+    PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, VirtualMemory,
 };
 
 use crate::CudaDeviceBuilder;
@@ -106,16 +106,6 @@ impl CudaDevice {
         Stream::share(&self.context, stream).map(Stream::into_handle)
     }
 
-    /// As [`Self::adopt_stream`], for a stream that stays the caller's to destroy. Null is the legacy stream.
-    ///
-    /// # Safety
-    ///
-    /// The stream lives until the handle is released, and every cudarc handle of it is dropped.
-    pub unsafe fn adopt_raw_stream(&self, stream: CUstream) -> Result<StreamHandle> {
-        // SAFETY: the caller's promise.
-        unsafe { Stream::borrow(&self.context, stream) }.map(Stream::into_handle)
-    }
-
     /// The stream behind a handle. A clone keeps it alive, unless it was adopted raw.
     ///
     /// # Safety
@@ -137,7 +127,8 @@ impl Drop for CudaDevice {
 }
 
 // SAFETY: the driver's allocations are disjoint, its streams run in order, and an event completes only after
-// the work and the waits that were queued before it. Nothing is queued inside a capture.
+// the work and the waits that were queued before it. Nothing is queued inside a capture that was not
+// declared, and a marker from inside one is never reported as passed.
 unsafe impl DeviceBackend for CudaDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
@@ -169,6 +160,19 @@ unsafe impl DeviceBackend for CudaDevice {
         unsafe { call!(driver, cuMemAlloc_v2(&mut address, size as usize)) }?;
         self.meter.allocated(size);
         Ok(Region { handle: RegionHandle(address), address, size })
+    }
+
+    // IPC handles exist for all memory from `cuMemAlloc`. Whole granules keep a neighbour's bytes out of them.
+    unsafe fn allocate_exportable(&self, size: u64) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        unsafe { self.allocate_segment(size) }
+    }
+
+    unsafe fn export(&self, segment: Region) -> Result<Export> {
+        let (driver, mut handle) = (self.context.enter()?, CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: it only writes the handle.
+        unsafe { call!(driver, cuIpcGetMemHandle(&mut handle, segment.address)) }?;
+        Ok(Export::CudaIpc(handle.reserved.map(|byte| byte.to_ne_bytes()[0])))
     }
 
     unsafe fn release_segment(&self, segment: Region) -> Result<()> {
@@ -214,6 +218,22 @@ unsafe impl DeviceBackend for CudaDevice {
         Stream::create(&self.context, priority).map(Stream::into_handle)
     }
 
+    /// As [`Self::adopt_stream`], for a `CUstream` that stays the caller's to destroy, which it may do once
+    /// every cudarc handle of it is dropped too. Null is the legacy stream.
+    unsafe fn adopt_raw_stream(&self, raw: usize) -> Result<StreamHandle> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::borrow(&self.context, ptr::with_exposed_provenance_mut(raw)) }
+            .map(Stream::into_handle)
+    }
+
+    unsafe fn declare_capture(&self, stream: StreamHandle, is_capturing: bool) -> Result<()> {
+        if is_capturing {
+            self.context.driver.ensure_alive()?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Stream::of(stream) }.declare_capture(is_capturing)
+    }
+
     unsafe fn release_stream(&self, stream: StreamHandle) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { Stream::release(&self.context.enter()?, stream, &self.lingering) }
@@ -241,36 +261,38 @@ unsafe impl DeviceBackend for CudaDevice {
     unsafe fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle> {
         let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { self.events.record(&driver, Stream::of(stream).outside_capture(&driver, "cuEventRecord")?) }
+        unsafe { self.events.record(&driver, Stream::of(stream)) }
     }
 
     unsafe fn has_passed(&self, marker: MarkerHandle) -> Result<bool> {
+        let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { markers::has_passed(&self.context.enter()?, marker) }
+        unsafe { markers::has_passed(&driver, self.events.outside_capture(marker, "cuEventQuery")?) }
     }
 
     unsafe fn wait_on_host(&self, marker: MarkerHandle, timeout: Option<Duration>) -> Result<bool> {
+        let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { markers::wait(&self.context.enter()?, marker, timeout) }
+        unsafe { markers::wait(&driver, self.events.outside_capture(marker, "cuEventSynchronize")?, timeout) }
     }
 
     unsafe fn wait_on_stream(&self, stream: StreamHandle, marker: MarkerHandle) -> Result<()> {
         let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe {
-            let stream = Stream::of(stream).outside_capture(&driver, "cuStreamWaitEvent")?;
+            // No wait may cross a capture's border.
+            let stream = if self.events.is_captured(marker) {
+                Stream::of(stream).for_joining("cuStreamWaitEvent")?
+            } else {
+                Stream::of(stream).outside_capture(&driver, "cuStreamWaitEvent")?
+            };
             call!(driver, cuStreamWaitEvent(stream, markers::event(marker), 0))
         }
     }
 
     unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
-        self.context.driver.ensure_alive()?;
-        if self.events.keep(marker) {
-            return Ok(());
-        }
-        let driver = self.context.enter()?;
-        // SAFETY: nobody else uses the event, and waits that are queued for it outlast it.
-        unsafe { call!(driver, cuEventDestroy_v2(markers::event(marker))) }
+        // SAFETY: the caller's promise.
+        unsafe { self.events.release(&self.context, marker) }
     }
 
     // The driver knows pinned memory by its address, whoever pinned it, and stages any other by itself.
@@ -296,7 +318,7 @@ unsafe impl DeviceBackend for CudaDevice {
         let (driver, len) = (self.context.enter()?, to.len as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            let stream = Stream::of(stream).outside_capture(&driver, "cuMemcpyDtoDAsync_v2")?;
+            let stream = Stream::of(stream).for_work(&driver, "cuMemcpyDtoDAsync_v2")?;
             call!(driver, cuMemcpyDtoDAsync_v2(to.address, from.address, len, stream))
         }
     }
@@ -305,7 +327,7 @@ unsafe impl DeviceBackend for CudaDevice {
         let driver = self.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe {
-            let stream = Stream::of(stream).outside_capture(&driver, "cuMemsetD8Async")?;
+            let stream = Stream::of(stream).for_work(&driver, "cuMemsetD8Async")?;
             call!(driver, cuMemsetD8Async(to.address, byte, to.len as usize, stream))
         }
     }

@@ -1,14 +1,19 @@
 //! Markers are events without timing, kept for reuse. A handle is the event's address.
+//!
+//! An event that was recorded inside a capture stands for nodes of a graph. Asking about it would spoil the
+//! capture, so it is never asked about, and it is destroyed rather than reused.
 
+use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream};
-use devheap_backend::{MarkerHandle, Result};
+use cudarc::driver::sys::{CUevent, CUevent_flags};
+use devheap_backend::{BackendError, MarkerHandle, Result};
 
 use crate::api::call;
-use crate::context::{Entered, twice};
+use crate::context::{Context, Entered, twice};
+use crate::streams::Stream;
 
 /// A burst of markers should not hold the driver's memory for good.
 const MAX_SPARE_EVENTS: usize = 1024;
@@ -20,24 +25,60 @@ pub(crate) fn event(marker: MarkerHandle) -> CUevent {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct EventPool(Mutex<Vec<MarkerHandle>>);
+pub(crate) struct EventPool {
+    spare: Mutex<Vec<MarkerHandle>>,
+    captured: Mutex<HashSet<MarkerHandle>>,
+}
 
 impl EventPool {
     /// # Safety
     ///
-    /// The stream is alive, in the entered context, and not being captured.
-    pub unsafe fn record(&self, driver: &Entered<'_>, stream: CUstream) -> Result<MarkerHandle> {
+    /// The stream is in the entered context.
+    pub unsafe fn record(&self, driver: &Entered<'_>, stream: &Stream) -> Result<MarkerHandle> {
+        let is_captured = stream.is_in_declared_capture(driver)?;
+        let stream = stream.for_work(driver, "cuEventRecord")?;
         let spare = self.spare().pop();
         let marker = spare.map_or_else(|| create(driver), Ok)?;
         // SAFETY: the event is ours alone. It may be pending, but waits that were queued for its former
         // recording keep to that one.
         unsafe { call!(driver, cuEventRecord(event(marker), stream)) }
             .inspect_err(|_| self.spare().push(marker))?;
+        self.captured().extend(is_captured.then_some(marker));
         Ok(marker)
     }
 
+    pub fn is_captured(&self, marker: MarkerHandle) -> bool {
+        self.captured().contains(&marker)
+    }
+
+    /// The marker, unless it was captured and so never passes.
+    pub fn outside_capture(&self, marker: MarkerHandle, call: &'static str) -> Result<MarkerHandle> {
+        if self.is_captured(marker) {
+            return Err(BackendError::Failed { call, reason: "the marker was captured into a graph".into() });
+        }
+        Ok(marker)
+    }
+
+    /// # Safety
+    ///
+    /// Nobody else uses the marker, and it is not used again if this succeeds.
+    pub unsafe fn release(&self, context: &Context, marker: MarkerHandle) -> Result<()> {
+        context.driver.ensure_alive()?;
+        // Forgotten first: once the event is destroyed, another thread may be given its address.
+        let is_captured = self.captured().remove(&marker);
+        if !is_captured && self.keep(marker) {
+            return Ok(());
+        }
+        // SAFETY: nobody else uses the event, and waits that are queued for it outlast it.
+        let destroy = |driver: Entered<'_>| unsafe { call!(driver, cuEventDestroy_v2(event(marker))) };
+        context
+            .enter()
+            .and_then(destroy)
+            .inspect_err(|_| self.captured().extend(is_captured.then_some(marker)))
+    }
+
     /// Keeps a released marker's event, unless the pool is full.
-    pub fn keep(&self, marker: MarkerHandle) -> bool {
+    fn keep(&self, marker: MarkerHandle) -> bool {
         let mut spare = self.spare();
         let has_room = spare.len() < MAX_SPARE_EVENTS;
         spare.extend(has_room.then_some(marker));
@@ -52,7 +93,11 @@ impl EventPool {
     }
 
     fn spare(&self) -> MutexGuard<'_, Vec<MarkerHandle>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.spare.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn captured(&self) -> MutexGuard<'_, HashSet<MarkerHandle>> {
+        self.captured.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

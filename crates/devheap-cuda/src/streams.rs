@@ -3,6 +3,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaStream;
@@ -23,6 +24,8 @@ pub(crate) struct Stream {
     /// Dropping an adopted one may call the driver.
     cudarc: ManuallyDrop<Arc<CudaStream>>,
     origin: Origin,
+    /// Whether its work may join a capture.
+    is_declared: AtomicBool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +78,7 @@ impl Stream {
             // SAFETY: the default streams live as long as the context.
             return unsafe { Self::borrow(context, PER_THREAD) };
         }
-        Ok(Self { cudarc: ManuallyDrop::new(stream.clone()), origin: Origin::Adopted })
+        Ok(Self::new(stream.clone(), Origin::Adopted))
     }
 
     /// # Safety
@@ -83,7 +86,11 @@ impl Stream {
     /// The stream is the context's, and outlives the result.
     unsafe fn wrap(context: &Context, raw: CUstream, origin: Origin) -> Self {
         // SAFETY: the caller's promise.
-        Self { cudarc: ManuallyDrop::new(unsafe { context.cudarc().wrap_borrowed_stream(raw) }), origin }
+        Self::new(unsafe { context.cudarc().wrap_borrowed_stream(raw) }, origin)
+    }
+
+    fn new(cudarc: Arc<CudaStream>, origin: Origin) -> Self {
+        Self { cudarc: ManuallyDrop::new(cudarc), origin, is_declared: AtomicBool::new(false) }
     }
 
     pub fn into_handle(self) -> StreamHandle {
@@ -153,6 +160,34 @@ impl Stream {
             });
         }
         Ok(self.raw())
+    }
+
+    pub fn declare_capture(&self, is_capturing: bool) -> Result<()> {
+        if is_capturing && (self.raw().is_null() || self.raw() == LEGACY) {
+            return Err(BackendError::Unsupported("capturing a default stream"));
+        }
+        self.is_declared.store(is_capturing, Relaxed);
+        Ok(())
+    }
+
+    /// The stream, for work that may join a capture that was declared, and no other.
+    pub fn for_work(&self, driver: &Entered<'_>, call: &'static str) -> Result<CUstream> {
+        if self.is_declared.load(Relaxed) { Ok(self.raw()) } else { self.outside_capture(driver, call) }
+    }
+
+    /// The stream, for a call that makes it part of a capture.
+    pub fn for_joining(&self, call: &'static str) -> Result<CUstream> {
+        if !self.is_declared.load(Relaxed) {
+            let reason =
+                "the marker was captured into a graph, and no capture is declared on the stream".into();
+            return Err(BackendError::Failed { call, reason });
+        }
+        Ok(self.raw())
+    }
+
+    /// Whether what is queued now goes into a graph, by the caller's leave.
+    pub fn is_in_declared_capture(&self, driver: &Entered<'_>) -> Result<bool> {
+        Ok(self.is_declared.load(Relaxed) && self.is_capturing(driver)?)
     }
 
     fn is_capturing(&self, driver: &Entered<'_>) -> Result<bool> {

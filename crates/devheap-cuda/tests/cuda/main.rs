@@ -2,6 +2,7 @@
 
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod captures;
 mod conformance;
 mod failures;
 mod loading;

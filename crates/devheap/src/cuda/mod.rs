@@ -71,7 +71,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
-use devheap_backend::{BackendError, StreamHandle};
+use devheap_backend::{BackendError, DeviceBackend, StreamHandle};
 pub use devheap_cuda::*;
 
 pub use self::views::{CudaRead, CudaWrite, ViewError};
@@ -114,7 +114,14 @@ impl CudaHeapExt for Heap {
 
     unsafe fn adopt_raw_cuda_stream(&self, stream: CUstream, options: StreamOptions) -> Result<Stream> {
         // SAFETY: the handle is new, and the caller keeps its stream alive.
-        unsafe { adopt(self, cuda(self.backend_as())?.adopt_raw_stream(stream)?, stream, options) }
+        unsafe {
+            adopt(
+                self,
+                cuda(self.backend_as())?.adopt_raw_stream(stream.expose_provenance())?,
+                stream,
+                options,
+            )
+        }
     }
 }
 
@@ -152,13 +159,14 @@ pub trait CudaJobExt: sealed::Sealed {
     ///
     /// # Safety
     ///
-    /// Work that uses the view must be work that the heap can wait for. It is so on the job's stream, outside
-    /// a capture. These uses are forbidden, although cudarc offers some of them as safe calls:
+    /// Work that uses the view must be work that the heap can wait for. It is so on the job's stream, and in
+    /// a capture that the heap was told of. These uses are forbidden, although cudarc offers some of them as safe calls:
     ///
     /// - on a stream of another context, as by `memcpy_dtod` or `clone_dtod` into one (copy between heaps
     ///   instead);
-    /// - on a stream that is being captured, since the graph may run after the buffer is gone;
-    /// - on another stream than the job's, if the view or the guard from `device_ptr` is then leaked.
+    /// - in a capture that was not declared to the heap, since the graph may run after the buffer is gone;
+    /// - on another stream than the job's, during a capture, or if the view or the guard from `device_ptr` is
+    ///   then leaked.
     unsafe fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError>;
 
     /// One declared write, as elements of `T`.
