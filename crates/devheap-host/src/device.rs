@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use devheap_backend::{
-    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PageHandle, PinnedRegion,
-    Priority, Region, Result, Span, StreamHandle, VirtualMemory,
+    BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle,
+    PinnedRegion, Priority, Region, Result, Span, StreamHandle, VirtualMemory,
 };
 
 use crate::memory::Memory;
@@ -135,6 +135,14 @@ unsafe impl DeviceBackend for HostDevice {
 
     unsafe fn allocate_segment(&self, size: u64) -> Result<Region> {
         self.memory()?.allocate_segment(size)
+    }
+
+    unsafe fn allocate_exportable(&self, size: u64) -> Result<Region> {
+        self.memory()?.allocate_exportable(size)
+    }
+
+    unsafe fn export(&self, segment: Region) -> Result<Export> {
+        self.memory()?.export(segment)
     }
 
     unsafe fn release_segment(&self, segment: Region) -> Result<()> {

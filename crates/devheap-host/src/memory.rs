@@ -1,9 +1,10 @@
 use std::collections::HashMap;
+use std::fs::File;
 use std::ptr::NonNull;
 
 use devheap_backend::{
-    BackendError, DeviceUsage, Meter, PageHandle, PinnedHandle, PinnedRegion, Region, RegionHandle, Result,
-    Span,
+    BackendError, DeviceUsage, Export, Meter, PageHandle, PinnedHandle, PinnedRegion, Region, RegionHandle,
+    Result, Span,
 };
 
 use crate::os::{self, Mapping};
@@ -19,6 +20,8 @@ pub struct Memory {
     meter: Meter,
     /// Segments, ranges and pinned regions, by where their mapping starts, which is also their handle.
     mappings: HashMap<u64, Mapping>,
+    /// Each exportable segment has a file of its own, so that its descriptor opens nothing else.
+    exportable: HashMap<RegionHandle, File>,
     pages: PageFile,
     table: PageTable,
 }
@@ -28,7 +31,8 @@ impl Memory {
         // An eighth of the process's mappings is left for the rest of the program.
         let table = PageTable::new(page_size, os::max_map_count() / 8 * 7);
         let pages = PageFile::new(page_size)?;
-        Ok(Self { capacity, page_size, meter: Meter::default(), mappings: HashMap::new(), pages, table })
+        let (meter, mappings, exportable) = Default::default();
+        Ok(Self { capacity, page_size, meter, mappings, exportable, pages, table })
     }
 
     pub fn page_size(&self) -> u64 {
@@ -45,13 +49,27 @@ impl Memory {
 
     pub fn allocate_segment(&mut self, size: u64) -> Result<Region> {
         self.ensure_room(size)?;
-        let address = self.keep(Mapping::overcommitted(size)?);
-        self.meter.allocated(size);
-        Ok(Region { handle: RegionHandle(address), address, size })
+        Ok(self.keep_segment(Mapping::overcommitted(size)?, size))
+    }
+
+    pub fn allocate_exportable(&mut self, size: u64) -> Result<Region> {
+        self.ensure_room(size)?;
+        let file = os::memory_file(c"devheap-export")?;
+        file.set_len(size).map_err(|error| os::error("ftruncate", error))?;
+        os::seal_size(&file)?;
+        let segment = self.keep_segment(Mapping::shared(&file, size)?, size);
+        self.exportable.insert(segment.handle, file);
+        Ok(segment)
+    }
+
+    pub fn export(&self, segment: Region) -> Result<Export> {
+        let file = self.exportable.get(&segment.handle).ok_or_else(|| unknown_handle("export"))?;
+        Ok(Export::Fd(file.try_clone().map_err(|error| os::error("dup", error))?.into()))
     }
 
     pub fn release_segment(&mut self, segment: Region) -> Result<()> {
         self.release("release_segment", segment.handle.0)?;
+        self.exportable.remove(&segment.handle);
         self.meter.released_segment(segment.size);
         Ok(())
     }
@@ -116,6 +134,12 @@ impl Memory {
 
     fn ensure_room(&self, size: u64) -> Result<()> {
         if size <= self.available_bytes() { Ok(()) } else { Err(BackendError::OutOfMemory) }
+    }
+
+    fn keep_segment(&mut self, mapping: Mapping, size: u64) -> Region {
+        let address = self.keep(mapping);
+        self.meter.allocated(size);
+        Region { handle: RegionHandle(address), address, size }
     }
 
     fn keep(&mut self, mapping: Mapping) -> u64 {

@@ -1,5 +1,6 @@
 //! The system calls.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::{io, ptr};
@@ -43,13 +44,23 @@ pub fn max_map_count() -> usize {
     setting.and_then(|text| text.trim().parse().ok()).unwrap_or(65_530)
 }
 
-/// An empty file in RAM.
-pub fn memory_file() -> Result<File> {
+/// An empty file in RAM, which can be sealed.
+pub fn memory_file(name: &CStr) -> Result<File> {
     // SAFETY: the name ends in a zero byte.
-    match unsafe { libc::memfd_create(c"devheap-pages".as_ptr(), libc::MFD_CLOEXEC) } {
+    match unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) } {
         -1 => Err(last_error("memfd_create")),
         // SAFETY: the descriptor is new, so nothing else owns it.
         descriptor => Ok(unsafe { File::from_raw_fd(descriptor) }),
+    }
+}
+
+/// Fixes a file's size for good, so that no other holder can make our mapping of it fault.
+pub fn seal_size(file: &File) -> Result<()> {
+    let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+    // SAFETY: it takes no pointer, and the descriptor is open.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, seals) } {
+        0 => Ok(()),
+        _ => Err(last_error("fcntl")),
     }
 }
 
@@ -124,6 +135,13 @@ impl Mapping {
     /// Addresses that fault.
     pub fn reserved(len: u64) -> Result<Self> {
         Self::new(len, PROT_NONE, UNCOMMITTED)
+    }
+
+    /// The start of a file, shared with whoever else maps it.
+    pub fn shared(file: &File, len: u64) -> Result<Self> {
+        // SAFETY: there is no `MAP_FIXED`.
+        let address = unsafe { mmap(0, len, READ_WRITE, MAP_SHARED, Some((file, 0))) }?;
+        Ok(Self { address, len })
     }
 
     fn new(len: u64, access: c_int, flags: c_int) -> Result<Self> {

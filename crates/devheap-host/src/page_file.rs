@@ -19,7 +19,12 @@ pub struct PageFile {
 
 impl PageFile {
     pub fn new(page_size: u64) -> Result<Self> {
-        Ok(Self { file: os::memory_file()?, page_size, len_in_pages: 0, vacant: BinaryHeap::new() })
+        Ok(Self {
+            file: os::memory_file(c"devheap-pages")?,
+            page_size,
+            len_in_pages: 0,
+            vacant: BinaryHeap::new(),
+        })
     }
 
     pub fn allocate(&mut self) -> Result<PageHandle> {

@@ -198,3 +198,22 @@ fn every_range_starts_on_a_page_and_has_all_its_addresses() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_exported_file_is_the_segment_and_outlives_it() {
+    use std::os::unix::fs::FileExt;
+
+    let device = crate::small_device().build().unwrap();
+    let segment = unsafe { device.allocate_exportable(crate::MIB) }.unwrap();
+    let Ok(devheap_backend::Export::Fd(descriptor)) = (unsafe { device.export(segment) }) else { panic!() };
+    let (file, start, mut seen) = (std::fs::File::from(descriptor), segment.address as *mut u8, [0; 2]);
+    file.write_all_at(&[7], 0).unwrap();
+    unsafe { start.add(1).write(start.read() + 1) };
+    assert!(file.set_len(0).is_err(), "a shorter file would make the segment fault");
+    assert_eq!(device.usage().reserved_bytes, crate::MIB);
+
+    unsafe { device.release_segment(segment) }.unwrap();
+    file.read_exact_at(&mut seen, 0).unwrap();
+    assert_eq!((seen, file.metadata().unwrap().len()), ([7, 8], crate::MIB));
+    assert!(unsafe { device.export(segment) }.is_err());
+}
