@@ -50,7 +50,7 @@ fn few_allocations_still_fill_the_device_while_pinned_memory_has_used_up_its_own
         let rig = small_card(32, is_sparse);
         let heap = Heap::builder(rig.backend.clone()).budget(240 * MIB).build().unwrap();
         let stream = heap.stream().unwrap();
-        let mut pinned: Vec<_> = std::iter::from_fn(|| heap.pinned(100).ok()).take(100).collect();
+        let mut pinned: Vec<_> = std::iter::from_fn(|| heap.pinned(2 * MIB).ok()).take(100).collect();
         assert_eq!(heap.pinned(100).unwrap_err(), Error::OutOfHostMemory(100));
 
         let mut buffers: Vec<_> = std::iter::from_fn(|| stream.alloc(2 * MIB).ok()).take(200).collect();

@@ -25,5 +25,5 @@ fn the_backend_conforms(rig: Rig) {
 
 fn the_example_checks_its_result(rig: Rig) {
     xpu_pipeline::main().unwrap();
-    assert_eq!(rig.driver.calls_to("xpu_host_alloc"), 6, "pinned buffers are recycled");
+    assert_eq!(rig.driver.calls_to("xpu_host_alloc"), 3, "six pinned buffers are recycled, two to a region");
 }

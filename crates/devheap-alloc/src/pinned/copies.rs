@@ -1,0 +1,77 @@
+//! Blocks that were dropped during a copy, each with the marker behind that copy. Markers may be any device's.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::regions::{PinnedBlock, Regions};
+use crate::driver::Marker;
+
+/// Asking about this many copies costs nothing beside pinning a region.
+const FEW: usize = 16;
+
+/// Which copies to ask about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Poll {
+    /// From the oldest to the first that goes on.
+    Oldest,
+    All,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Copies {
+    /// Oldest first.
+    queue: VecDeque<(Arc<Marker>, PinnedBlock)>,
+    /// The fewest there have been since all were last asked about.
+    low_count: usize,
+}
+
+impl Copies {
+    pub fn push(&mut self, marker: Arc<Marker>, block: PinnedBlock) {
+        self.queue.push_back((marker, block));
+    }
+
+    pub fn oldest(&self) -> Option<Arc<Marker>> {
+        self.queue.front().map(|(marker, _)| marker.clone())
+    }
+
+    pub fn are_few(&self) -> bool {
+        self.queue.len() <= FEW
+    }
+
+    /// A stalled copy must not hide the rest for ever. Asking about all whenever this holds costs two queries each.
+    pub fn have_doubled(&self) -> bool {
+        self.queue.len() > 2 * self.low_count + FEW
+    }
+
+    /// Frees the blocks whose copies have ended, and leaks those whose device is gone. Returns the markers of
+    /// both, to be dropped with no lock held: the last marker of another heap drops its backend.
+    pub fn poll(&mut self, which: Poll, regions: &mut Regions) -> Vec<Arc<Marker>> {
+        let mut spent = Vec::new();
+        for _ in 0..self.queue.len() {
+            let Some((marker, block)) = self.queue.pop_front() else { break };
+            match marker.has_passed() {
+                Ok(true) => {
+                    regions.free(block);
+                    spent.push(marker);
+                }
+                Err(error) if error.is_fatal() => spent.push(marker),
+                _ if which == Poll::All => self.queue.push_back((marker, block)),
+                _ => {
+                    self.queue.push_front((marker, block));
+                    break;
+                }
+            }
+        }
+        self.low_count = match which {
+            Poll::Oldest => self.low_count.min(self.queue.len()),
+            Poll::All => self.queue.len(),
+        };
+        spent
+    }
+
+    /// Waits for every copy. The block of one that is not known to have ended is leaked.
+    pub fn outlast(&mut self, regions: &mut Regions) {
+        let ended = self.queue.drain(..).filter(|(marker, _)| marker.outlast());
+        ended.for_each(|(_, block)| regions.free(block));
+    }
+}

@@ -1,0 +1,262 @@
+//! The pool: when to pin, to unpin and to wait.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use devheap_backend::{BackendError, PinnedRegion};
+
+use super::Pinned;
+use super::copies::{Copies, Poll};
+use super::regions::{ALIGNMENT, Kind, PinnedBlock, Regions};
+use crate::driver::{Driver, Marker};
+use crate::{Error, Result};
+
+/// The size of the regions that small blocks share.
+const SHARED_REGION: u64 = 2 << 20;
+
+/// How long the oldest copy is waited for before the others are asked about again.
+const WAIT_SLICE: Duration = Duration::from_millis(5);
+
+/// A heap's pool of pinned memory.
+#[derive(Debug)]
+pub(crate) struct PinnedStore {
+    driver: Arc<Driver>,
+    /// Never held over a call that may block, because drops take it.
+    books: Mutex<Books>,
+    /// Held while regions are pinned or unpinned, so that the limit holds and racing threads share a new region.
+    /// It is taken before `books`.
+    resizing: Mutex<()>,
+}
+
+#[derive(Debug)]
+struct Books {
+    regions: Regions,
+    copies: Copies,
+    /// What callers hold, without padding.
+    live_bytes: u64,
+    /// The most that blocks have needed at one time, as seen when the pool grew.
+    peak_bytes: u64,
+    limit: u64,
+    wait_limit: Duration,
+    is_capturing: bool,
+}
+
+impl Books {
+    fn take(&mut self, kind: Kind, len: u64) -> Option<PinnedBlock> {
+        self.regions.take(kind, len).inspect(|_| self.live_bytes += len)
+    }
+
+    /// The size of a new region for a block, if the limit has room for one. Under a low limit, small blocks do
+    /// not claim most of it.
+    fn region_size(&self, size: u64) -> Option<u64> {
+        let room = self.limit.saturating_sub(self.regions.reserved_bytes());
+        let shared = SHARED_REGION.min(self.limit / 8).min(room) / ALIGNMENT * ALIGNMENT;
+        (size <= room).then_some(if Kind::of(size) == Kind::Small { size.max(shared) } else { size })
+    }
+
+    /// Whether growing by `size` would pin more than twice what was ever needed. Requests that keep rising would
+    /// otherwise leave a region behind each.
+    fn would_hoard(&self, size: u64) -> bool {
+        let peak = self.peak_bytes.max(self.regions.used_bytes() + size);
+        self.regions.reserved_bytes() + size > peak.saturating_add(SHARED_REGION).saturating_mul(2)
+    }
+}
+
+impl PinnedStore {
+    pub fn new(driver: Arc<Driver>) -> Arc<Self> {
+        let books = Books {
+            regions: Regions::default(),
+            copies: Copies::default(),
+            live_bytes: 0,
+            peak_bytes: 0,
+            limit: u64::MAX,
+            wait_limit: Duration::from_secs(10),
+            is_capturing: false,
+        };
+        Arc::new(Self { driver, books: Mutex::new(books), resizing: Mutex::default() })
+    }
+
+    /// Sets the most that may be pinned, and how long a request waits for copies in flight.
+    #[allow(dead_code)]
+    pub fn set_limits(&self, limit: u64, wait_limit: Duration) {
+        if let Ok(mut books) = self.books() {
+            (books.limit, books.wait_limit) = (limit, wait_limit);
+        }
+    }
+
+    /// During a capture the pool polls, waits for and releases nothing. It may still grow.
+    #[allow(dead_code)]
+    pub fn set_capturing(&self, is_capturing: bool) {
+        if let Ok(mut books) = self.books() {
+            books.is_capturing = is_capturing;
+        }
+    }
+
+    /// The bytes that callers and their tickets hold, and the bytes pinned. Both are 0 in a forked child.
+    #[allow(dead_code)]
+    pub fn usage(&self) -> (u64, u64) {
+        self.books().map_or((0, 0), |books| (books.live_bytes, books.regions.reserved_bytes()))
+    }
+
+    pub fn allocate(self: &Arc<Self>, len: u64) -> Result<Pinned> {
+        self.driver.ensure_alive()?;
+        let block = (len > 0).then(|| self.find_block(len)).transpose()?;
+        Ok(Pinned { store: self.clone(), block })
+    }
+
+    /// Gives back every region that neither a caller nor a copy is using.
+    pub fn release_all_finished(&self) {
+        // Only a forked child fails, and it has nothing to give back.
+        if self.poll(|_| Some(Poll::All)).is_ok() {
+            self.release_idle(&self.resizing());
+        }
+    }
+
+    pub(super) fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    pub(super) fn free(&self, block: PinnedBlock) {
+        if let Ok(mut books) = self.books() {
+            books.live_bytes -= block.len;
+            books.regions.free(block);
+        }
+    }
+
+    pub(super) fn free_after(&self, block: PinnedBlock, marker: Arc<Marker>) {
+        if let Ok(mut books) = self.books() {
+            books.live_bytes -= block.len;
+            books.copies.push(marker, block);
+        }
+    }
+
+    /// The block stays in its region, which is therefore never released.
+    pub(super) fn leak(&self, block: PinnedBlock) {
+        if let Ok(mut books) = self.books() {
+            books.live_bytes -= block.len;
+        }
+    }
+
+    fn find_block(&self, len: u64) -> Result<PinnedBlock> {
+        let limit = self.books()?.limit.min(isize::MAX as u64);
+        let size = len.checked_next_multiple_of(ALIGNMENT).filter(|&size| size <= limit);
+        let size = size.ok_or(Error::OutOfHostMemory(len))?;
+        let polls: [fn(&Copies) -> Option<Poll>; 3] = [
+            |copies| copies.have_doubled().then_some(Poll::All),
+            |_| Some(Poll::Oldest),
+            |copies| copies.are_few().then_some(Poll::All),
+        ];
+        for which in polls {
+            self.poll(which)?;
+            if let Some(block) = self.books()?.take(Kind::of(size), len) {
+                return Ok(block);
+            }
+        }
+        self.grow(len, size, false)?.map_or_else(|| self.recover(len, size), Ok)
+    }
+
+    /// At the limit, or once the driver has refused.
+    fn recover(&self, len: u64, size: u64) -> Result<PinnedBlock> {
+        let started = Instant::now();
+        loop {
+            self.poll(|_| Some(Poll::All))?;
+            if let Some(block) = self.grow(len, size, true)? {
+                return Ok(block);
+            }
+            let mut books = self.books()?;
+            // Another thread may have freed something meanwhile.
+            if let Some(block) =
+                books.take(Kind::of(size), len).or_else(|| books.take(Kind::of(size).other(), len))
+            {
+                return Ok(block);
+            }
+            let left = books.wait_limit.saturating_sub(started.elapsed());
+            let may_help = !books.is_capturing && !left.is_zero() && books.live_bytes + size <= books.limit;
+            let oldest = may_help.then(|| books.copies.oldest()).flatten();
+            drop(books);
+            match oldest.ok_or(Error::OutOfHostMemory(len))?.wait(Some(left.min(WAIT_SLICE))) {
+                Err(error) if !error.is_fatal() => return Err(error.into()),
+                // The next poll gives up on a lost device, which need not be this heap's.
+                _ => self.driver.ensure_alive()?,
+            }
+        }
+    }
+
+    /// Takes a block from a new region, unless one has come free. `None` if the limit or the driver refuses.
+    fn grow(&self, len: u64, size: u64, is_short: bool) -> Result<Option<PinnedBlock>> {
+        let (resizing, kind) = (self.resizing(), Kind::of(size));
+        let mut books = self.books()?;
+        if let Some(block) = books.take(kind, len) {
+            return Ok(Some(block));
+        }
+        let should_release = is_short || books.would_hoard(size);
+        drop(books);
+        if should_release {
+            self.release_idle(&resizing);
+        }
+        let Some(mut region_size) = self.books()?.region_size(size) else { return Ok(None) };
+        let mut region = self.pin(region_size)?;
+        if region.is_none() && is_short && region_size > size {
+            (region, region_size) = (self.pin(size)?, size);
+        }
+        let Some(region) = region else { return Ok(None) };
+        let mut books = self.books()?;
+        books.regions.add(kind, region, region_size);
+        books.peak_bytes = books.peak_bytes.max(books.regions.used_bytes() + size);
+        Ok(books.take(kind, len))
+    }
+
+    fn poll(&self, which: impl FnOnce(&Copies) -> Option<Poll>) -> Result<()> {
+        let mut books = self.books()?;
+        let Books { regions, copies, is_capturing, .. } = &mut *books;
+        let spent = which(copies).filter(|_| !*is_capturing).map(|which| copies.poll(which, regions));
+        drop(books);
+        drop(spent);
+        Ok(())
+    }
+
+    fn release_idle(&self, _resizing: &MutexGuard<'_, ()>) {
+        let books = self.books().ok().filter(|books| !books.is_capturing);
+        let idle = books.map(|mut books| books.regions.remove_idle());
+        idle.into_iter().flatten().for_each(|region| self.unpin(region));
+    }
+
+    fn pin(&self, size: u64) -> Result<Option<PinnedRegion>> {
+        // SAFETY: `find_block` lets no size through that is 0 or above `isize::MAX`.
+        match self.driver.call(|backend| unsafe { backend.allocate_pinned(size) }) {
+            Err(BackendError::OutOfMemory) => Ok(None),
+            region => Ok(Some(region?)),
+        }
+    }
+
+    fn unpin(&self, region: PinnedRegion) {
+        // SAFETY: the region has left the books with no block in it, and a block is freed only after its copy.
+        self.driver.release("pinned memory", |backend| unsafe { backend.release_pinned(region) });
+    }
+
+    /// Fails in a forked child, where a thread that no longer exists may hold the lock.
+    fn books(&self) -> Result<MutexGuard<'_, Books>> {
+        if self.driver.has_forked() {
+            return Err(BackendError::Forked.into());
+        }
+        Ok(self.books.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// For a caller that has seen that this is no forked child.
+    fn resizing(&self) -> MutexGuard<'_, ()> {
+        self.resizing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for PinnedStore {
+    fn drop(&mut self) {
+        let Books { regions, copies, .. } = self.books.get_mut().unwrap_or_else(PoisonError::into_inner);
+        copies.outlast(regions);
+        let idle = regions.remove_idle();
+        if regions.reserved_bytes() > 0 {
+            // Dropping a backend may release what it still holds, while another device's copy goes on.
+            std::mem::forget(self.driver.backend().clone());
+        }
+        idle.into_iter().for_each(|region| self.unpin(region));
+    }
+}
