@@ -23,7 +23,10 @@
 //! Kernels go through [`Stream::submit`], which orders and protects their reads and writes in the same
 //! way. Code that holds raw addresses declares other streams' uses with [`Buffer::record_use`].
 
+#[cfg(doctest)]
+mod compile_fail;
 mod discovery;
+mod registry;
 
 pub use devheap_alloc::*;
 pub use devheap_backend as backend;
@@ -38,6 +41,7 @@ pub use self::discovery::{
     AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices,
     open,
 };
+pub use self::registry::{Registry, RegistryError};
 #[cfg(feature = "cuda")]
 pub mod cuda;
 #[cfg(feature = "vulkan")]

@@ -2,8 +2,11 @@
 
 mod bad_requests;
 mod footprint;
+mod forgetting;
 mod fork;
+mod pinned;
 mod random_work;
+mod registry;
 mod rig;
 mod stream_safety;
 mod threads;
