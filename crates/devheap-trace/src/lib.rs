@@ -22,7 +22,9 @@ pub mod limits;
 mod read;
 mod trace;
 mod write;
+mod writer;
 
 pub use builder::TraceBuilder;
 pub use error::{InvalidEvent, ReadError};
 pub use trace::{Event, Row, Trace};
+pub use writer::TraceWriter;

@@ -6,11 +6,13 @@ use flate2::write::GzEncoder;
 
 use crate::{Event, Trace};
 
+pub(crate) const HEADER: &str = "action,id,size,stream";
+
 impl Trace {
     /// Writes the trace as CSV, with its own ids.
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         let mut out = BufWriter::new(out);
-        writeln!(out, "action,id,size,stream")?;
+        writeln!(out, "{HEADER}")?;
         self.events().try_for_each(|event| writeln!(out, "{event}"))?;
         out.flush()
     }
