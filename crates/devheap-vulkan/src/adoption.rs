@@ -1,6 +1,7 @@
 //! A device that someone else created, and what can be checked about it.
 
 use std::any::Any;
+use std::ffi::CStr;
 use std::fmt;
 
 use ash::vk;
@@ -13,7 +14,7 @@ use crate::context::Owner;
 ///
 /// It needs Vulkan 1.2, the `timelineSemaphore` feature and a compute queue. With `bufferDeviceAddress`,
 /// buffers have addresses. With `sparseBinding`, `sparseResidencyBuffer` and a queue that can bind, the heap
-/// has virtual memory.
+/// has virtual memory. With `VK_KHR_external_memory_fd`, buffers can be exportable.
 #[must_use]
 pub struct Adoption<'a> {
     pub(crate) instance: &'a ash::Instance,
@@ -30,6 +31,7 @@ pub struct Adoption<'a> {
 pub(crate) struct Features {
     pub device_address: bool,
     pub sparse_buffers: bool,
+    pub exports: bool,
 }
 
 impl<'a> Adoption<'a> {
@@ -99,7 +101,11 @@ impl<'a> Adoption<'a> {
         if timelines == vk::FALSE {
             return Err(unsuitable("it was created without the timelineSemaphore feature"));
         }
-        Ok(Features { device_address: device_address != 0, sparse_buffers: sparse_buffers != 0 })
+        let exports = (0..self.create_info.enabled_extension_count as usize)
+            // SAFETY: a valid create info has this many names.
+            .map(|index| unsafe { CStr::from_ptr(*self.create_info.pp_enabled_extension_names.add(index)) })
+            .any(|name| name == ash::khr::external_memory_fd::NAME);
+        Ok(Features { device_address: device_address != 0, sparse_buffers: sparse_buffers != 0, exports })
     }
 
     /// What each queue can do, once it is known to be the device's and to have one lock.

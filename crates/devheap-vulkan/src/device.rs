@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use ash::vk;
 use devheap_backend::{
-    DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PinnedHandle, PinnedRegion, Priority,
-    Region, Result, Span, StreamHandle, VirtualMemory,
+    DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PinnedHandle, PinnedRegion,
+    Priority, Region, Result, Span, StreamHandle, VirtualMemory,
 };
 
 use crate::adoption::unsuitable;
 use crate::context::Context;
+use crate::export::{Exporter, UNSUPPORTED};
 use crate::landings::Landings;
 use crate::limits::{ALIGNMENT, Survey, unused_budget};
 use crate::loader::Instance;
-use crate::memory::{BufferFactory, HostBuffer, Memory};
+use crate::memory::{BufferFactory, HostBuffer, Memory, Purpose};
 use crate::queue::Roles;
 use crate::sparse::Sparse;
 use crate::streams::{Stream, Streams};
@@ -37,6 +38,7 @@ pub struct VulkanDevice {
     pub(crate) memory: Arc<Memory>,
     pub(crate) pinned: Table<HostBuffer>,
     pub(crate) fill_words: HostBuffer,
+    pub(crate) exporter: Option<Exporter>,
     sparse: Option<Sparse>,
 }
 
@@ -67,7 +69,7 @@ impl VulkanDevice {
             return Err(unsuitable("it came without a compute queue"));
         }
         let context = Arc::new(Context::new(adoption.device.clone(), adoption.owner.take()));
-        let queues = adoption.queues;
+        let queues = std::mem::take(&mut adoption.queues);
 
         let mut families: Vec<_> = Roles::assign(&queue_flags, false)
             .copying
@@ -78,6 +80,8 @@ impl VulkanDevice {
         families.dedup();
         let buffers =
             BufferFactory { context: context.clone(), families, has_addresses: features.device_address };
+        // SAFETY: the caller's promise, and the extension is enabled.
+        let exporter = features.exports.then(|| unsafe { Exporter::new(&adoption, &buffers) }).flatten();
         let memory = Arc::new(Memory::new(buffers, &survey, settings.capacity)?);
 
         let roles = Roles::assign(&queue_flags, features.sparse_buffers && settings.sparse_binding);
@@ -107,6 +111,7 @@ impl VulkanDevice {
             pinned: Table::new(),
             fill_words: fill_words(&memory)?,
             memory,
+            exporter,
             sparse,
         })
     }
@@ -190,7 +195,17 @@ unsafe impl DeviceBackend for VulkanDevice {
 
     unsafe fn allocate_segment(&self, size: u64) -> Result<Region> {
         self.collect()?;
-        self.memory.segment(size).inspect(|_| self.memory.meter.allocated(size))
+        self.memory.segment(Purpose::Segment, size).inspect(|_| self.memory.meter.allocated(size))
+    }
+
+    unsafe fn allocate_exportable(&self, size: u64) -> Result<Region> {
+        self.exporter.as_ref().ok_or(UNSUPPORTED)?;
+        self.collect()?;
+        self.memory.segment(Purpose::Exportable, size).inspect(|_| self.memory.meter.allocated(size))
+    }
+
+    unsafe fn export(&self, segment: Region) -> Result<Export> {
+        self.export_segment(segment)
     }
 
     unsafe fn release_segment(&self, segment: Region) -> Result<()> {

@@ -94,6 +94,14 @@ impl Instance {
             .timeline_semaphore(true)
             .buffer_device_address(offered_1_2.buffer_device_address != 0);
 
+        // SAFETY: the device is this instance's.
+        let extensions = unsafe { self.raw.enumerate_device_extension_properties(physical) }
+            .map_err(|code| translate("vkEnumerateDeviceExtensionProperties", code))?;
+        let exports = ash::khr::external_memory_fd::NAME;
+        let can_export =
+            extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(exports));
+        let extensions = can_export.then_some(exports.as_ptr());
+
         let plan = plan_queues(&self.families(physical));
         let weights: Vec<Vec<_>> =
             plan.iter().map(|(_, queues)| queues.iter().map(weight).collect()).collect();
@@ -104,6 +112,7 @@ impl Instance {
             .collect();
         let info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queue_infos)
+            .enabled_extension_names(extensions.as_slice())
             .enabled_features(&core)
             .push_next(&mut features_1_2);
         // SAFETY: the info asks only for what the device offers.

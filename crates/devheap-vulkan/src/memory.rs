@@ -11,6 +11,7 @@ use vk::BufferUsageFlags as Usage;
 
 use crate::adoption::unsuitable;
 use crate::context::Context;
+use crate::export::{HANDLE_TYPE, UNSUPPORTED};
 use crate::limits::{ALIGNMENT, Limits, MemoryType, Survey};
 use crate::quota::{Quota, Share};
 use crate::table::Table;
@@ -18,6 +19,7 @@ use crate::table::Table;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Segment,
+    Exportable,
     Range,
     Host,
 }
@@ -31,7 +33,7 @@ pub(crate) struct BufferFactory {
 }
 
 impl BufferFactory {
-    pub fn create(&self, purpose: Purpose, size: u64) -> Result<Buffer> {
+    pub fn usage(&self, purpose: Purpose) -> Usage {
         let mut usage = Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         if purpose != Purpose::Host {
             usage |= Usage::STORAGE_BUFFER | Usage::UNIFORM_BUFFER | Usage::INDIRECT_BUFFER;
@@ -39,7 +41,15 @@ impl BufferFactory {
                 usage |= Usage::SHADER_DEVICE_ADDRESS;
             }
         }
-        let mut info = vk::BufferCreateInfo::default().size(size).usage(usage);
+        usage
+    }
+
+    pub fn create(&self, purpose: Purpose, size: u64) -> Result<Buffer> {
+        let mut info = vk::BufferCreateInfo::default().size(size).usage(self.usage(purpose));
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HANDLE_TYPE);
+        if purpose == Purpose::Exportable {
+            info = info.push_next(&mut external);
+        }
         if purpose == Purpose::Range {
             info =
                 info.flags(vk::BufferCreateFlags::SPARSE_BINDING | vk::BufferCreateFlags::SPARSE_RESIDENCY);
@@ -48,7 +58,7 @@ impl BufferFactory {
         if self.families.len() > 1 {
             info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(&self.families);
         }
-        // SAFETY: callers keep to the size limit, and ask for ranges only where the features are enabled.
+        // SAFETY: callers keep to the size limit, and ask for ranges and exports only where they are enabled.
         let raw =
             self.context.call("vkCreateBuffer", |device| unsafe { device.create_buffer(&info, None) })?;
         // SAFETY: the buffer was just created.
@@ -91,6 +101,8 @@ impl Drop for Buffer {
 pub(crate) struct Allocation {
     context: Arc<Context>,
     pub raw: vk::DeviceMemory,
+    pub size: u64,
+    pub is_exportable: bool,
     _shares: [Share; 3],
 }
 
@@ -104,7 +116,7 @@ impl Drop for Allocation {
 /// A segment or a range: a buffer, and what it holds on to.
 pub(crate) struct DeviceRegion {
     pub buffer: Buffer,
-    pub _memory: Option<Allocation>,
+    pub memory: Option<Allocation>,
     pub _addresses: Option<Share>,
 }
 
@@ -189,13 +201,13 @@ impl Memory {
         Ok(self.regions.get(span.region.0)?.buffer.raw)
     }
 
-    pub fn segment(&self, size: u64) -> Result<Region> {
-        let (buffer, memory) = self.bound_buffer(Purpose::Segment, &self.device, size)?;
-        self.add_region(DeviceRegion { buffer, _memory: Some(memory), _addresses: None }, size)
+    pub fn segment(&self, purpose: Purpose, size: u64) -> Result<Region> {
+        let (buffer, memory) = self.bound_buffer(purpose, &self.device, size)?;
+        self.add_region(DeviceRegion { buffer, memory: Some(memory), _addresses: None }, size)
     }
 
     pub fn page(&self, size: u64) -> Result<Allocation> {
-        self.allocate(&self.device, size)
+        self.allocate(Purpose::Range, &self.device, size)
     }
 
     /// `len` mapped bytes with any contents, padded to whole atoms.
@@ -217,7 +229,11 @@ impl Memory {
             return Err(BackendError::OutOfMemory);
         }
         let buffer = self.buffers.create(purpose, size)?;
-        let memory = self.allocate(source, buffer.needs.size)?;
+        // Only an exportable buffer can need another type than those that were probed.
+        if buffer.needs.memory_type_bits & (1 << source.kind.index) == 0 {
+            return Err(UNSUPPORTED);
+        }
+        let memory = self.allocate(purpose, source, buffer.needs.size)?;
         // SAFETY: both are new, and the memory is of the size and of a type that the buffer needs.
         self.buffers.context.call("vkBindBufferMemory", |device| unsafe {
             device.bind_buffer_memory(buffer.raw, memory.raw, 0)
@@ -225,21 +241,26 @@ impl Memory {
         Ok((buffer, memory))
     }
 
-    fn allocate(&self, source: &Source, size: u64) -> Result<Allocation> {
+    fn allocate(&self, purpose: Purpose, source: &Source, size: u64) -> Result<Allocation> {
         if size > self.limits.max_allocation_size {
             return Err(BackendError::OutOfMemory);
         }
         let shares = [source.count.take(1)?, source.bytes.take(size)?, source.heap_bytes.take(size)?];
         let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(source.flags);
-        let info = vk::MemoryAllocateInfo::default()
+        let mut info = vk::MemoryAllocateInfo::default()
             .allocation_size(size)
             .memory_type_index(source.kind.index)
             .push_next(&mut flags);
+        let mut export = vk::ExportMemoryAllocateInfo::default().handle_types(HANDLE_TYPE);
+        let is_exportable = purpose == Purpose::Exportable;
+        if is_exportable {
+            info = info.push_next(&mut export);
+        }
         let context = self.buffers.context.clone();
         // SAFETY: the size is not 0, and the shares keep it and the count within the limits.
         let raw =
             context.call("vkAllocateMemory", |device| unsafe { device.allocate_memory(&info, None) })?;
-        Ok(Allocation { context, raw, _shares: shares })
+        Ok(Allocation { context, raw, size, is_exportable, _shares: shares })
     }
 }
 

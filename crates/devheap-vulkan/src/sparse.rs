@@ -113,7 +113,7 @@ unsafe impl VirtualMemory for Sparse {
         self.collect()?;
         let addresses = self.addresses.take(size)?;
         let buffer = self.memory.buffers.create(Purpose::Range, size)?;
-        self.memory.add_region(DeviceRegion { buffer, _memory: None, _addresses: Some(addresses) }, size)
+        self.memory.add_region(DeviceRegion { buffer, memory: None, _addresses: Some(addresses) }, size)
     }
 
     unsafe fn release_range(&self, range: Region) -> Result<()> {

@@ -4,6 +4,7 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod adoption;
+mod export;
 mod failures;
 mod limits;
 mod ordering;

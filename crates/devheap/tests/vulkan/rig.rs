@@ -62,12 +62,13 @@ pub struct Setup {
     pub timelines: bool,
     pub addresses: bool,
     pub sparse: bool,
+    pub exports: bool,
     pub disguise: Disguise,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { timelines: true, addresses: true, sparse: true, disguise: Disguise::default() }
+        Self { timelines: true, addresses: true, sparse: true, exports: false, disguise: Disguise::default() }
     }
 }
 
@@ -82,7 +83,10 @@ impl Setup {
             vk::PhysicalDeviceTimelineSemaphoreFeatures::default().timeline_semaphore(self.timelines);
         let mut addresses =
             vk::PhysicalDeviceBufferDeviceAddressFeatures::default().buffer_device_address(self.addresses);
-        let info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
+        let extensions = self.exports.then_some(ash::khr::external_memory_fd::NAME.as_ptr());
+        let info = vk::DeviceCreateInfo::default()
+            .queue_create_infos(&queues)
+            .enabled_extension_names(extensions.as_slice());
         body(&info.push_next(&mut core).push_next(&mut timelines).push_next(&mut addresses))
     }
 }
