@@ -129,6 +129,12 @@ unsafe impl DeviceBackend for XpuDevice {
         self.streams.add(|| Stream::create(&self.runtime))
     }
 
+    /// As [`Self::adopt_stream`], whose rules hold too: the stream must outlive its work.
+    unsafe fn adopt_raw_stream(&self, raw: usize) -> Result<StreamHandle> {
+        // SAFETY: the caller's promise.
+        unsafe { self.adopt_stream(std::ptr::with_exposed_provenance_mut(raw)) }
+    }
+
     unsafe fn release_stream(&self, stream: StreamHandle) -> Result<()> {
         self.streams.release(stream)
     }

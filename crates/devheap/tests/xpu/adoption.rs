@@ -1,6 +1,6 @@
 use std::ptr;
 
-use devheap::backend::BackendError;
+use devheap::backend::{BackendError, DeviceBackend};
 use devheap::host::HostDevice;
 use devheap::xpu::{XpuBuffer, XpuHeap, XpuJob, XpuStream};
 use devheap::{Error, Heap, StreamOptions};
@@ -11,6 +11,7 @@ on_both!(
     an_adopted_stream_is_handed_back_with_its_work_protected,
     an_adopted_stream_is_left_alone_after_a_failed_hand_back,
     the_default_stream_can_be_adopted,
+    a_stream_can_be_adopted_by_its_number,
     a_kernel_gets_its_stream_and_device_and_is_ordered,
 );
 
@@ -53,6 +54,17 @@ fn the_default_stream_can_be_adopted(rig: Rig) {
     let mut buffer = stream.alloc(KIB).unwrap();
     stream.fill(&mut buffer, 4).unwrap();
     assert_eq!(download(&heap.stream().unwrap(), &buffer, KIB), [4; KIB as usize]);
+}
+
+fn a_stream_can_be_adopted_by_its_number(rig: Rig) {
+    let (heap, raw) = (rig.heap(), rig.create_stream());
+    let device = heap.xpu_device().unwrap();
+    // SAFETY: it is this device's, and is destroyed last.
+    let handle = unsafe { device.adopt_raw_stream(raw.expose_provenance()) }.unwrap();
+    assert_eq!(device.raw_stream(handle), Ok(raw));
+    // SAFETY: nothing else uses the handle.
+    unsafe { device.release_stream(handle) }.unwrap();
+    rig.drain_and_destroy(raw);
 }
 
 fn a_kernel_gets_its_stream_and_device_and_is_ordered(rig: Rig) {
