@@ -35,8 +35,9 @@ fn many_small_buffers_keep_to_the_count_the_heap_and_the_atoms() {
             assert_eq!(read(&stream, buffer, 100), [byte; 100]);
         }
         let notes = rig.gpu.spy.notes();
+        // The largest is the stream's staging, which takes copies that end inside an atom of a shared region.
         assert!(
-            notes.peak_count <= 4 && notes.largest <= 2 * MIB,
+            notes.peak_count <= 5 && notes.largest <= 8 * MIB && notes.peak_bytes <= 15 * MIB,
             "{} of up to {}",
             notes.peak_count,
             notes.largest

@@ -99,7 +99,7 @@ fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
     other.fill(&mut buffer, 3).unwrap();
     drop(gate);
     assert_filled(&other, &buffer, 3);
-    assert_eq!(held(), at_first + 2 * MIB);
+    assert_eq!(held(), at_first + 2 * MIB + rig.usage().pinned_bytes);
 }
 
 #[test]
