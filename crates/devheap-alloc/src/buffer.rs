@@ -1,12 +1,13 @@
 use std::fmt;
 use std::ops::RangeBounds;
+use std::sync::Arc;
 
-use devheap_backend::{DeviceBackend, Span};
+use devheap_backend::{DeviceBackend, Export, Span};
 
 use crate::heap::Shared;
 use crate::state::{Access, Lease};
 use crate::tether::Tether;
-use crate::{Result, Stream, View, ViewMut};
+use crate::{InvalidRequest, Result, Stream, StreamId, View, ViewMut};
 
 /// Device memory at an address that never changes.
 ///
@@ -70,10 +71,35 @@ impl Buffer {
     /// before its first use, since the bytes' former owner may still be at work there.
     pub fn record_use(&self, stream: &Stream) -> Result<()> {
         stream.ensure_owns(self.shared())?;
-        if let Some(lease) = self.lease().filter(|lease| lease.home != stream.slot()) {
-            self.shared().lock()?.note_use(lease, stream.slot(), Access::Recorded);
+        if let Some(lease) = self.lease() {
+            let mut state = self.shared().lock()?;
+            state.note_use(lease, stream.slot(), Access::Recorded);
+            if state.outbox.is_due() {
+                self.shared().unlock_and_deliver(state);
+            }
         }
         Ok(())
+    }
+
+    /// The stream that allocated the buffer, unless it is empty.
+    pub fn stream(&self) -> Option<StreamId> {
+        Some(self.shared().lock().ok()?.timelines[self.lease()?.home].id)
+    }
+
+    /// Says what out-of-memory errors, dumps and leak reports call the buffer.
+    pub fn set_label(&self, label: impl Into<Arc<str>>) -> Result<()> {
+        let label = label.into();
+        if let Some(lease) = self.lease() {
+            self.shared().lock()?.notes_mut(lease).label = Some(label);
+        }
+        Ok(())
+    }
+
+    /// Makes a handle by which another process can open a buffer that was allocated as
+    /// [exportable](crate::AllocOptions::exportable). It names the buffer's segment, in which the buffer starts at its
+    /// [span](Self::span)'s offset. The heap cannot see that process: keep the buffer until it is done.
+    pub fn export(&self) -> Result<Export> {
+        self.shared().lock()?.export(self.lease().ok_or(InvalidRequest::NotExportable)?)
     }
 }
 

@@ -1,22 +1,27 @@
-//! A heap's settings, and how they are chosen.
-
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use devheap_backend::DeviceBackend;
 
-use crate::state::Request;
-use crate::{Cause, Error, Heap, InvalidRequest, Result};
+use crate::outbox::Observer;
+use crate::settings::Settings;
+use crate::state::ArenaId;
+use crate::{DriverEvent, Heap, InvalidRequest, Release, Reservation, Result, Strategy};
 
 /// Sets up a [`Heap`]. Every setting has a default that suits a training job.
-#[derive(Debug)]
 #[must_use]
 pub struct HeapBuilder {
     backend: Arc<dyn DeviceBackend>,
     budget: Option<u64>,
     virtual_memory: bool,
     initial_reservation: u64,
-    segment_size: Option<u64>,
+    growth_unit: Option<u64>,
+    strategy: Strategy,
+    release: Release,
+    retry_limit: Duration,
+    pinned_limit: u64,
+    observers: Vec<Observer>,
     wait_limit: Duration,
 }
 
@@ -27,7 +32,12 @@ impl HeapBuilder {
             budget: None,
             virtual_memory: true,
             initial_reservation: 0,
-            segment_size: None,
+            growth_unit: None,
+            strategy: Strategy::Grow,
+            release: Release::OnTrim,
+            retry_limit: Duration::ZERO,
+            pinned_limit: u64::MAX,
+            observers: Vec::new(),
             wait_limit: Duration::from_secs(60),
         }
     }
@@ -48,10 +58,37 @@ impl HeapBuilder {
         Self { initial_reservation: bytes, ..self }
     }
 
-    /// The size of a new segment, unless the request is larger or the budget has less left. By default
-    /// segments start at 2 MiB and grow with the heap.
-    pub fn segment_size(self, bytes: u64) -> Self {
-        Self { segment_size: Some(bytes), ..self }
+    /// The least that the heap grows by, budget allowing: the size of a new segment, or of a run of new pages. By
+    /// default it maps only the pages that it needs, and segments start at 2 MiB and grow with the heap.
+    pub fn growth_unit(self, bytes: u64) -> Self {
+        Self { growth_unit: Some(bytes), ..self }
+    }
+
+    /// How the heap gets its memory.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// When idle memory goes back to the driver.
+    pub fn release(self, release: Release) -> Self {
+        Self { release, ..self }
+    }
+
+    /// The most pinned host memory that the heap may hold. By default there is no limit.
+    pub fn pinned_limit(self, bytes: u64) -> Self {
+        Self { pinned_limit: bytes, ..self }
+    }
+
+    /// Adds a function that hears of each segment and page that the heap allocates or releases. It is called with
+    /// no lock held, soon after the event and not always by the thread that caused it.
+    pub fn observer(mut self, observer: impl Fn(DriverEvent) + Send + Sync + 'static) -> Self {
+        self.observers.push(Arc::new(observer));
+        self
+    }
+
+    /// How long a request that does not fit waits for another thread to free memory. By default it does not.
+    pub fn retry_limit(self, limit: Duration) -> Self {
+        Self { retry_limit: limit, ..self }
     }
 
     /// How long an allocation may block for queued work that holds freed memory. The default is a minute.
@@ -61,70 +98,73 @@ impl HeapBuilder {
 
     /// Makes the heap. Nothing is taken from the driver but the initial reservation.
     pub fn build(self) -> Result<Heap> {
+        let settings = self.settings()?;
+        let heap = Heap::new(self.backend, settings);
+        heap.shared.pinned.set_limits(self.pinned_limit, self.wait_limit);
+        heap.shared.change(|state| {
+            state.outbox.observers = self.observers;
+            state.set_aside(ArenaId::LARGE, settings.initial_reservation)
+        })?;
+        Ok(heap)
+    }
+
+    fn settings(&self) -> Result<Settings, InvalidRequest> {
+        let ensure = |holds: bool, otherwise| holds.then_some(()).ok_or(InvalidRequest::Setting(otherwise));
         let info = self.backend.info();
         let memory = self.backend.virtual_memory().filter(|_| self.virtual_memory);
         let granularity = memory.map_or(info.segment_granularity, |memory| memory.page_size());
         let largest_region = memory.map_or(info.max_segment_size, |memory| memory.max_range_size());
-        let budget = self.budget.unwrap_or(u64::MAX).min(info.capacity).min(MAX_BUDGET);
-        if self.segment_size == Some(0) {
-            return Err(InvalidRequest::Setting("the segment size is 0").into());
-        }
-        if self.initial_reservation > budget {
-            return Err(InvalidRequest::Setting("the initial reservation is larger than the budget").into());
-        }
+        let mut budget = self.budget.unwrap_or(u64::MAX).min(info.capacity).min(MAX_BUDGET);
+        let reservation = match self.strategy {
+            Strategy::Fixed(Reservation::Bytes(bytes)) => bytes,
+            Strategy::Fixed(Reservation::Share(share)) => {
+                ensure(share > 0.0 && share <= 1.0, "the share of the device is not above 0 and at most 1")?;
+                (info.capacity as f64 * share) as u64
+            }
+            _ => self.initial_reservation,
+        };
+        ensure(self.growth_unit != Some(0), "the growth unit is 0")?;
+        ensure(reservation <= budget, "the reservation is larger than the budget")?;
         let initial_reservation =
-            self.initial_reservation.next_multiple_of(granularity).min(budget - budget % granularity);
-        let settings = Settings {
+            reservation.next_multiple_of(granularity).min(budget - budget % granularity);
+        match self.strategy {
+            Strategy::Grow => {}
+            Strategy::Fixed(_) => {
+                ensure(self.release == Release::OnTrim, "a fixed reservation is never released")?;
+                budget = initial_reservation;
+            }
+            _ => ensure(
+                reservation == 0,
+                "a strategy with a segment for each buffer has no use for a reservation",
+            )?,
+        }
+        Ok(Settings {
             budget,
             alignment: info.alignment,
             page_size: memory.map(|memory| memory.page_size()),
             granularity,
             largest_region: largest_region - largest_region % granularity,
+            segment_granularity: info.segment_granularity,
+            largest_segment: info.max_segment_size,
+            strategy: self.strategy,
             initial_reservation,
-            segment_size: self.segment_size,
+            growth_unit: self.growth_unit,
+            idle_limit: match self.release {
+                Release::OnTrim => None,
+                Release::Above(bytes) => Some(bytes),
+                Release::AtOnce => Some(0),
+            },
             wait_limit: self.wait_limit,
-        };
-        let heap = Heap::new(self.backend, settings);
-        let mut state = heap.shared.lock()?;
-        if !state.reserve(initial_reservation)? {
-            let figures = state.out_of_memory(initial_reservation, Cause::DriverRefused, Vec::new());
-            return Err(Error::OutOfMemory(Box::new(figures)));
-        }
-        drop(state);
-        Ok(heap)
+            retry_limit: self.retry_limit,
+        })
     }
 }
 
 /// Far above any device, and low enough that sums of a few sizes within a budget cannot overflow.
 const MAX_BUDGET: u64 = 1 << 60;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Settings {
-    pub budget: u64,
-    pub alignment: u64,
-    /// `None` for a heap of segments.
-    pub page_size: Option<u64>,
-    /// What the driver hands out multiples of: the page size, or the segments' granularity.
-    pub granularity: u64,
-    /// The largest range or segment.
-    pub largest_region: u64,
-    pub initial_reservation: u64,
-    pub segment_size: Option<u64>,
-    pub wait_limit: Duration,
-}
-
-impl Settings {
-    /// The size of a new region that holds the request wherever the driver puts it.
-    pub fn region_size(&self, request: &Request) -> Option<u64> {
-        request
-            .size
-            .checked_add(request.alignment - self.alignment)?
-            .checked_next_multiple_of(self.granularity)
-    }
-
-    pub fn can_ever_fit(&self, request: &Request) -> bool {
-        let least = request.size.checked_next_multiple_of(self.granularity);
-        least.is_some_and(|least| least <= self.budget)
-            && self.region_size(request).is_some_and(|size| size <= self.largest_region)
+impl fmt::Debug for HeapBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HeapBuilder").field("device", &self.backend.info().name).finish_non_exhaustive()
     }
 }

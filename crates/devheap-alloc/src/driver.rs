@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use devheap_backend::{
-    BackendError, DeviceBackend, DeviceInfo, ForkWatch, MarkerHandle, PageHandle, Priority, Region, Result,
-    Span, StreamHandle, VirtualMemory,
+    BackendError, DeviceBackend, DeviceInfo, Export, ForkWatch, MarkerHandle, PageHandle, Priority, Region,
+    Result, Span, StreamHandle, VirtualMemory,
 };
 
 #[derive(Debug)]
@@ -101,11 +101,20 @@ impl Driver {
         DeviceStream { driver: self.clone(), handle }
     }
 
-    pub fn allocate_segment(&self, size: u64) -> Result<Segment> {
+    pub fn allocate_segment(&self, size: u64, exportable: bool) -> Result<Segment> {
         let info = self.info();
         assert!(size > 0 && size <= info.max_segment_size && size.is_multiple_of(info.segment_granularity));
         // SAFETY: the size was just checked, and `state::segments` keeps to the count.
-        self.call(|backend| unsafe { backend.allocate_segment(size) }).map(Segment)
+        self.call(|backend| unsafe {
+            if exportable { backend.allocate_exportable(size) } else { backend.allocate_segment(size) }
+        })
+        .map(|region| Segment(region, exportable))
+    }
+
+    pub fn export(&self, segment: &Segment) -> Result<Export> {
+        assert!(segment.1);
+        // SAFETY: the segment is owned, and was allocated as exportable.
+        self.call(|backend| unsafe { backend.export(segment.0) })
     }
 
     pub fn release_segment(&self, segment: Segment) {
@@ -185,9 +194,9 @@ fn virtual_memory(backend: &dyn DeviceBackend) -> Result<&dyn VirtualMemory> {
     backend.virtual_memory().ok_or(BackendError::Unsupported("virtual memory"))
 }
 
-/// A segment. Dropping it leaks it, since only the heap's books know when it is idle.
+/// A segment, and whether it is exportable. Dropping it leaks it, since only the heap's books know when it is idle.
 #[derive(Debug)]
-pub(crate) struct Segment(Region);
+pub(crate) struct Segment(Region, bool);
 
 impl Segment {
     pub fn region(&self) -> Region {
@@ -249,6 +258,11 @@ impl DeviceStream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the handle lives as long as `self`.
         self.driver.call(|backend| unsafe { backend.synchronize(self.handle) })
+    }
+
+    pub fn declare_capture(&self, is_capturing: bool) -> Result<()> {
+        // SAFETY: the handle lives as long as `self`. `state::graphs` keeps what captured work touches.
+        self.driver.call(|backend| unsafe { backend.declare_capture(self.handle, is_capturing) })
     }
 
     pub fn record_marker(&self) -> Result<Arc<Marker>> {

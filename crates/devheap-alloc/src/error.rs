@@ -60,6 +60,14 @@ pub enum InvalidRequest {
     /// The heap has as many streams as it can track.
     #[error("a heap has at most {0} streams at one time")]
     TooManyStreams(usize),
+    /// What is named cannot be done with a stream that is being captured.
+    #[error("a stream is being captured into a graph, which rules out {0}")]
+    Capturing(&'static str),
+    /// Only a buffer that was allocated as exportable can be exported.
+    #[error(
+        "the buffer was not allocated as exportable, so it may share its memory or be made of mapped pages"
+    )]
+    NotExportable,
     /// A builder's setting cannot work.
     #[error("{0}")]
     Setting(&'static str),

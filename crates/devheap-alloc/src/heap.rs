@@ -3,12 +3,12 @@ use std::sync::Arc;
 
 use devheap_backend::{BackendError, DeviceBackend, StreamHandle};
 
-use crate::builder::Settings;
 use crate::driver::Driver;
 use crate::lock::{Guard, Lock};
 use crate::pinned::PinnedStore;
+use crate::settings::Settings;
 use crate::state::{Fence, State};
-use crate::{HeapBuilder, Pinned, Result, Stats, Stream, StreamOptions};
+use crate::{Dump, HeapBuilder, InvalidRequest, Leaks, Pinned, Result, Stats, Stream, StreamOptions};
 
 /// The memory of one device. Buffers are allocated through its [streams](Self::stream).
 ///
@@ -38,6 +38,19 @@ impl Shared {
     #[inline(always)]
     pub fn lock_unforked(&self) -> Guard<'_, State> {
         self.state.lock()
+    }
+
+    /// Changes the books, and then tells whoever listens.
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.lock()?;
+        let outcome = change(&mut state);
+        self.unlock_and_deliver(state);
+        outcome
+    }
+
+    /// Gives back what was only waiting for work that the host has now seen end.
+    pub fn tidy(&self) -> Result<()> {
+        self.change(|state| Ok(state.drain().and_then(|()| state.release_excess())?))
     }
 
     /// Blocks until a fence has passed, without the lock.
@@ -113,23 +126,46 @@ impl Heap {
     pub fn synchronize(&self) -> Result<()> {
         let fences: Vec<_> = {
             let timelines = &mut self.shared.lock()?.timelines;
+            if timelines.captures > 0 {
+                return Err(InvalidRequest::Capturing("synchronising the heap").into());
+            }
             timelines.slots().map(|slot| timelines.now(slot)).collect()
         };
-        fences.into_iter().try_for_each(|fence| self.shared.wait_for(fence))
+        fences.into_iter().try_for_each(|fence| self.shared.wait_for(fence))?;
+        self.shared.tidy()
     }
 
     /// Gives idle memory back to the driver, without waiting, and returns how many bytes of device memory
-    /// that was. Call [`Self::synchronize`] first to make all freed memory idle.
+    /// that was. Call [`Self::synchronize`] first to make all freed memory idle. Nothing goes back during a capture,
+    /// or from a fixed reservation.
     pub fn trim(&self) -> Result<u64> {
         self.shared.pinned.release_all_finished();
-        let released = self.shared.lock()?.trim();
-        self.shared.driver.report();
-        Ok(released?)
+        self.shared.change(|state| Ok(state.trim()?))
     }
 
     /// The heap's counters. They are all 0 in a forked child.
     pub fn stats(&self) -> Stats {
-        self.shared.lock().map(|state| state.snapshot()).unwrap_or_default()
+        let Ok(stats) = self.shared.lock().map(|state| state.snapshot()) else { return Stats::default() };
+        let (pinned_live_bytes, pinned_reserved_bytes) = self.shared.pinned.usage();
+        Stats { pinned_live_bytes, pinned_reserved_bytes, ..stats }
+    }
+
+    /// Sets the peaks of the heap, its streams and its pools to their current figures.
+    pub fn reset_peaks(&self) {
+        if let Ok(mut state) = self.shared.lock() {
+            state.reset_peaks();
+        }
+    }
+
+    /// Lists every block and hole, after [`Self::check`].
+    pub fn dump(&self) -> Result<Dump> {
+        let state = self.shared.lock()?;
+        state.check().map(|()| state.dump())
+    }
+
+    /// Lists the buffers that are live, which at the end of a job are its leaks.
+    pub fn leaks(&self) -> Result<Leaks> {
+        Ok(Leaks { live: self.shared.lock()?.live_by_label() })
     }
 
     /// Recounts every block, hole and page, in linear time. An error is a bug in devheap.

@@ -10,18 +10,29 @@
 
 mod buffer;
 mod builder;
+#[allow(unsafe_code)]
+mod capture;
 mod cross_heap;
 #[allow(unsafe_code)]
 mod driver;
+mod dump;
 mod error;
+mod growable;
 mod heap;
 mod lock;
+mod options;
 mod out_of_memory;
+mod outbox;
 #[allow(unsafe_code)]
 mod pinned;
+mod pool;
+mod reclaim;
+mod recording;
 mod recovery;
+mod settings;
 mod state;
 mod stats;
+mod strategy;
 mod stream;
 mod submit;
 #[allow(unsafe_code)]
@@ -32,12 +43,22 @@ mod view;
 
 pub use buffer::Buffer;
 pub use builder::HeapBuilder;
+pub use capture::{Capture, Graph, GraphPool};
+pub use devheap_core::{LruLimits, Rounding};
+pub use dump::{Dump, Holder, Labelled, Leaks, Piece};
 pub use error::{Error, InvalidRequest, Result};
+pub use growable::Growable;
 pub use heap::Heap;
+pub use options::AllocOptions;
 pub use out_of_memory::{Cause, OutOfMemory, PendingBytes};
+pub use outbox::DriverEvent;
 pub use pinned::Pinned;
+pub use pool::{Pool, PoolOptions};
+pub use reclaim::Reclaimer;
+pub use recording::{Event, Recording, Sink};
 pub use recovery::RecoveryStep;
-pub use stats::Stats;
+pub use stats::{Stats, Usage};
+pub use strategy::{Release, Reservation, Strategy};
 pub use stream::{Stream, StreamId, StreamOptions};
 pub use submit::Job;
 pub use transfer::{Ticket, TransferError};

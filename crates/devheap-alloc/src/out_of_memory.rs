@@ -4,11 +4,11 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
-use crate::{RecoveryStep, StreamId};
+use crate::{Labelled, RecoveryStep, StreamId};
 
 /// Why a request did not fit, and where the memory was at that moment.
 ///
-/// The live, padding, pending, stranded and free bytes add up to the budget.
+/// The live, padding, pending, graph, pool, stranded and free bytes add up to the budget.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -25,6 +25,10 @@ pub struct OutOfMemory {
     pub padding_bytes: u64,
     /// Freed memory that queued work may still touch.
     pub pending_bytes: u64,
+    /// Memory that no buffer has, and that graphs keep.
+    pub graph_bytes: u64,
+    /// Memory that no buffer has, and that pools have set aside.
+    pub pool_bytes: u64,
     /// Unused parts of pages that are also in use and so cannot move, and the end of the budget that is
     /// less than the driver hands out.
     pub stranded_bytes: u64,
@@ -36,6 +40,8 @@ pub struct OutOfMemory {
     pub reserved_bytes: u64,
     /// The pending bytes, by a stream that they wait for.
     pub pending: Vec<PendingBytes>,
+    /// The labels with the most live bytes, largest first.
+    pub largest: Vec<Labelled>,
     /// What the heap tried, in order.
     pub steps_tried: Vec<RecoveryStep>,
 }
@@ -53,6 +59,10 @@ pub enum Cause {
     DriverRefused,
     /// Freed memory might have served, but the work that holds it did not end in time.
     PendingWork,
+    /// Its pool would go past its own limit.
+    PoolLimit,
+    /// Freed memory might have served, but none can be waited for or moved during a graph capture.
+    Capturing,
 }
 
 /// Freed memory that waits for one stream.
@@ -90,6 +100,12 @@ impl OutOfMemory {
                 "The driver refused to go beyond {}: something else is using the device.",
                 ByteSize(self.reserved_bytes)
             ),
+            Cause::PoolLimit => {
+                "Its pool is at its limit: free some of the pool's buffers, or raise it.".into()
+            }
+            Cause::Capturing => {
+                "Freed memory cannot move during a capture: trim, or reserve the graph pool, first.".into()
+            }
             Cause::PendingWork => {
                 "Queued work held freed memory past the wait limit: see what stalls it.".into()
             }
@@ -102,7 +118,12 @@ impl fmt::Display for OutOfMemory {
         let (requested, budget) = (ByteSize(self.requested_bytes), ByteSize(self.budget_bytes));
         writeln!(f, "out of device memory: {requested} does not fit in a budget of {budget}")?;
         write!(f, "  {} live", ByteSize(self.live_bytes))?;
-        for (bytes, what) in [(self.padding_bytes, "padding"), (self.stranded_bytes, "stranded")] {
+        for (bytes, what) in [
+            (self.padding_bytes, "padding"),
+            (self.graph_bytes, "held by graphs"),
+            (self.pool_bytes, "held by pools"),
+            (self.stranded_bytes, "stranded"),
+        ] {
             if bytes > 0 {
                 write!(f, ", {} {what}", ByteSize(bytes))?;
             }
@@ -110,7 +131,15 @@ impl fmt::Display for OutOfMemory {
         for PendingBytes { stream, bytes } in &self.pending {
             write!(f, ", {} pending on {stream}", ByteSize(*bytes))?;
         }
-        write!(f, ", {} free\n  {}", ByteSize(self.free_bytes), self.advice())
+        writeln!(f, ", {} free", ByteSize(self.free_bytes))?;
+        let list = |items: Vec<String>| items.join(", ");
+        if self.largest.iter().any(|labelled| labelled.label.is_some()) {
+            writeln!(f, "  Largest: {}", list(self.largest.iter().map(Labelled::to_string).collect()))?;
+        }
+        if !self.steps_tried.is_empty() {
+            writeln!(f, "  Tried: {}", list(self.steps_tried.iter().map(RecoveryStep::to_string).collect()))?;
+        }
+        write!(f, "  {}", self.advice())
     }
 }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::heap::Shared;
-use crate::state::{Fence, Grown, Lease, Request, Search, State};
+use crate::lock::park;
+use crate::state::{Fence, Grown, Lease, Request, Search, Slot, State, Wanted};
 use crate::tether::{Locked, Tether};
-use crate::{Cause, Error, Result};
+use crate::{Cause, Error, InvalidRequest, Result, reclaim};
 
 /// A wait for one stream is broken off this often, to see whether another stream or thread has helped.
 const WAIT_SLICE: Duration = Duration::from_millis(2);
@@ -27,10 +28,14 @@ pub enum RecoveryStep {
     MoveIdle,
     /// Block until pending work ends.
     WaitOnHost,
+    /// Ask the registered reclaimers to free memory.
+    Reclaim,
+    /// Block until another thread frees memory.
+    WaitForFree,
 }
 
 impl RecoveryStep {
-    pub(crate) const COUNT: usize = Self::WaitOnHost as usize + 1;
+    pub(crate) const COUNT: usize = Self::WaitForFree as usize + 1;
 }
 
 impl fmt::Display for RecoveryStep {
@@ -41,6 +46,8 @@ impl fmt::Display for RecoveryStep {
             Self::WaitOnDevice => "waiting on the device",
             Self::MoveIdle => "moving idle memory",
             Self::WaitOnHost => "waiting for pending work",
+            Self::Reclaim => "asking the reclaimers",
+            Self::WaitForFree => "waiting for a free",
         })
     }
 }
@@ -59,6 +66,8 @@ struct Recovery {
     tried: [bool; RecoveryStep::COUNT],
     /// Why the latest attempt failed.
     cause: Cause,
+    /// When the host first waited for pending work.
+    waiting_since: Option<Instant>,
 }
 
 const STEPS: [RecoveryStep; RecoveryStep::COUNT] = [
@@ -67,41 +76,160 @@ const STEPS: [RecoveryStep; RecoveryStep::COUNT] = [
     RecoveryStep::WaitOnDevice,
     RecoveryStep::MoveIdle,
     RecoveryStep::WaitOnHost,
+    RecoveryStep::Reclaim,
+    RecoveryStep::WaitForFree,
 ];
 
-/// Serves a request for `len` bytes that the warm path could not.
-pub(crate) fn recover(shared: &Arc<Shared>, request: Request, len: u64) -> Result<Tether> {
-    let mut recovery = Recovery { request, tried: Default::default(), cause: Cause::NeverFits };
-    let (mut heap, outcome) = recovery.run(Locked::new(shared)?);
+/// Allocates a block for each length, one after the other, where the warm path could not.
+pub(crate) fn allocate(
+    shared: &Arc<Shared>,
+    slot: Slot,
+    lens: &[u64],
+    wanted: &Wanted,
+    mut hand_over: impl FnMut(Tether),
+) -> Result<()> {
+    shared.driver.ensure_alive()?;
+    let last = lens.iter().rposition(|&len| len > 0);
+    let size = lens[..last.unwrap_or(0)].iter().try_fold(last.map_or(0, |last| lens[last]), |size, len| {
+        size.checked_add(len.checked_next_multiple_of(shared.settings.alignment)?)
+    });
+    let size = size.ok_or(InvalidRequest::SizeOverflow)?;
+    let heap = Locked::new(shared)?;
+    let request = heap.state.request(slot, lens.iter().sum(), size, wanted)?;
+    serve(heap, last.map(|_| request), |heap, mut rest| {
+        for (at, &len) in lens.iter().enumerate() {
+            let lease = match &mut rest {
+                Some(rest) if len > 0 && Some(at) != last => Some(heap.state.split(rest, len)),
+                _ => rest.take_if(|_| len > 0),
+            };
+            lease.iter().for_each(|lease| heap.state.admit(lease, len, &request, wanted));
+            hand_over(heap.tie(lease, len));
+        }
+    })
+}
+
+/// Makes a growable block `len` bytes long.
+pub(crate) fn extend(shared: &Arc<Shared>, tether: &mut Tether, len: u64) -> Result<()> {
+    shared.driver.ensure_alive()?;
+    let heap = Locked::new(shared)?;
+    let (lease, old_len) = (tether.lease().expect("an empty buffer is replaced, not extended"), tether.len());
+    let request = heap.state.request_to_extend(lease, old_len, len);
+    serve(heap, request, |heap, pages| heap.state.extend(lease, pages, old_len, len))?;
+    tether.set_len(len);
+    Ok(())
+}
+
+/// Finds the request's block, if there is a request, and has `finish` put it to use before the lock is let go.
+fn serve(
+    mut heap: Locked<'_>,
+    request: Option<Request>,
+    finish: impl FnOnce(&mut Locked<'_>, Option<Lease>),
+) -> Result<()> {
+    let Some(request) = request else {
+        finish(&mut heap, None);
+        heap.unlock_and_deliver();
+        return Ok(());
+    };
+    let mut recovery =
+        Recovery { request, tried: Default::default(), cause: Cause::NeverFits, waiting_since: None };
+    let (mut heap, outcome) = recovery.run(heap);
     let result = match outcome {
-        Ok(Some(lease)) => Ok(heap.tie(Some(lease), len)),
+        Ok(Some(lease)) => {
+            finish(&mut heap, Some(lease));
+            Ok(())
+        }
         failed => {
             let state = &mut heap.state;
             state.release_spare_pages();
             Err(failed.err().unwrap_or_else(|| {
                 state.stats.out_of_memory_errors += 1;
-                Box::new(state.out_of_memory(len, recovery.cause, recovery.steps().collect())).into()
+                Box::new(state.out_of_memory(request.len, recovery.cause, recovery.steps().collect())).into()
             }))
         }
     };
-    drop(heap);
-    recovery.steps().for_each(|step| log::trace!("a request for {len} bytes tried {step}"));
-    shared.driver.report();
+    heap.unlock_and_deliver();
+    recovery.steps().for_each(|step| log::trace!("a request for {} bytes tried {step}", request.len));
     result
 }
 
+/// The heap, locked again, and the block if one was found.
+type Outcome<'a> = (Locked<'a>, Result<Option<Lease>>);
+
 impl Recovery {
-    fn run<'a>(&mut self, mut heap: Locked<'a>) -> (Locked<'a>, Result<Option<Lease>>) {
-        let settings = &heap.shared().settings;
-        if !settings.can_ever_fit(&self.request) {
+    fn run<'a>(&mut self, heap: Locked<'a>) -> Outcome<'a> {
+        let request = &self.request;
+        if !heap.shared().settings.can_ever_fit(request) {
             return (heap, Ok(None));
         }
+        // Past the pool's limit even with nothing else in it.
+        if request.pool.is_some_and(|pool| {
+            heap.state.excess_in_pool(pool, request.len) > heap.state.pool_usage(pool).live_bytes
+        }) {
+            self.cause = Cause::PoolLimit;
+            return (heap, Ok(None));
+        }
+        let mut outcome = self.try_what_is_freed(heap);
+        for step in [Self::reclaim, Self::wait_for_free] {
+            if let (heap, Ok(None)) = outcome {
+                outcome = step(self, heap);
+            }
+        }
+        outcome
+    }
+
+    /// The steps that need no buffer to be dropped.
+    fn try_what_is_freed<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
         match self.try_at_once(&mut heap.state) {
-            Ok(None) if heap.state.leased_bytes() + self.request.size <= settings.budget => {
-                self.wait_on_host(heap)
+            Ok(None) if self.cause != Cause::PoolLimit && heap.state.may_fit_in_the_end(&self.request) => {
+                if !heap.state.is_capturing() {
+                    return self.wait_on_host(heap);
+                }
+                if self.cause == Cause::Full && heap.state.must_fit_in_the_end(&self.request) {
+                    self.cause = Cause::Capturing;
+                }
+                (heap, Ok(None))
             }
             outcome => (heap, outcome),
         }
+    }
+
+    fn reclaim<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
+        let (shared, mut asked) = (heap.shared(), 0);
+        // The list is fetched anew each time, so that no copy of a reclaimer is dropped under the lock.
+        while let Some(reclaim) = heap.state.reclaimers.callable().into_iter().nth(asked) {
+            self.begin(&mut heap.state, RecoveryStep::Reclaim);
+            let (state, request) = (&heap.state, &self.request);
+            let over_budget = (state.leased_bytes() + request.size).saturating_sub(shared.settings.budget);
+            let over_limit = request.pool.map_or(0, |pool| state.excess_in_pool(pool, request.len));
+            let lacking =
+                Some(over_budget.max(over_limit)).filter(|&bytes| bytes > 0).unwrap_or(request.size);
+            let live_before = state.stats.live_bytes;
+            (heap, ()) = heap.unlocked(move || reclaim::call(shared, &reclaim, lacking));
+            asked += usize::from(heap.state.stats.live_bytes >= live_before);
+            match self.try_what_is_freed(heap) {
+                (locked, Ok(None)) => heap = locked,
+                outcome => return outcome,
+            }
+        }
+        (heap, Ok(None))
+    }
+
+    /// The lock has been held since the last attempt, so no free can come before this thread is listed.
+    fn wait_for_free<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
+        let (since, limit) = (Instant::now(), heap.shared().settings.retry_limit);
+        while let Some(left) = limit.checked_sub(since.elapsed()).filter(|left| !left.is_zero()) {
+            self.begin(&mut heap.state, RecoveryStep::WaitForFree);
+            // Nothing tells this thread when work ends, so while some holds memory it looks by itself.
+            let nap = if self.cause == Cause::PendingWork { left.min(WAIT_SLICE) } else { left };
+            heap.state.start_waiting();
+            (heap, ()) = heap.unlocked(|| park(nap, true));
+            heap.state.stop_waiting();
+            match self.try_what_is_freed(heap) {
+                (locked, Ok(None)) => heap = locked,
+                outcome => return outcome,
+            }
+        }
+        (heap, Ok(None))
     }
 
     /// The steps that do not block, each with a fresh search.
@@ -121,13 +249,20 @@ impl Recovery {
             (RecoveryStep::WaitOnDevice, Attempt::Search(Search { may_wait: true, ..THOROUGH })),
         ];
         let request = &{ self.request };
+        if request.pool.is_some_and(|pool| state.excess_in_pool(pool, request.len) > 0) {
+            self.cause = Cause::PoolLimit;
+            return Ok(None);
+        }
+        if let Some(lease) = state.take_plainly(request) {
+            return Ok(Some(lease));
+        }
         for (step, attempt) in ATTEMPTS {
             self.begin(state, step);
             let lease = match attempt {
                 Attempt::Search(search) => state.take_run(request, search)?,
                 Attempt::PollOthersAndSearch => {
                     state.poll_others(request.slot)?;
-                    state.take_run(request, Search::QUICK)?
+                    state.take_run(request, Search::QUICK)?.or_else(|| state.take_plainly(request))
                 }
                 Attempt::PollAllAndSearch => {
                     state.poll_all()?;
@@ -145,11 +280,18 @@ impl Recovery {
 
     /// Waits for the streams that hold freed memory, in turn and without the lock, and tries the other
     /// steps again after each wait.
-    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>) -> (Locked<'a>, Result<Option<Lease>>) {
-        let deadline = Instant::now().checked_add(heap.shared().settings.wait_limit);
+    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
+        let deadline = self
+            .waiting_since
+            .get_or_insert_with(Instant::now)
+            .checked_add(heap.shared().settings.wait_limit);
         let mut targets = Target::all(&mut heap.state);
         for turn in 0.. {
             let state = &mut *heap.state;
+            if state.is_capturing() {
+                self.cause = Cause::Capturing;
+                break;
+            }
             targets.retain(|target| !state.timelines.has_passed(target.fence));
             // Other threads may free more all the time. That is worth waiting for only if it must help.
             if targets.is_empty() && state.must_fit_in_the_end(&self.request) {

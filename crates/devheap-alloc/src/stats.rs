@@ -24,6 +24,10 @@ pub struct Stats {
     pub out_of_memory_errors: u64,
     /// The host memory in the heap's tables of blocks, holes, uses and pages.
     pub bookkeeping_bytes: u64,
+    /// The pinned host memory in live buffers and copies in flight.
+    pub pinned_live_bytes: u64,
+    /// The pinned host memory that the heap holds from the driver.
+    pub pinned_reserved_bytes: u64,
     pub(crate) recoveries: [u64; RecoveryStep::COUNT],
 }
 
@@ -31,5 +35,38 @@ impl Stats {
     /// How many requests got as far as this step of recovery.
     pub fn recoveries(&self, step: RecoveryStep) -> u64 {
         self.recoveries[step as usize]
+    }
+}
+
+/// The live buffers of one stream or pool.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Their lengths.
+    pub live_bytes: u64,
+    /// The most that `live_bytes` has been.
+    pub peak_live_bytes: u64,
+    /// How many they are.
+    pub buffers: u64,
+}
+
+impl Usage {
+    #[inline(always)]
+    pub(crate) fn add(&mut self, len: u64) {
+        self.buffers += 1;
+        self.live_bytes += len;
+        if self.live_bytes > self.peak_live_bytes {
+            self.peak_live_bytes = self.live_bytes;
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, len: u64) {
+        self.buffers -= 1;
+        self.live_bytes -= len;
+    }
+
+    pub(crate) fn reset_peak(&mut self) {
+        self.peak_live_bytes = self.live_bytes;
     }
 }

@@ -5,10 +5,9 @@ use devheap_backend::{DeviceBackend, Priority, StreamHandle};
 
 use crate::driver::DeviceStream;
 use crate::heap::Shared;
-use crate::recovery::recover;
-use crate::state::{Request, Slot};
-use crate::tether::{Locked, Tether};
-use crate::{Buffer, Heap, InvalidRequest, Result};
+use crate::state::{Slot, Wanted};
+use crate::tether::Tether;
+use crate::{AllocOptions, Buffer, Heap, InvalidRequest, Result, Usage, recovery};
 
 const MAX_ALIGNMENT: u64 = 2 << 20;
 
@@ -16,6 +15,13 @@ const MAX_ALIGNMENT: u64 = 2 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct StreamId(pub(crate) u64);
+
+impl StreamId {
+    /// The number, as errors and recordings give it.
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
 
 impl fmt::Display for StreamId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -76,10 +82,16 @@ struct Inner {
 impl Stream {
     pub(crate) fn new(heap: &Heap, stream: DeviceStream, options: StreamOptions) -> Result<Self> {
         let handle = stream.handle();
-        let timelines = &mut heap.shared.lock()?.timelines;
-        let slot = timelines.add(stream, options)?;
+        let state = &mut *heap.shared.lock()?;
+        let slot = state.timelines.add(stream, options)?;
+        state.refresh_timelines();
         Ok(Self {
-            inner: Arc::new(Inner { shared: heap.shared.clone(), slot, id: timelines[slot].id, handle }),
+            inner: Arc::new(Inner {
+                shared: heap.shared.clone(),
+                slot,
+                id: state.timelines[slot].id,
+                handle,
+            }),
         })
     }
 
@@ -110,8 +122,13 @@ impl Stream {
     pub fn alloc(&self, len: u64) -> Result<Buffer> {
         match Tether::take(self.shared(), self.slot(), len) {
             Some(tether) => Ok(Buffer(tether)),
-            None => self.alloc_slowly(len, 1),
+            None => self.alloc_slowly(len),
         }
+    }
+
+    #[cold]
+    fn alloc_slowly(&self, len: u64) -> Result<Buffer> {
+        self.alloc_one(len, Wanted::default())
     }
 
     /// As [`Self::alloc`], for `count` elements of `element_size` bytes.
@@ -121,26 +138,48 @@ impl Stream {
 
     /// As [`Self::alloc`], at an address that is a multiple of `alignment`: a power of two up to 2 MiB.
     pub fn alloc_aligned(&self, len: u64, alignment: u64) -> Result<Buffer> {
+        if alignment.is_power_of_two() && alignment <= self.shared().settings.alignment {
+            return self.alloc(len);
+        }
+        self.alloc_with(len, &AllocOptions::new().alignment(alignment))
+    }
+
+    /// As [`Self::alloc`], with options.
+    pub fn alloc_with(&self, len: u64, options: &AllocOptions) -> Result<Buffer> {
+        let alignment = options.alignment.unwrap_or(1);
         if !alignment.is_power_of_two() || alignment > MAX_ALIGNMENT {
             return Err(InvalidRequest::Alignment(alignment).into());
         }
-        if alignment <= self.shared().settings.alignment {
-            self.alloc(len)
-        } else {
-            self.alloc_slowly(len, alignment)
-        }
+        let pool = options
+            .pool
+            .as_ref()
+            .map(|pool| self.ensure_owns(&pool.0.shared).map(|()| pool.0.key))
+            .transpose()?;
+        let (label, exportable) = (options.label.clone(), options.exportable);
+        self.alloc_one(len, Wanted { alignment, pool, label, exportable, ..Wanted::default() })
+    }
+
+    /// Allocates buffers that lie one after the other, each at a multiple of the device's alignment. They are
+    /// dropped one by one, like any others.
+    pub fn alloc_group(&self, lens: &[u64]) -> Result<Vec<Buffer>> {
+        let mut buffers = Vec::with_capacity(lens.len());
+        let wanted = Wanted { is_group: true, ..Wanted::default() };
+        recovery::allocate(self.shared(), self.slot(), lens, &wanted, |tether| buffers.push(Buffer(tether)))?;
+        Ok(buffers)
     }
 
     #[cold]
-    fn alloc_slowly(&self, len: u64, alignment: u64) -> Result<Buffer> {
-        let shared = self.shared();
-        shared.driver.ensure_alive()?;
-        let size = len.checked_next_multiple_of(shared.settings.alignment).unwrap_or(u64::MAX);
-        if len == 0 {
-            return Ok(Buffer(Locked::new(shared)?.tie(None, 0)));
-        }
-        let alignment = alignment.max(shared.settings.alignment);
-        recover(shared, Request { slot: self.slot(), size, alignment }, len).map(Buffer)
+    pub(crate) fn alloc_one(&self, len: u64, wanted: Wanted) -> Result<Buffer> {
+        let mut buffer = None;
+        recovery::allocate(self.shared(), self.slot(), &[len], &wanted, |tether| {
+            buffer = Some(Buffer(tether))
+        })?;
+        Ok(buffer.expect("there is a buffer for each length"))
+    }
+
+    /// The live buffers that were allocated on this stream.
+    pub fn usage(&self) -> Usage {
+        self.shared().lock().map(|state| state.timelines[self.slot()].usage).unwrap_or_default()
     }
 
     /// Holds this stream's later work behind all that is queued on `other` now, without blocking the host.
@@ -148,15 +187,18 @@ impl Stream {
     /// The heap remembers it, so memory that `other` has finished with by then is free for this stream.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
         self.ensure_owns(other.shared())?;
-        let timelines = &mut self.shared().lock()?.timelines;
-        let fence = timelines.now(other.slot());
-        Ok(timelines.order_after(self.slot(), fence)?)
+        self.shared().lock()?.wait_for_stream(self.slot(), other.slot())
     }
 
     /// Blocks until all the work queued so far has ended.
     pub fn synchronize(&self) -> Result<()> {
-        let fence = self.shared().lock()?.timelines.now(self.slot());
-        self.shared().wait_for(fence)
+        let fence = {
+            let mut state = self.shared().lock()?;
+            state.ensure_not_captured(self.slot(), "synchronising it")?;
+            state.timelines.now(self.slot())
+        };
+        self.shared().wait_for(fence)?;
+        self.shared().tidy()
     }
 
     #[inline]

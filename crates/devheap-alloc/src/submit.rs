@@ -115,5 +115,8 @@ impl Drop for NoteUses<'_> {
         if state.timelines[slot].options.may_block {
             state.timelines[slot].close();
         }
+        if state.outbox.is_due() {
+            self.stream.shared().unlock_and_deliver(state);
+        }
     }
 }

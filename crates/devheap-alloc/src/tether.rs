@@ -70,6 +70,10 @@ impl Tether {
         self.lease.as_ref()
     }
 
+    pub fn set_len(&mut self, len: u64) {
+        self.len = len;
+    }
+
     #[inline(always)]
     pub fn len(&self) -> u64 {
         self.len
@@ -83,7 +87,6 @@ fn take_counted(heap: &Arc<Shared>, slot: Slot, len: u64) -> Option<PackedLease>
     }
     let state = &mut *heap.lock_unforked();
     let lease = state.take(slot, len)?;
-    state.count_live(len);
     state.tethers.add(heap);
     Some(lease)
 }
@@ -104,8 +107,9 @@ unsafe fn untie(heap: NonNull<Shared>, lease: Option<PackedLease>, len: u64) {
     // SAFETY: the tether is counted until the lock is held. Whoever ends the last one takes the lock after
     // this guard's unlock, which is this function's last access unless it ends the last one itself.
     let Ok(mut state) = unsafe { heap.as_ref() }.lock() else { return };
-    if let Some(lease) = lease {
-        state.give_back(lease.unpack(), len);
+    if lease.is_some_and(|lease| state.give_back(lease.unpack(), len)) {
+        // SAFETY: the tether is still counted.
+        state = deliver(unsafe { heap.as_ref() }, state);
     }
     state.tethers.count -= 1;
     if state.tethers.count == 0 {
@@ -113,6 +117,12 @@ unsafe fn untie(heap: NonNull<Shared>, lease: Option<PackedLease>, len: u64) {
         drop(state);
         drop(heap);
     }
+}
+
+#[cold]
+fn deliver<'a>(heap: &'a Shared, state: Guard<'a, State>) -> Guard<'a, State> {
+    heap.unlock_and_deliver(state);
+    heap.lock_unforked()
 }
 
 /// A locked heap, on the way to a [`Tether`].
@@ -130,6 +140,10 @@ impl<'a> Locked<'a> {
         self.heap
     }
 
+    pub fn unlock_and_deliver(self) {
+        self.heap.unlock_and_deliver(self.state);
+    }
+
     /// Runs `work` without the lock.
     pub fn unlocked<R>(self, work: impl FnOnce() -> R) -> (Self, R) {
         drop(self.state);
@@ -137,11 +151,8 @@ impl<'a> Locked<'a> {
         (Self { heap: self.heap, state: self.heap.lock_unforked() }, result)
     }
 
-    /// Makes a block of this heap live.
+    /// Gives a live block of this heap its owner.
     pub fn tie(&mut self, lease: Option<Lease>, len: u64) -> Tether {
-        if lease.is_some() {
-            self.state.count_live(len);
-        }
         self.state.tethers.add(self.heap);
         Tether { heap: NonNull::from(&**self.heap), lease, len }
     }

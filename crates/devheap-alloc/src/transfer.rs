@@ -63,7 +63,13 @@ impl Stream {
         pinned: Pinned,
         queue: impl FnOnce(HostSpan, bool) -> Result<Result<()>>,
     ) -> Result<Ticket, TransferError> {
-        let queued = match queue(pinned.host_span_for(&self.shared().driver), pinned.is_empty()) {
+        let allowed = self
+            .shared()
+            .lock()
+            .and_then(|state| state.ensure_not_captured(self.slot(), "an upload or download"));
+        let queued = match allowed
+            .and_then(|()| queue(pinned.host_span_for(&self.shared().driver), pinned.is_empty()))
+        {
             Ok(queued) => queued,
             Err(error) => return Err(TransferError { error, pinned: Some(pinned) }),
         };
@@ -75,7 +81,9 @@ impl Stream {
         match marker {
             Ok(marker) => Ok(Ticket { marker: marker.map(|(_, marker)| marker), pinned: Some(pinned) }),
             // Part of the copy may be queued.
-            Err(error) if self.synchronize().is_ok() => Err(TransferError { error, pinned: Some(pinned) }),
+            Err(error) if self.synchronize().or_else(|_| self.synchronize()).is_ok() => {
+                Err(TransferError { error, pinned: Some(pinned) })
+            }
             Err(error) => {
                 pinned.leak();
                 Err(TransferError { error, pinned: None })

@@ -77,7 +77,6 @@ impl PinnedStore {
     }
 
     /// Sets the most that may be pinned, and how long a request waits for copies in flight.
-    #[allow(dead_code)]
     pub fn set_limits(&self, limit: u64, wait_limit: Duration) {
         if let Ok(mut books) = self.books() {
             (books.limit, books.wait_limit) = (limit, wait_limit);
@@ -85,7 +84,6 @@ impl PinnedStore {
     }
 
     /// During a capture the pool polls, waits for and releases nothing. It may still grow.
-    #[allow(dead_code)]
     pub fn set_capturing(&self, is_capturing: bool) {
         if let Ok(mut books) = self.books() {
             books.is_capturing = is_capturing;
@@ -93,7 +91,6 @@ impl PinnedStore {
     }
 
     /// The bytes that callers and their tickets hold, and the bytes pinned. Both are 0 in a forked child.
-    #[allow(dead_code)]
     pub fn usage(&self) -> (u64, u64) {
         self.books().map_or((0, 0), |books| (books.live_bytes, books.regions.reserved_bytes()))
     }

@@ -40,7 +40,12 @@ pub(super) const fn plain(class: Class) -> Tag {
 
 /// What a hole in a lane waits for.
 pub(super) fn fence_of(hole: &Extent) -> Option<Fence> {
-    Some(Fence { slot: Slot(hole.class?.number().checked_sub(FIRST_LANE)? / 2), tick: Tick(hole.stamp) })
+    Some(Fence { slot: slot_of(hole.class?)?, tick: Tick(hole.stamp) })
+}
+
+/// The stream whose lane, sealed or not, this is.
+pub(super) fn slot_of(class: Class) -> Option<Slot> {
+    Some(Slot(class.number().checked_sub(FIRST_LANE)? / 2))
 }
 
 /// The core refuses only what names no block or hole of its own, which these books never do.
@@ -53,6 +58,12 @@ impl ArenaId {
     pub const LARGE: Self = Self(0);
     /// Small blocks are kept apart, where one that lives long cannot split a large hole.
     pub const SMALL: Self = Self(1);
+    /// A segment for each block.
+    pub const DEDICATED: Self = Self(2);
+    /// A range for each block.
+    pub const GROWABLE: Self = Self(3);
+    /// Those of pools and graphs come after these.
+    pub const BUILT_IN: usize = 4;
 
     #[inline]
     pub fn index(self) -> usize {
@@ -67,8 +78,24 @@ pub(super) enum Memory {
     Range(Range, Slot),
 }
 
-#[derive(Debug, Default)]
+/// What becomes of an arena's holes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tenure {
+    /// They serve ordinary requests, and give up their memory under pressure.
+    Shared,
+    /// They serve one pool, and keep their memory.
+    Pool,
+    /// They serve one pool's captures, and keep their memory. A graph may touch even the idle ones.
+    Graphs,
+    /// They serve nothing, and their memory goes back as soon as it is idle.
+    Draining,
+}
+
+#[derive(Debug)]
 pub(super) struct Arena {
+    pub tenure: Tenure,
+    /// Whether its regions are ranges, and not segments.
+    pub is_paged: bool,
     pub fit: BestFit,
     /// By [`RangeId`].
     memory: Vec<Option<Memory>>,
@@ -77,6 +104,25 @@ pub(super) struct Arena {
 }
 
 impl Arena {
+    pub fn new(tenure: Tenure, is_paged: bool) -> Self {
+        Self { tenure, is_paged, fit: BestFit::new(), memory: Vec::new(), reserved: 0 }
+    }
+
+    pub fn gives_up_idle_memory(&self) -> bool {
+        matches!(self.tenure, Tenure::Shared | Tenure::Draining)
+    }
+
+    /// Moves a stream's holes to its sealed lane.
+    pub fn seal(&mut self, slot: Slot) {
+        for hole in self.fit.holes(lane(slot), 0).collect::<Vec<_>>() {
+            self.fit.retag(hole.id, Tag { class: sealed(slot), stamp: hole.stamp }).expect(IN_BOOKS);
+        }
+    }
+
+    pub fn memory_of(&self, range: RangeId) -> &Memory {
+        self.memory[range.index()].as_ref().expect(IN_BOOKS)
+    }
+
     /// Adds a region as one hole.
     pub fn add(&mut self, memory: Memory, tag: Tag) -> ExtentId {
         let region = region_of(&memory);
@@ -101,7 +147,7 @@ impl Arena {
     }
 
     pub fn region(&self, range: RangeId) -> Region {
-        region_of(self.memory[range.index()].as_ref().expect(IN_BOOKS))
+        region_of(self.memory_of(range))
     }
 
     pub fn range_mut(&mut self, range: RangeId) -> &mut Range {
@@ -114,7 +160,8 @@ impl Arena {
     /// Whether a range is the one in which this stream grows. Streams share theirs only when there are many.
     pub fn is_range_of(&self, range: RangeId, slot: Slot) -> bool {
         const GROWERS: u16 = 16;
-        matches!(self.memory[range.index()], Some(Memory::Range(_, owner)) if owner.0 % GROWERS == slot.0 % GROWERS)
+        self.tenure != Tenure::Shared
+            || matches!(self.memory[range.index()], Some(Memory::Range(_, owner)) if owner.0 % GROWERS == slot.0 % GROWERS)
     }
 
     pub fn memory(&self) -> impl Iterator<Item = &Memory> {

@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 
 use devheap_core::Extent;
 
-use super::arena::{ArenaId, IDLE, Memory, UNMAPPED, fence_of};
-use super::{Request, State};
-use crate::{Cause, Error, OutOfMemory, PendingBytes, RecoveryStep, Result, Stats};
+use super::arena::{ArenaId, Memory, Tenure, UNMAPPED};
+use super::freed::Parked;
+use super::{Place, Request, State};
+use crate::{Cause, Dump, Holder, Labelled, OutOfMemory, PendingBytes, Piece, RecoveryStep, Stats};
+
+/// How many labels an out-of-memory error lists.
+const LARGEST_LABELS: usize = 5;
 
 impl State {
     pub fn snapshot(&self) -> Stats {
@@ -15,39 +19,62 @@ impl State {
             Memory::Segment(_) => size_of_val(memory),
         });
         let fits = self.arenas.iter().map(|arena| arena.fit.bookkeeping_bytes());
+        let buffers: u64 = self.timelines.slots().map(|slot| self.timelines[slot].usage.buffers).sum();
         Stats {
+            frees: self.stats.allocations - buffers,
             stream_waits: self.timelines.stream_waits,
             bookkeeping_bytes: (fits.chain(pages).sum::<usize>() + self.uses.bookkeeping_bytes()) as u64,
             ..self.stats
         }
     }
 
+    pub fn reset_peaks(&mut self) {
+        let stats = &mut self.stats;
+        (stats.peak_live_bytes, stats.peak_reserved_bytes) = (stats.live_bytes, stats.reserved_bytes);
+        self.timelines.slots().for_each(|slot| self.timelines[slot].usage.reset_peak());
+        self.pools.iter_mut().for_each(|(_, pool)| pool.usage.reset_peak());
+    }
+
     /// The bytes of live blocks, with their padding.
     pub fn leased_bytes(&self) -> u64 {
-        self.arenas.iter().map(|arena| arena.fit.used_bytes()).sum::<u64>() - self.pending.bytes
+        self.arenas.iter().map(|arena| arena.fit.used_bytes()).sum::<u64>()
+            - self.pending.bytes
+            - self.parked_bytes
+    }
+
+    /// Whether the request could fit at all with the buffers that are live.
+    pub fn may_fit_in_the_end(&self, request: &Request) -> bool {
+        self.leased_bytes() + request.size <= self.settings.budget
     }
 
     /// Whether the request is sure to fit once all pending work has ended.
     pub fn must_fit_in_the_end(&self, request: &Request) -> bool {
-        let Some(footprint) = self.settings.region_size(request) else { return false };
-        self.settings
-            .page_size
-            .is_some_and(|page| self.bytes_of_live_pages(page) + footprint <= self.settings.budget)
+        let needs_no_hole =
+            self.settings.page_size.is_some() || matches!(request.place, Place::Dedicated { .. });
+        let size = self.settings.region_size(request).filter(|_| needs_no_hole);
+        size.is_some_and(|size| self.immovable_bytes() + size <= self.settings.budget)
     }
 
-    fn bytes_of_live_pages(&self, page: u64) -> u64 {
+    /// The pages and segments that buffers, graphs and pools hold on to.
+    fn immovable_bytes(&self) -> u64 {
         let mut spans = Vec::new();
-        for (id, extent) in self.extents().filter(|(id, extent)| self.is_live(*id, extent)) {
-            let base = self.arenas[id.index()].region(extent.range).address;
-            spans.push((
-                (id, extent.range),
-                (extent.offset - base) / page,
-                (extent.end() - base).div_ceil(page),
-            ));
+        for (id, extent) in self.pieces() {
+            if matches!(self.holder(id, &extent, false), Holder::Buffer(_) | Holder::Graphs | Holder::Pool) {
+                let (arena, page) = (&self.arenas[id.index()], self.settings.granularity);
+                let region = arena.region(extent.range);
+                let (start, end) = (extent.offset - region.address, extent.end() - region.address);
+                let span = if arena.is_paged {
+                    (start / page * page, end.next_multiple_of(page))
+                } else {
+                    (0, region.size)
+                };
+                spans.push(((id, extent.range), span));
+            }
         }
         spans.sort_unstable();
-        let shared = spans.windows(2).filter(|pair| pair[0].0 == pair[1].0 && pair[0].2 > pair[1].1).count();
-        (spans.iter().map(|(_, first, end)| end - first).sum::<u64>() - shared as u64) * page
+        let neighbours = spans.windows(2).filter(|pair| pair[0].0 == pair[1].0);
+        let shared: u64 = neighbours.map(|pair| pair[0].1.1.saturating_sub(pair[1].1.0)).sum();
+        spans.iter().map(|(_, (start, end))| end - start).sum::<u64>() - shared
     }
 
     pub fn out_of_memory(
@@ -56,82 +83,110 @@ impl State {
         cause: Cause,
         steps_tried: Vec<RecoveryStep>,
     ) -> OutOfMemory {
-        let mut pending = BTreeMap::new();
-        let (mut free_bytes, mut stranded_bytes, mut largest_hole_bytes) = (self.spare_bytes(), 0, 0);
-        for (id, extent) in
-            self.extents().filter(|(id, it)| !self.is_live(*id, it) && it.class != Some(UNMAPPED))
-        {
-            if let Some(fence) = self.fences_of(id, &extent).find(|&fence| !self.timelines.has_passed(fence))
-            {
-                *pending.entry(self.timelines[fence.slot].id).or_default() += extent.size;
-                continue;
-            }
-            let base = self.arenas[id.index()].region(extent.range).address;
-            let movable = self.settings.page_size.map_or(extent.size, |page| {
-                ((extent.end() - base) / page).saturating_sub((extent.offset - base).div_ceil(page)) * page
-            });
-            free_bytes += movable;
-            stranded_bytes += extent.size - movable;
-            largest_hole_bytes = extent.size.max(largest_hole_bytes);
-        }
         let odd_end = self.headroom() % self.settings.granularity;
-        OutOfMemory {
+        let mut figures = OutOfMemory {
             cause,
             requested_bytes,
             budget_bytes: self.settings.budget,
             live_bytes: self.stats.live_bytes,
             padding_bytes: self.leased_bytes() - self.stats.live_bytes,
-            pending_bytes: pending.values().sum(),
-            stranded_bytes: stranded_bytes + odd_end,
-            free_bytes: free_bytes + self.headroom() - odd_end,
-            largest_hole_bytes,
+            pending_bytes: 0,
+            graph_bytes: 0,
+            pool_bytes: 0,
+            stranded_bytes: odd_end,
+            free_bytes: self.spare_bytes() + self.headroom() - odd_end,
+            largest_hole_bytes: 0,
             reserved_bytes: self.stats.reserved_bytes,
-            pending: pending.into_iter().map(|(stream, bytes)| PendingBytes { stream, bytes }).collect(),
+            pending: Vec::new(),
+            largest: self.live_by_label().into_iter().take(LARGEST_LABELS).collect(),
             steps_tried,
+        };
+        let mut pending = BTreeMap::new();
+        for (id, extent) in self.pieces() {
+            match self.holder(id, &extent, false) {
+                Holder::Buffer(_) => {}
+                Holder::Pending(stream) => *pending.entry(stream).or_default() += extent.size,
+                Holder::Graphs => figures.graph_bytes += extent.size,
+                Holder::Pool => figures.pool_bytes += extent.size,
+                Holder::Free => {
+                    let (arena, page) = (&self.arenas[id.index()], self.settings.granularity);
+                    let base = arena.region(extent.range).address;
+                    let pages =
+                        ((extent.end() - base) / page).saturating_sub((extent.offset - base).div_ceil(page));
+                    let free = if arena.is_paged { pages * page } else { extent.size };
+                    figures.free_bytes += free;
+                    figures.stranded_bytes += extent.size - free;
+                    figures.largest_hole_bytes = extent.size.max(figures.largest_hole_bytes);
+                }
+            }
+        }
+        figures.pending_bytes = pending.values().sum();
+        figures.pending = pending.into_iter().map(|(stream, bytes)| PendingBytes { stream, bytes }).collect();
+        figures
+    }
+
+    /// Largest first.
+    pub fn live_by_label(&self) -> Vec<Labelled> {
+        let mut totals = BTreeMap::<_, (u64, u64)>::new();
+        for (id, extent) in self.live_blocks() {
+            let total = totals.entry(self.label(id, &extent)).or_default();
+            *total = (total.0 + extent.size, total.1 + 1);
+        }
+        let labelled = |(label, (bytes, blocks)): (Option<&str>, _)| Labelled {
+            label: label.map(Into::into),
+            bytes,
+            blocks,
+        };
+        let mut all: Vec<_> = totals.into_iter().map(labelled).collect();
+        all.sort_by_key(|labelled| std::cmp::Reverse(labelled.bytes));
+        all
+    }
+
+    pub fn dump(&self) -> Dump {
+        let mut pieces: Vec<_> = self.pieces().collect();
+        pieces.sort_by_key(|(id, extent)| (*id, extent.range, extent.offset));
+        let piece = |(id, it): (_, Extent)| Piece {
+            address: it.offset,
+            bytes: it.size,
+            holder: self.holder(id, &it, true),
+        };
+        Dump { stats: self.snapshot(), pieces: pieces.into_iter().map(piece).collect() }
+    }
+
+    fn holder(&self, arena: ArenaId, extent: &Extent, with_label: bool) -> Holder {
+        if self.is_live(arena, extent) {
+            return Holder::Buffer(self.label(arena, extent).filter(|_| with_label).map(Into::into));
+        }
+        let mut fences = self.fences_of(arena, extent).filter(|&fence| !self.timelines.has_passed(fence));
+        let is_held =
+            extent.class.is_none() && self.parked.get(&(arena, extent.id)) == Some(&Parked::HeldByGraphs);
+        match self.arenas[arena.index()].tenure {
+            Tenure::Graphs => Holder::Graphs,
+            _ if is_held => Holder::Graphs,
+            Tenure::Pool => Holder::Pool,
+            _ => fences.next().map_or(Holder::Free, |fence| Holder::Pending(self.timelines[fence.slot].id)),
         }
     }
 
-    /// Recounts the books and compares them with the running totals.
-    pub fn check(&self) -> Result<()> {
-        let ensure =
-            |holds: bool, rule: &str| holds.then_some(()).ok_or_else(|| Error::Inconsistent(rule.into()));
-        for arena in &self.arenas {
-            arena.fit.check().map_err(|error| Error::Inconsistent(error.to_string()))?;
-            let held = arena.memory().map(|memory| match memory {
-                Memory::Range(range, _) => range.mapped_bytes(),
-                Memory::Segment(segment) => segment.region().size,
-            });
-            let backed = arena.fit.extents().filter(|it| it.class != Some(UNMAPPED)).map(|it| it.size);
-            ensure(held.sum::<u64>() == arena.reserved, "an arena's regions differ from its total")?;
-            ensure(
-                backed.sum::<u64>() == arena.reserved,
-                "an arena's blocks and holes differ from its total",
-            )?;
-            ensure(arena.fit.holes(IDLE, 0).all(|hole| hole.stamp == 0), "an idle hole has a tick")?;
-            let mut fences = arena.fit.extents().filter_map(|hole| fence_of(&hole));
-            let is_swept =
-                |slot: u16, tick| self.swept.get(usize::from(slot)).is_some_and(|&swept| tick <= swept);
-            ensure(!fences.any(|it| is_swept(it.slot.0, it.tick)), "a sweep would miss a hole")?;
-        }
-        let reserved = self.arenas.iter().map(|arena| arena.reserved).sum::<u64>() + self.spare_bytes();
-        let pending = self.pending.blocks.values().map(|pending| pending.size).sum::<u64>();
-        let live_blocks = self.extents().filter(|(id, extent)| self.is_live(*id, extent)).count() as u64;
-        ensure(reserved == self.stats.reserved_bytes, "the arenas differ from the reserved total")?;
-        ensure(reserved <= self.settings.budget, "more is reserved than the budget")?;
-        ensure(pending == self.pending.bytes, "the pending blocks differ from their total")?;
-        ensure(
-            live_blocks == self.stats.allocations - self.stats.frees,
-            "the live blocks differ from their count",
-        )
+    fn label(&self, arena: ArenaId, block: &Extent) -> Option<&str> {
+        self.notes(arena, block.id)?.label.as_deref()
     }
 
-    fn extents(&self) -> impl Iterator<Item = (ArenaId, Extent)> {
-        self.arena_ids()
+    /// Every block, and every hole that has memory.
+    fn pieces(&self) -> impl Iterator<Item = (ArenaId, Extent)> {
+        let all = self
+            .arena_ids()
             .zip(&self.arenas)
-            .flat_map(|(id, arena)| arena.fit.extents().map(move |extent| (id, extent)))
+            .flat_map(|(id, arena)| arena.fit.extents().map(move |it| (id, it)));
+        all.filter(|(_, extent)| extent.class != Some(UNMAPPED))
+    }
+
+    pub(super) fn live_blocks(&self) -> impl Iterator<Item = (ArenaId, Extent)> {
+        self.pieces().filter(|(id, extent)| self.is_live(*id, extent))
     }
 
     fn is_live(&self, arena: ArenaId, extent: &Extent) -> bool {
-        extent.class.is_none() && !self.pending.blocks.contains_key(&(arena, extent.id))
+        let key = (arena, extent.id);
+        extent.class.is_none() && !self.pending.blocks.contains_key(&key) && !self.parked.contains_key(&key)
     }
 }

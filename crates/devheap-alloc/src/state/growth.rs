@@ -2,8 +2,9 @@
 
 use devheap_backend::{BackendError, Result};
 
-use super::arena::ArenaId;
-use super::{Lease, Request, State};
+use super::arena::{Arena, ArenaId, Tenure, slot_of};
+use super::{Lease, Place, Request, State};
+use crate::DriverEvent;
 
 /// How an attempt to grow ended.
 #[derive(Debug)]
@@ -25,39 +26,117 @@ pub(super) fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
 impl State {
     /// Serves the request with more memory from the driver.
     pub fn grow(&mut self, request: &Request) -> Result<Grown> {
-        let arena = Self::arena_for(request.size);
-        match self.settings.page_size {
-            Some(_) => self.grow_by_pages(arena, request, false),
-            None => self.grow_by_segment(arena, request),
+        match request.place {
+            Place::Dedicated { exportable, .. } => self.grow_dedicated(request, exportable),
+            _ if self.settings.page_size.is_some() => self.grow_by_pages(request, false),
+            _ => self.grow_by_segment(request),
         }
     }
 
     /// As [`Self::grow`], making room with idle memory that is in the wrong place.
     pub fn rearrange(&mut self, request: &Request) -> Result<Grown> {
-        let arena = Self::arena_for(request.size);
-        match self.settings.page_size {
-            Some(_) => self.grow_by_pages(arena, request, true),
-            None => self.replace_idle_segments(arena, request),
+        if self.is_capturing() {
+            return self.grow(request);
+        }
+        self.empty_cache();
+        self.drain()?;
+        if self.arenas[request.arena().index()].is_paged {
+            return self.grow_by_pages(request, true);
+        }
+        // As much idle memory goes as the budget needs, and all of it if the driver still refuses.
+        let short = self.settings.region_size(request).unwrap_or(u64::MAX).saturating_sub(self.headroom());
+        if short > self.idle_bytes() {
+            return Ok(Grown::OverBudget);
+        }
+        unless_refused(self.release_idle(short, Arena::gives_up_idle_memory))?;
+        match self.grow(request)? {
+            Grown::Refused => {
+                unless_refused(self.release_idle(u64::MAX, Arena::gives_up_idle_memory))?;
+                self.grow(request)
+            }
+            grown => Ok(grown),
         }
     }
 
-    /// Reserves `size` bytes as idle memory, and says whether the driver had them.
-    pub fn reserve(&mut self, size: u64) -> Result<bool> {
-        match self.settings.page_size {
-            Some(_) => self.reserve_pages(ArenaId::LARGE, size),
-            None => self.reserve_segments(ArenaId::LARGE, size),
+    /// Gives an arena `size` more bytes of idle memory, and says whether there were that many.
+    pub(super) fn reserve(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
+        if size > self.headroom() {
+            self.empty_cache();
+            self.poll_all()?;
         }
+        if self.settings.page_size.is_some() {
+            return self.reserve_pages(arena, size);
+        }
+        self.release_idle(size.saturating_sub(self.headroom()), Arena::gives_up_idle_memory)?;
+        Ok(size <= self.headroom() && self.reserve_segments(arena, size)?)
     }
 
     /// Gives all idle memory back to the driver, and returns how much that was.
     pub fn trim(&mut self) -> Result<u64> {
         let before = self.stats.reserved_bytes;
+        self.empty_cache();
         self.poll_all()?;
-        match self.settings.page_size {
-            Some(_) => self.release_idle_pages()?,
-            None => self.release_idle_segments(u64::MAX),
-        }
+        self.release_idle(u64::MAX, Arena::gives_up_idle_memory)?;
         Ok(before - self.stats.reserved_bytes)
+    }
+
+    /// Gives back what the heap's release setting does not let it keep.
+    pub fn release_excess(&mut self) -> Result<()> {
+        let Some(allowed) = self.settings.idle_limit else { return Ok(()) };
+        let excess =
+            |state: &Self| (state.stats.reserved_bytes - state.leased_bytes()).saturating_sub(allowed);
+        if excess(self) > 0 {
+            let keep = self.cache.idle_bytes().saturating_sub(excess(self));
+            self.cache.trim(keep).into_iter().for_each(|(_, freed)| self.unpark_and_route(freed));
+            self.poll_all()?;
+            self.release_idle(excess(self), Arena::gives_up_idle_memory)?;
+        }
+        Ok(())
+    }
+
+    /// Gives back the memory that no request will ever be served from, as far as its work has ended.
+    pub fn drain(&mut self) -> Result<()> {
+        if self.is_capturing() {
+            return Ok(());
+        }
+        let launches: Vec<_> = self.launches().filter(|&fence| !self.timelines.has_passed(fence)).collect();
+        launches.into_iter().try_for_each(|fence| self.timelines[fence.slot].poll())?;
+        self.end_closed_graph_pools();
+
+        let has_holes =
+            |arena: &Arena| arena.tenure == Tenure::Draining && arena.reserved > arena.fit.used_bytes();
+        if !self.arenas.iter().any(has_holes) {
+            return Ok(());
+        }
+        let classes =
+            self.arenas.iter().filter(|arena| has_holes(arena)).flat_map(|arena| arena.fit.classes());
+        for slot in classes.filter_map(slot_of).collect::<Vec<_>>() {
+            self.timelines[slot].poll()?;
+            self.sweep(slot);
+        }
+        unless_refused(self.release_idle(u64::MAX, |arena| arena.tenure == Tenure::Draining)).map(drop)
+    }
+
+    /// Releases about `size` idle bytes of the chosen arenas. A fixed reservation keeps them, as spare pages.
+    fn release_idle(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> Result<()> {
+        let is_kept = self.settings.is_fixed()
+            && self.arenas.iter().any(|it| it.tenure == Tenure::Shared && chosen(it));
+        if self.is_capturing() || is_kept {
+            return Ok(());
+        }
+        let left = size.saturating_sub(self.release_idle_segments(size, chosen));
+        match self.settings.page_size {
+            Some(page) => {
+                self.release_idle_pages(left.checked_next_multiple_of(page).unwrap_or(u64::MAX), chosen)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// What could be released now.
+    fn idle_bytes(&self) -> u64 {
+        let segments = self.idle_segments(Arena::gives_up_idle_memory).into_iter().map(|(_, hole)| hole.size);
+        segments.sum::<u64>() + self.idle_page_bytes() + self.spare_bytes()
     }
 
     /// The part of the budget that is not reserved.
@@ -65,9 +144,15 @@ impl State {
         self.settings.budget - self.stats.reserved_bytes
     }
 
-    pub(super) fn count_reserved(&mut self, size: u64) {
+    pub(super) fn count_reserved(&mut self, bytes: u64) {
         let stats = &mut self.stats;
-        stats.reserved_bytes += size;
+        stats.reserved_bytes += bytes;
         stats.peak_reserved_bytes = stats.peak_reserved_bytes.max(stats.reserved_bytes);
+        self.outbox.observe(DriverEvent::Allocated { bytes });
+    }
+
+    pub(super) fn count_released(&mut self, bytes: u64) {
+        self.stats.reserved_bytes -= bytes;
+        self.outbox.observe(DriverEvent::Released { bytes });
     }
 }

@@ -1,6 +1,6 @@
 use std::num::{NonZeroU32, NonZeroU64};
 
-use devheap_core::Block;
+use devheap_core::{Block, ExtentId};
 
 use super::{ArenaId, Slot};
 
@@ -16,7 +16,16 @@ pub(crate) struct Lease {
 /// A lease as two words, which pass to and from a function in registers.
 pub(crate) struct PackedLease(u64, NonZeroU64);
 
+/// A block's id in a recording.
+pub(super) fn event_id(arena: ArenaId, block: ExtentId) -> u64 {
+    u64::from(arena.0) << 32 | u64::from(block.number())
+}
+
 impl Lease {
+    pub(super) fn id(&self) -> u64 {
+        event_id(self.arena, self.block.id())
+    }
+
     #[inline(always)]
     pub fn pack(self) -> PackedLease {
         let (offset, id) = self.block.into_raw();

@@ -1,38 +1,59 @@
 //! The heap's books, and the warm path through them.
 //!
-//! Every byte of an arena is in one of three states. It is *live*, in a block that a buffer owns. It is
-//! *pending*, in a freed block that waits for several streams (`pending`). Or it is in a hole, which waits
-//! for one stream or none (`arena`). Nothing here blocks or calls the user: the lock is held throughout.
+//! Every byte of an arena is in one of four states. It is *live*, in a block that a buffer owns. It is
+//! *pending*, in a freed block that waits for several streams (`pending`). It is *parked*, in a freed
+//! block that graphs or the cache keep (`freed`). Or it is in a hole, which waits for one stream or none (`arena`).
+//!
+//! Nothing here blocks or calls the user: the lock is held throughout.
 
 mod arena;
 mod census;
+mod check;
+mod dedicated;
+mod freed;
+mod graphs;
 mod growth;
 mod lease;
 mod pages;
 mod pending;
+mod pools;
 mod progress;
+mod request;
 mod runs;
 mod segments;
 mod timeline;
 mod uses;
+mod watchers;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devheap_backend::Span;
+use devheap_core::{LruCache, LruLimits};
+use slab::Slab;
 
 pub(crate) use arena::ArenaId;
+pub(crate) use graphs::{CaptureId, GraphKey};
 pub(crate) use growth::Grown;
 pub(crate) use lease::{Lease, PackedLease};
+pub(crate) use pools::PoolKey;
+pub(crate) use request::{Place, Request, Wanted};
 pub(crate) use runs::Search;
 pub(crate) use timeline::{Fence, Slot, Tick};
 pub(crate) use uses::Access;
 
-use crate::Stats;
-use crate::builder::Settings;
 use crate::driver::{Driver, Page};
+use crate::lock::Thread;
+use crate::outbox::Outbox;
+use crate::reclaim::Reclaimers;
+use crate::settings::Settings;
 use crate::tether::Tethers;
-use arena::Arena;
-use pending::Pending;
+use crate::{Stats, Strategy};
+use arena::{Arena, Tenure};
+use freed::{Freed, Parked};
+use graphs::GraphBooks;
+use pending::{Pending, PendingKey};
+use pools::PoolBooks;
 use timeline::Timelines;
 use uses::UseTable;
 
@@ -41,15 +62,6 @@ const SMALL_BLOCK: u64 = 1 << 20;
 
 /// The small arena grows freely up to this fraction of all that is reserved.
 const SMALL_SHARE: u64 = 64;
-
-/// An allocation that the warm path could not serve.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Request {
-    pub slot: Slot,
-    /// Rounded up to the device's alignment.
-    pub size: u64,
-    pub alignment: u64,
-}
 
 pub(crate) struct State {
     driver: Arc<Driver>,
@@ -63,17 +75,46 @@ pub(crate) struct State {
     pending: Pending,
     /// By slot, the tick up to which the stream's holes have been made idle.
     swept: Vec<Tick>,
+    /// Freed segments that the LRU strategy keeps.
+    cache: LruCache<Freed>,
+    parked: BTreeMap<PendingKey, Parked>,
+    parked_bytes: u64,
+    pools: Slab<PoolBooks>,
+    graphs: BTreeMap<GraphKey, GraphBooks>,
+    /// To graph pools and captures.
+    names_given: u64,
+    /// The threads that wait for a free.
+    waiters: Vec<Thread>,
+    pub reclaimers: Reclaimers,
+    pub outbox: Outbox,
     pub stats: Stats,
     pub tethers: Tethers,
 }
 
 impl State {
     pub fn new(driver: Arc<Driver>, settings: Settings) -> Self {
+        let is_paged = settings.page_size.is_some();
+        let limits =
+            if let Strategy::Lru(limits, _) = settings.strategy { limits } else { LruLimits::blocks(0) };
         Self {
             driver,
             settings,
             timelines: Timelines::default(),
-            arenas: vec![Arena::default(), Arena::default()],
+            arenas: vec![
+                Arena::new(Tenure::Shared, is_paged),
+                Arena::new(Tenure::Shared, is_paged),
+                Arena::new(Tenure::Draining, false),
+                Arena::new(Tenure::Draining, true),
+            ],
+            cache: LruCache::new(limits),
+            parked: BTreeMap::new(),
+            parked_bytes: 0,
+            pools: Slab::new(),
+            graphs: BTreeMap::new(),
+            names_given: 0,
+            waiters: Vec::new(),
+            reclaimers: Reclaimers::default(),
+            outbox: Outbox::default(),
             spare_pages: Vec::new(),
             segment_count: 0,
             uses: UseTable::default(),
@@ -84,15 +125,36 @@ impl State {
         }
     }
 
-    /// The warm path: a hole that this stream may use as it is. `None` also for a length of 0.
+    /// The warm path: makes live a hole that this stream may use as it is. `None` also for a length of 0.
     #[inline(always)]
     pub fn take(&mut self, slot: Slot, len: u64) -> Option<PackedLease> {
+        if !self.timelines[slot].is_quiet {
+            return None;
+        }
         // A length that overflows becomes 0 here, which no hole serves.
         let size = len.wrapping_add(self.settings.alignment - 1) & self.settings.alignment.wrapping_neg();
+        let lease = self.take_shared(slot, size)?;
+        self.count_live(slot, len);
+        Some(lease)
+    }
+
+    #[inline(always)]
+    fn take_shared(&mut self, slot: Slot, size: u64) -> Option<PackedLease> {
         if size >= SMALL_BLOCK {
             return self.take_in(ArenaId::LARGE, slot, size);
         }
         self.take_in(ArenaId::SMALL, slot, size).or_else(|| self.take_large_for_small(slot, size))
+    }
+
+    /// As the warm path, for any request. The block is not live yet.
+    pub fn take_plainly(&mut self, request: &Request) -> Option<Lease> {
+        match request.place {
+            _ if request.alignment != self.settings.alignment => None,
+            Place::Shared => self.take_shared(request.slot, request.size).map(PackedLease::unpack),
+            Place::Kept(arena) => self.take_in(arena, request.slot, request.size).map(PackedLease::unpack),
+            Place::Dedicated { class, .. } => self.take_cached(request, class?),
+            Place::NewRange(_) | Place::After(_) => None,
+        }
     }
 
     #[inline(never)]
@@ -121,7 +183,8 @@ impl State {
 
     /// Counts a buffer of `len` bytes as live.
     #[inline(always)]
-    pub fn count_live(&mut self, len: u64) {
+    fn count_live(&mut self, slot: Slot, len: u64) {
+        self.timelines[slot].usage.add(len);
         let stats = &mut self.stats;
         stats.allocations += 1;
         stats.live_bytes += len;
@@ -130,17 +193,22 @@ impl State {
         }
     }
 
-    /// Frees the block of a buffer of `len` bytes.
     #[inline(always)]
-    pub fn give_back(&mut self, lease: Lease, len: u64) {
-        self.stats.frees += 1;
+    fn count_freed(&mut self, slot: Slot, len: u64) {
+        self.timelines[slot].usage.remove(len);
         self.stats.live_bytes -= len;
+    }
+
+    /// Frees the block of a buffer of `len` bytes, and returns whether the outbox is due.
+    #[inline(always)]
+    pub fn give_back(&mut self, lease: Lease, len: u64) -> bool {
+        self.count_freed(lease.home, len);
         let (home, arena) = (&mut self.timelines[lease.home], &mut self.arenas[lease.arena.index()]);
-        if home.frees_quietly && uses::key_of(arena, &lease.block).is_none() {
-            arena.free(lease.block, Fence { slot: lease.home, tick: home.now() }, home.absorb_limit);
-        } else {
-            self.give_back_used(lease.pack());
+        if !home.is_quiet || uses::key_of(arena, lease.block.id()).is_some() {
+            return self.give_back_slowly(lease.pack(), len);
         }
+        arena.free(lease.block, Fence { slot: lease.home, tick: home.now() }, home.absorb_limit);
+        false
     }
 
     /// Where the first `len` bytes of a live block are.
@@ -163,12 +231,20 @@ impl Drop for State {
                 .driver
                 .leak(format!("{} bytes that queued work may touch", self.stats.reserved_bytes));
         }
-        self.release_spare_pages();
-        for memory in self.arenas.drain(..).flat_map(Arena::into_memory) {
+        self.release_all_spare_pages();
+        for memory in std::mem::take(&mut self.arenas).into_iter().flat_map(Arena::into_memory) {
             match memory {
-                arena::Memory::Segment(segment) => self.driver.release_segment(segment),
-                arena::Memory::Range(range, _) => self.driver.release_range(range),
+                arena::Memory::Segment(segment) => {
+                    self.count_released(segment.region().size);
+                    self.driver.release_segment(segment);
+                }
+                arena::Memory::Range(range, _) => {
+                    let page = self.settings.granularity;
+                    (0..range.mapped_bytes() / page).for_each(|_| self.count_released(page));
+                    self.driver.release_range(range);
+                }
             }
         }
+        self.outbox.take().make();
     }
 }

@@ -3,10 +3,10 @@
 use devheap_backend::Result;
 use devheap_core::{Extent, ExtentId, RangeId};
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, plain};
+use super::arena::{Arena, ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
-use super::{Grown, Request, Search, Slot, State};
+use super::{Grown, Place, Request, Search, Slot, State};
 
 /// How many of the unmapped holes that are too small alone are tried with their neighbours.
 const GAP_PROBES: usize = 256;
@@ -31,15 +31,15 @@ struct Site {
 }
 
 impl State {
-    pub(super) fn grow_by_pages(
-        &mut self,
-        arena: ArenaId,
-        request: &Request,
-        may_move: bool,
-    ) -> Result<Grown> {
+    pub(super) fn grow_by_pages(&mut self, request: &Request, may_move: bool) -> Result<Grown> {
         loop {
-            let Some(site) = self.find_site(arena, request, may_move)? else { return Ok(Grown::Refused) };
-            let movable = if may_move { self.idle_pages(Some((&site, request.size))) } else { Vec::new() };
+            let Some(mut site) = self.find_site(request, may_move)? else { return Ok(Grown::Refused) };
+            let mut movable = Vec::new();
+            if may_move {
+                movable = self.idle_pages(Some((&site, request.size)), Arena::gives_up_idle_memory);
+            } else if request.place == Place::Shared {
+                self.widen_to_growth_unit(&mut site);
+            }
             let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
             if site.missing > self.spare_bytes() + self.headroom() + movable_bytes {
                 return Ok(Grown::OverBudget);
@@ -58,11 +58,38 @@ impl State {
         }
     }
 
+    fn widen_to_growth_unit(&self, site: &mut Site) {
+        let (Some(unit), Some(last)) = (self.settings.growth_unit, site.gaps.last_mut()) else { return };
+        let hole = self.arenas[last.arena.index()].fit.extent(last.hole).expect(IN_BOOKS);
+        let wanted = unit.min(self.spare_bytes() + self.headroom()).saturating_sub(site.missing);
+        let extra = (wanted - wanted % self.page_size()).min(hole.end() - last.offset - last.size);
+        last.size += extra;
+        site.missing += extra;
+    }
+
+    /// The site of a block that has a range to itself: the start of an empty range, or right after the block.
+    fn find_own_site(&mut self, request: &Request) -> Result<Option<Site>> {
+        let (id, arena) = (request.arena(), &self.arenas[request.arena().index()]);
+        let gap = match request.place {
+            Place::After(block) => arena.fit.after(block),
+            Place::NewRange(size) => {
+                let empty = arena.fit.holes(UNMAPPED, size).find(|hole| arena.fills_its_region(hole));
+                if empty.is_some() { empty } else { self.add_range(id, request.slot, size)? }
+            }
+            _ => None,
+        };
+        Ok(gap.and_then(|gap| self.site_at(id, gap, request)))
+    }
+
     /// The place that lacks the fewest pages, in a new range if there is none.
     ///
     /// Streams that grow in one range cut up each other's holes, which can triple the footprint. So without
     /// pressure, a stream goes to another's range only to save half of its pages.
-    fn find_site(&mut self, arena: ArenaId, request: &Request, under_pressure: bool) -> Result<Option<Site>> {
+    fn find_site(&mut self, request: &Request, under_pressure: bool) -> Result<Option<Site>> {
+        let arena = request.arena();
+        if arena == ArenaId::GROWABLE {
+            return self.find_own_site(request);
+        }
         let fit = &self.arenas[arena.index()].fit;
         let surely_enough = self.settings.region_size(request).unwrap_or(u64::MAX);
         let gaps = fit.holes(UNMAPPED, 0).take_while(|gap| gap.size < surely_enough).take(GAP_PROBES);
@@ -130,10 +157,17 @@ impl State {
                 window.from = hole;
             }
         }
-        self.claim_new(window, request, self.page_size()).map(Grown::Served)
+        self.claim_new(window, request, self.page_size().max(self.settings.growth_unit.unwrap_or(0)))
+            .map(Grown::Served)
     }
 
     pub(super) fn reserve_pages(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
+        let short = size.saturating_sub(self.spare_bytes() + self.headroom());
+        if short > 0 && (self.is_capturing() || short > self.idle_page_bytes()) {
+            return Ok(false);
+        }
+        let idle = self.idle_pages(None, Arena::gives_up_idle_memory);
+        unless_refused(self.unmap_up_to(idle, short.next_multiple_of(self.page_size())))?;
         let mut left = size;
         while left > 0 {
             let Some(gap) = self.add_range(arena, Slot(0), self.page_size())? else { return Ok(false) };
@@ -153,7 +187,11 @@ impl State {
     /// Reserves addresses: plenty if the driver has them, since they cost no memory, and at least `least`.
     fn add_range(&mut self, arena: ArenaId, slot: Slot, least: u64) -> Result<Option<Extent>> {
         let budget = self.settings.budget;
-        let plenty = if arena == ArenaId::SMALL { budget / 8 } else { budget.saturating_mul(2) };
+        let plenty = match arena {
+            ArenaId::SMALL => budget / 8,
+            ArenaId::GROWABLE => least,
+            _ => budget.saturating_mul(2),
+        };
         let mut size = plenty.min(self.settings.largest_region);
         loop {
             size = (size - size % self.page_size()).max(least);
@@ -181,11 +219,12 @@ impl State {
 
     /// The whole pages in idle holes, apart from those that a request at this site would cover. The
     /// largest holes come first, which takes the fewest calls and leaves the fewest gaps.
-    fn idle_pages(&self, keep: Option<(&Site, u64)>) -> Vec<Pages> {
+    fn idle_pages(&self, keep: Option<(&Site, u64)>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
         let page = self.page_size();
         let mut found = Vec::new();
-        for id in self.arena_ids() {
-            let arena = &self.arenas[id.index()];
+        for (id, arena) in
+            self.arena_ids().zip(&self.arenas).filter(|(_, arena)| arena.is_paged && chosen(arena))
+        {
             for hole in arena.fit.holes(IDLE, page) {
                 let base = arena.region(hole.range).address;
                 let (mut low, mut high) = (hole.offset, hole.end());
@@ -242,11 +281,15 @@ impl State {
         Ok(Some(arena.retag_part(gap.hole, gap.offset, gap.size, plain(IDLE))))
     }
 
-    /// Releases every idle page, and the ranges that this leaves empty.
-    pub(super) fn release_idle_pages(&mut self) -> Result<()> {
-        let unmapped = self.unmap_up_to(self.idle_pages(None), u64::MAX);
+    pub(super) fn idle_page_bytes(&self) -> u64 {
+        self.idle_pages(None, Arena::gives_up_idle_memory).iter().map(|pages| pages.size).sum()
+    }
+
+    /// Releases the spare pages, `size` bytes of the chosen arenas' idle ones, and the ranges that this leaves empty.
+    pub(super) fn release_idle_pages(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> Result<()> {
+        let unmapped = self.unmap_up_to(self.idle_pages(None, chosen), size);
         self.release_spare_pages();
-        for arena in &mut self.arenas {
+        for arena in self.arenas.iter_mut().filter(|arena| chosen(arena)) {
             let empty: Vec<_> =
                 arena.fit.holes(UNMAPPED, 0).filter(|hole| arena.fills_its_region(hole)).collect();
             for hole in empty {
@@ -258,9 +301,18 @@ impl State {
         unmapped
     }
 
+    /// A fixed reservation keeps them, and none can go during a capture.
     pub fn release_spare_pages(&mut self) {
-        self.stats.reserved_bytes -= self.spare_bytes();
-        self.spare_pages.drain(..).for_each(|page| self.driver.release_page(page));
+        if !self.settings.is_fixed() && !self.is_capturing() {
+            self.release_all_spare_pages();
+        }
+    }
+
+    pub(super) fn release_all_spare_pages(&mut self) {
+        while let Some(page) = self.spare_pages.pop() {
+            self.driver.release_page(page);
+            self.count_released(self.page_size());
+        }
     }
 
     pub(super) fn spare_bytes(&self) -> u64 {

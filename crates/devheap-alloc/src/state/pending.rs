@@ -9,7 +9,7 @@ use devheap_core::{Block, ExtentId};
 use smallvec::SmallVec;
 
 use super::arena::{ArenaId, IDLE, IN_BOOKS, plain};
-use super::{Access, Fence, PackedLease, Slot, State, Tick};
+use super::{Fence, Slot, State, Tick};
 
 pub(super) type PendingKey = (ArenaId, ExtentId);
 
@@ -19,7 +19,7 @@ pub(super) struct PendingBlock {
     pub size: u64,
     pub home: Fence,
     /// The other streams' work. The block is queued under the last of these.
-    others: SmallVec<[Fence; 2]>,
+    pub others: SmallVec<[Fence; 2]>,
 }
 
 impl PendingBlock {
@@ -65,42 +65,12 @@ impl Pending {
 }
 
 impl State {
-    /// Frees a block that has tracked uses, or whose home stream cannot free quietly.
-    #[inline(never)]
-    pub(super) fn give_back_used(&mut self, lease: PackedLease) {
-        let lease = lease.unpack();
-        let arena = &self.arenas[lease.arena.index()];
-        let (uses, size) = (self.uses.remove(arena, &lease.block), arena.extent_of(&lease.block).size);
-        let mut others = SmallVec::<[Fence; 2]>::new();
-        for used in uses.iter().filter(|used| used.slot != lease.home) {
-            let fence =
-                if used.access == Access::Recorded { self.timelines.now(used.slot) } else { used.fence() };
-            if !self.timelines.is_ordered_after(lease.home, fence) {
-                others.push(fence);
-            }
-        }
-        // A later marker would cover later work too. If one fails, it is recorded when it is needed.
-        for fence in &others {
-            let timeline = &mut self.timelines[fence.slot];
-            _ = timeline.poll_markers().and_then(|()| timeline.marker_for(fence.tick));
-        }
-        let timeline = &mut self.timelines[lease.home];
-        let tick = timeline.now();
-        if timeline.options.marker_at_every_free {
-            timeline.close();
-        }
-        let others_were_polled = !others.is_empty();
-        self.advance(
-            lease.arena,
-            PendingBlock { block: lease.block, size, home: Fence { slot: lease.home, tick }, others },
-        );
-        if others_were_polled {
-            self.advance_pending();
-        }
-    }
-
     /// Moves on every pending block whose next fence no longer holds its home stream back.
     pub(super) fn advance_pending(&mut self) {
+        if self.is_capturing() {
+            // A capture takes all that is in its streams' lanes of its pool for its own.
+            return;
+        }
         let mut from = (Slot(0), Slot(0));
         while let Some((&(home, other), queue)) = self.pending.queues.range(from..).next() {
             match queue.first() {
@@ -113,7 +83,7 @@ impl State {
         }
     }
 
-    fn advance(&mut self, arena: ArenaId, mut pending: PendingBlock) {
+    pub(super) fn advance(&mut self, arena: ArenaId, mut pending: PendingBlock) {
         let timelines = &mut self.timelines;
         pending.others.retain(|&mut fence| {
             let ordered = timelines.is_ordered_after(pending.home.slot, fence);

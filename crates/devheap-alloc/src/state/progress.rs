@@ -1,7 +1,6 @@
 //! Learning what the device has finished, and making that memory idle.
 
 use devheap_backend::Result;
-use devheap_core::Tag;
 
 use super::arena::{IDLE, IN_BOOKS, lane, plain, sealed};
 use super::{Slot, State, Tick};
@@ -19,6 +18,9 @@ impl State {
     }
 
     fn poll(&mut self, except: Option<Slot>) -> Result<()> {
+        if self.is_capturing() {
+            return Ok(());
+        }
         for slot in self.timelines.slots() {
             let timeline = &mut self.timelines[slot];
             match timeline.is_outstanding() {
@@ -33,12 +35,12 @@ impl State {
                 self.sweep(slot);
             }
         }
-        Ok(())
+        self.drain()
     }
 
     /// Makes idle the holes of a lane whose ticks have passed. A hole enters a lane before its tick has
     /// passed, so there is nothing to find until another tick does.
-    fn sweep(&mut self, slot: Slot) {
+    pub(super) fn sweep(&mut self, slot: Slot) {
         let (at, passed) = (usize::from(slot.0), self.timelines[slot].passed());
         self.swept.resize(self.swept.len().max(at + 1), Tick(0));
         if std::mem::replace(&mut self.swept[at], passed) == passed {
@@ -55,18 +57,14 @@ impl State {
 
     /// Keeps a busy stream's frees from renewing the ticks of the holes that it has now.
     pub fn seal(&mut self, slot: Slot) {
-        for arena in &mut self.arenas {
-            for hole in arena.fit.holes(lane(slot), 0).collect::<Vec<_>>() {
-                arena.fit.retag(hole.id, Tag { class: sealed(slot), stamp: hole.stamp }).expect(IN_BOOKS);
-            }
-        }
+        self.arenas.iter_mut().for_each(|arena| arena.seal(slot));
     }
 
     /// The streams that freed memory waits for.
     pub fn streams_holding_memory(&self) -> Vec<Slot> {
         let has_holes = |class| self.arenas.iter().any(|arena| arena.fit.largest_hole(class).is_some());
         let has_lane = |&slot: &Slot| has_holes(lane(slot)) || has_holes(sealed(slot));
-        let fences = self.pending.blocks.values().flat_map(|pending| pending.fences());
+        let fences = self.pending.blocks.values().flat_map(|pending| pending.fences()).chain(self.launches());
         let mut slots: Vec<_> = (self.timelines.slots().filter(has_lane))
             .chain(fences.filter(|&fence| !self.timelines.has_passed(fence)).map(|fence| fence.slot))
             .collect();

@@ -6,8 +6,8 @@
 use devheap_backend::Result;
 use devheap_core::{Extent, ExtentId};
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of, plain};
-use super::{Fence, Lease, Request, State, Tick};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of, lane, plain};
+use super::{Fence, Lease, Place, Request, State, Tick};
 
 /// A quick search starts from this many holes of each class, and goes this far from each.
 const PROBES: usize = 32;
@@ -39,8 +39,12 @@ pub(super) struct Window {
 impl State {
     /// Serves the request from the smallest run that holds it.
     pub fn take_run(&mut self, request: &Request, search: Search) -> Result<Option<Lease>> {
-        let first = Self::arena_for(request.size);
+        if !matches!(request.place, Place::Shared | Place::Kept(_)) {
+            return Ok(None);
+        }
+        let first = request.arena();
         let second = match first {
+            _ if request.place != Place::Shared => None,
             ArenaId::SMALL if !search.any_arena && self.small_arena_may_grow() => None,
             ArenaId::SMALL => Some(ArenaId::LARGE),
             _ => search.any_arena.then_some(ArenaId::SMALL),
@@ -123,6 +127,9 @@ impl State {
         request: &Request,
         search: Search,
     ) -> bool {
+        if self.timelines[request.slot].capture.is_some() {
+            return extent.class == Some(IDLE) || extent.class == Some(lane(request.slot));
+        }
         let is_free = match extent.class {
             Some(class) => class != UNMAPPED,
             None => self.pending.blocks.contains_key(&(arena, extent.id)),

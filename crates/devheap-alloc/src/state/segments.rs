@@ -3,7 +3,7 @@
 use devheap_backend::Result;
 use devheap_core::Extent;
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, Memory, plain};
+use super::arena::{Arena, ArenaId, IDLE, IN_BOOKS, Memory, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
 use super::{Grown, Request, State};
@@ -14,14 +14,15 @@ const FIRST_SEGMENT: u64 = 2 << 20;
 const GROWTH_SHARE: u64 = 16;
 
 impl State {
-    pub(super) fn grow_by_segment(&mut self, arena: ArenaId, request: &Request) -> Result<Grown> {
+    pub(super) fn grow_by_segment(&mut self, request: &Request) -> Result<Grown> {
+        let arena = request.arena();
         let Some(least) = self.settings.region_size(request).filter(|&least| least <= self.headroom()) else {
             return Ok(Grown::OverBudget);
         };
         let preferred = self.next_segment_size(arena, request.size).max(least);
-        let mut hole = self.add_segment(arena, preferred)?;
+        let mut hole = self.add_segment(arena, preferred, false)?;
         if hole.is_none() && preferred > least {
-            hole = self.add_segment(arena, least)?;
+            hole = self.add_segment(arena, least, false)?;
         }
         let Some(hole) = hole else { return Ok(Grown::Refused) };
         let window = Window { arena, from: hole.id, offset: hole.offset.next_multiple_of(request.alignment) };
@@ -32,7 +33,7 @@ impl State {
     /// the last is a small share of it.
     fn next_segment_size(&self, arena: ArenaId, block_size: u64) -> u64 {
         let settings = &self.settings;
-        let mut size = settings.segment_size.unwrap_or_else(|| {
+        let mut size = settings.growth_unit.unwrap_or_else(|| {
             let share = self.arenas[arena.index()].reserved / GROWTH_SHARE;
             // Sizes repeat, so a whole number of such blocks is the likeliest to fill it.
             (share - share % block_size).max(FIRST_SEGMENT)
@@ -46,11 +47,18 @@ impl State {
         size.min(most - most % settings.granularity).next_multiple_of(settings.granularity)
     }
 
-    fn add_segment(&mut self, arena: ArenaId, size: u64) -> Result<Option<Extent>> {
+    pub(super) fn add_segment(
+        &mut self,
+        arena: ArenaId,
+        size: u64,
+        exportable: bool,
+    ) -> Result<Option<Extent>> {
         if self.segment_count >= self.driver.info().max_segments {
             return Ok(None);
         }
-        let Some(segment) = unless_refused(self.driver.allocate_segment(size))? else { return Ok(None) };
+        let Some(segment) = unless_refused(self.driver.allocate_segment(size, exportable))? else {
+            return Ok(None);
+        };
         self.segment_count += 1;
         self.count_reserved(size);
         let arena = &mut self.arenas[arena.index()];
@@ -59,27 +67,11 @@ impl State {
         Ok(Some(arena.fit.extent(hole).expect(IN_BOOKS)))
     }
 
-    /// Releases as many idle segments as the budget needs, and all of them if the driver still refuses.
-    pub(super) fn replace_idle_segments(&mut self, arena: ArenaId, request: &Request) -> Result<Grown> {
-        let short = self.settings.region_size(request).unwrap_or(u64::MAX).saturating_sub(self.headroom());
-        if short > self.idle_segments().iter().map(|(_, hole)| hole.size).sum() {
-            return Ok(Grown::OverBudget);
-        }
-        self.release_idle_segments(short);
-        match self.grow_by_segment(arena, request)? {
-            Grown::Refused => {
-                self.release_idle_segments(u64::MAX);
-                self.grow_by_segment(arena, request)
-            }
-            grown => Ok(grown),
-        }
-    }
-
     pub(super) fn reserve_segments(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
         let mut left = size;
         while left > 0 {
             let size = left.min(self.settings.largest_region);
-            if self.add_segment(arena, size)?.is_none() {
+            if self.add_segment(arena, size, false)?.is_none() {
                 return Ok(false);
             }
             left -= size;
@@ -87,10 +79,11 @@ impl State {
         Ok(true)
     }
 
-    /// Releases idle segments, smallest first, until they make up `size` bytes.
-    pub(super) fn release_idle_segments(&mut self, mut size: u64) {
-        for (arena, hole) in self.idle_segments() {
-            if size == 0 {
+    /// Releases the chosen arenas' idle segments, smallest first, until they make up `size`. Returns their bytes.
+    pub(super) fn release_idle_segments(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> u64 {
+        let mut released = 0;
+        for (arena, hole) in self.idle_segments(chosen) {
+            if released >= size {
                 break;
             }
             let arena = &mut self.arenas[arena.index()];
@@ -98,16 +91,19 @@ impl State {
                 self.driver.release_segment(segment);
             }
             arena.reserved -= hole.size;
-            self.stats.reserved_bytes -= hole.size;
+            self.count_released(hole.size);
             self.segment_count -= 1;
-            size = size.saturating_sub(hole.size);
+            released += hole.size;
         }
+        released
     }
 
-    fn idle_segments(&self) -> Vec<(ArenaId, Extent)> {
+    pub(super) fn idle_segments(&self, chosen: fn(&Arena) -> bool) -> Vec<(ArenaId, Extent)> {
         let mut idle = Vec::new();
-        for (id, arena) in self.arena_ids().zip(&self.arenas) {
-            let holes = arena.fit.holes(IDLE, self.settings.granularity);
+        for (id, arena) in
+            self.arena_ids().zip(&self.arenas).filter(|(_, arena)| !arena.is_paged && chosen(arena))
+        {
+            let holes = arena.fit.holes(IDLE, self.settings.segment_granularity);
             idle.extend(holes.filter(|hole| arena.fills_its_region(hole)).map(|hole| (id, hole)));
         }
         idle.sort_by_key(|(_, hole)| hole.size);

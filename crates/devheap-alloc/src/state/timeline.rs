@@ -11,15 +11,16 @@ use std::sync::Arc;
 
 use devheap_backend::{BackendError, Result};
 
+use super::CaptureId;
 use crate::driver::{DeviceStream, Marker};
-use crate::{InvalidRequest, StreamId, StreamOptions};
+use crate::{InvalidRequest, StreamId, StreamOptions, Usage};
 
 /// Tick 0 stands for no work, and has always passed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tick(pub u64);
 
 /// A timeline's place in [`Timelines`]. A new stream may take over the slot of one that is gone and
-/// whose work has ended. Its ticks go on rising, so whatever still names the slot errs on the safe side.
+/// whose work and buffers are gone too. Its ticks go on rising, so whatever still names the slot errs on the safe side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Slot(pub u16);
 
@@ -41,8 +42,13 @@ pub(crate) struct Timeline {
     pub options: StreamOptions,
     /// `None` once the stream is gone. Its last tick then stays current, and is closed.
     stream: Option<DeviceStream>,
-    /// Whether a free needs nothing but the current tick.
-    pub frees_quietly: bool,
+    /// Whether it may take the warm path, on which a free needs nothing but the current tick.
+    pub is_quiet: bool,
+    /// The capture that it is in. Its current tick then stays open, and stands for no work.
+    pub capture: Option<CaptureId>,
+    /// Cleared while any stream is captured, when drivers forbid asking about progress.
+    may_poll: bool,
+    pub usage: Usage,
     /// The largest idle hole that a free on this stream may take into its lane.
     pub absorb_limit: u64,
     current: Tick,
@@ -80,7 +86,8 @@ impl Timeline {
 
     /// Whether the heap may, of its own accord, make another stream wait for this tick.
     pub fn is_safe_to_wait_for(&self, tick: Tick) -> bool {
-        let has_marker = self.stream.is_some() || self.markers.back().is_some_and(|&(last, _)| tick <= last);
+        let has_marker = self.stream.is_some() && self.capture.is_none()
+            || self.markers.back().is_some_and(|&(last, _)| tick <= last);
         has_marker && !self.options.may_block && self.entangled.is_none_or(|(first, _)| tick < first)
     }
 
@@ -94,7 +101,13 @@ impl Timeline {
         }
         let at = self.markers.partition_point(|&(closed, _)| closed < tick);
         if at == self.markers.len() {
-            let marker = self.stream.as_ref().ok_or_else(untraceable)?.record_marker()?;
+            if self.capture.is_some() {
+                return Err(BackendError::Failed {
+                    call: "record_marker",
+                    reason: "the stream is being captured".into(),
+                });
+            }
+            let marker = self.device_stream()?.record_marker()?;
             self.markers.push_back((self.current, marker));
             self.current.0 += 1;
         }
@@ -110,7 +123,7 @@ impl Timeline {
     /// Learns what has passed, and sees to it that the rest will be learnt later.
     pub fn poll(&mut self) -> Result<()> {
         self.poll_markers()?;
-        match &self.stream {
+        match self.stream.as_ref().filter(|_| self.may_poll) {
             Some(stream) if self.is_outstanding() && stream.is_idle()? => {
                 self.note_passed(self.current);
                 self.current.0 += 1;
@@ -122,7 +135,7 @@ impl Timeline {
     }
 
     pub fn poll_markers(&mut self) -> Result<()> {
-        while let Some((tick, marker)) = self.markers.front()
+        while let Some((tick, marker)) = self.markers.front().filter(|_| self.may_poll)
             && marker.has_passed()?
         {
             self.note_passed(*tick);
@@ -154,9 +167,9 @@ impl Timeline {
     /// passes only if the caller sees it drain.
     pub fn retire(&mut self) -> Option<(Tick, DeviceStream)> {
         let last = self.now();
-        self.frees_quietly = false;
+        self.is_quiet = false;
         let stream = self.stream.take()?;
-        if stream.is_idle() == Ok(true) {
+        if self.may_poll && stream.is_idle() == Ok(true) {
             self.note_passed(last);
             return None;
         }
@@ -175,6 +188,26 @@ impl Timeline {
             self.note_passed(*tick);
         }
         self.is_vacant()
+    }
+
+    /// Puts all real work under a marker, since none can be recorded for it during the capture.
+    pub fn enter_capture(&mut self, capture: CaptureId) -> Result<()> {
+        let now = self.now();
+        self.marker_for(now)?;
+        self.device_stream()?.declare_capture(true)?;
+        self.capture = Some(capture);
+        Ok(())
+    }
+
+    pub fn leave_capture(&mut self) {
+        self.capture = None;
+        _ = self
+            .device_stream()
+            .and_then(|stream| stream.declare_capture(false).or_else(|_| stream.declare_capture(false)));
+    }
+
+    fn device_stream(&self) -> Result<&DeviceStream> {
+        self.stream.as_ref().ok_or_else(untraceable)
     }
 
     fn is_vacant(&self) -> bool {
@@ -198,6 +231,8 @@ fn untraceable() -> BackendError {
 pub(crate) struct Timelines {
     all: Vec<Timeline>,
     streams_made: u64,
+    /// How many are under way.
+    pub captures: usize,
     /// Waits that were queued on the device.
     pub stream_waits: u64,
 }
@@ -208,7 +243,7 @@ impl Timelines {
         for (index, timeline) in self.all.iter_mut().enumerate().filter(|(_, timeline)| timeline.is_retired())
         {
             timeline.poll_markers()?;
-            if timeline.is_vacant() {
+            if timeline.is_vacant() && timeline.usage.buffers == 0 {
                 at = index;
                 break;
             }
@@ -221,7 +256,10 @@ impl Timelines {
             id: StreamId(self.streams_made),
             options,
             stream: Some(stream),
-            frees_quietly: !options.marker_at_every_free,
+            is_quiet: false,
+            capture: None,
+            may_poll: self.captures == 0,
+            usage: Usage::default(),
             absorb_limit: absorb_limit(options.may_block),
             current: Tick(passed.0 + 1),
             needed: passed,
@@ -236,6 +274,23 @@ impl Timelines {
             None => self.all.push(timeline),
         }
         Ok(Slot(at as u16))
+    }
+
+    /// `is_watched` says that someone must hear of every allocation or free.
+    pub fn refresh(&mut self, is_watched: bool) {
+        for timeline in &mut self.all {
+            let is_special =
+                timeline.is_retired() || timeline.options.marker_at_every_free || timeline.capture.is_some();
+            (timeline.is_quiet, timeline.may_poll) = (!is_watched && !is_special, self.captures == 0);
+        }
+    }
+
+    /// Holds a stream's later work behind all that another has captured into the same graph.
+    pub fn order_in_capture(&mut self, slot: Slot, other: Slot) -> Result<()> {
+        if slot == other {
+            return Ok(());
+        }
+        self[slot].device_stream()?.wait_for(&*self[other].device_stream()?.record_marker()?)
     }
 
     pub fn slots(&self) -> impl Iterator<Item = Slot> + use<> {
@@ -275,7 +330,7 @@ impl Timelines {
             // Its earlier work stays safe to wait for only under a marker of its own.
             waiter.marker_for(waiter.needed)?;
         }
-        waiter.stream.as_ref().ok_or_else(untraceable)?.wait_for(&marker)?;
+        waiter.device_stream()?.wait_for(&marker)?;
         let other = usize::from(fence.slot.0);
         waiter.awaited.resize(waiter.awaited.len().max(other + 1), Tick(0));
         waiter.awaited[other] = tick;

@@ -1,12 +1,15 @@
 //! Which streams have read or written each live block, and the waits that follow from it.
 
+use std::sync::Arc;
+
 use devheap_backend::Result;
-use devheap_core::Block;
+use devheap_core::{Block, ExtentId, SizeClass};
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::arena::{Arena, IN_BOOKS};
-use super::{Fence, Lease, Slot, State, Tick};
+use super::{ArenaId, CaptureId, Fence, GraphKey, Lease, PoolKey, Slot, State, Tick};
+use crate::Event;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -30,47 +33,93 @@ impl Use {
 }
 
 /// The last write, each stream's last read since, and the recorded streams.
-type Uses = SmallVec<[Use; 2]>;
+pub(super) type Uses = SmallVec<[Use; 2]>;
 
 /// A block's stamp starts as the tick of its bytes' former owners. Once the block has an entry in the
 /// [`UseTable`], which most never do, the stamp is the entry's key with this bit set.
 const HAS_USES: u64 = 1 << 63;
 
 #[inline(always)]
-pub(super) fn key_of(arena: &Arena, block: &Block) -> Option<usize> {
+pub(super) fn key_of(arena: &Arena, block: ExtentId) -> Option<usize> {
     arena.fit.stamp(block).filter(|stamp| stamp & HAS_USES != 0).map(|stamp| (stamp ^ HAS_USES) as usize)
 }
 
 #[derive(Debug, Default)]
-pub(super) struct UseTable(Slab<Uses>);
+pub(super) struct Entry {
+    pub uses: Uses,
+    pub notes: Option<Box<Notes>>,
+}
+
+/// What few blocks have.
+#[derive(Debug, Default)]
+pub(crate) struct Notes {
+    pub label: Option<Arc<str>>,
+    pub(super) pool: Option<PoolKey>,
+    pub(super) is_exportable: bool,
+    /// Set if its segment may be cached.
+    pub(super) class: Option<SizeClass>,
+    pub(super) born_in: Option<CaptureId>,
+    /// The pools of the graphs that use it.
+    pub(super) graphs: SmallVec<[GraphKey; 1]>,
+    /// Its uses by the captures that are under way.
+    pub(super) captured: Vec<CapturedUse>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct CapturedUse {
+    capture: CaptureId,
+    pub slot: Slot,
+    access: Access,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct UseTable(Slab<Entry>);
 
 impl UseTable {
-    pub fn remove(&mut self, arena: &Arena, block: &Block) -> Uses {
-        key_of(arena, block).map(|key| self.0.remove(key)).unwrap_or_default()
+    pub fn remove(&mut self, arena: &Arena, block: &Block) -> Entry {
+        key_of(arena, block.id()).map(|key| self.0.remove(key)).unwrap_or_default()
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.0.capacity() * size_of::<Uses>()
+        self.0.capacity() * size_of::<Entry>()
     }
+}
+
+fn conflict(earlier: Access, later: Access) -> bool {
+    matches!((earlier, later), (Access::Write, _) | (Access::Read, Access::Write))
 }
 
 impl State {
     /// Makes a stream wait for the earlier uses that conflict with the one it is about to queue.
     pub fn order_use(&mut self, lease: &Lease, slot: Slot, access: Access) -> Result<()> {
-        let key = self.uses_key(lease);
-        for earlier in &self.uses.0[key] {
-            if matches!((earlier.access, access), (Access::Write, _) | (Access::Read, Access::Write)) {
-                self.timelines.order_after(slot, earlier.fence())?;
-            }
+        let key = self.entry_key(lease);
+        let entry = &self.uses.0[key];
+        if let Some(capture) = self.timelines[slot].capture {
+            // Real work is ordered with the graph when that is launched.
+            let mut earlier = entry.notes.iter().flat_map(|notes| &notes.captured);
+            return earlier.try_for_each(|it| match it.capture == capture && conflict(it.access, access) {
+                true => self.timelines.order_in_capture(slot, it.slot),
+                false => Ok(()),
+            });
         }
-        Ok(())
+        let mut earlier = entry.uses.iter().filter(|earlier| conflict(earlier.access, access));
+        earlier.try_for_each(|earlier| self.timelines.order_after(slot, earlier.fence()))
     }
 
     /// Notes a use whose work has been queued, after [`Self::order_use`], or a recorded one.
     pub fn note_use(&mut self, lease: &Lease, slot: Slot, access: Access) {
+        if let Some(capture) = self.timelines[slot].capture {
+            return self.note_captured_use(lease, CapturedUse { capture, slot, access });
+        }
+        if (slot, access) == (lease.home, Access::Recorded) {
+            return;
+        }
         let tick = if access == Access::Recorded { Tick(0) } else { self.timelines[slot].now() };
-        let key = self.uses_key(lease);
-        let uses = &mut self.uses.0[key];
+        let key = self.entry_key(lease);
+        let uses = &mut self.uses.0[key].uses;
+        if self.outbox.is_recording && slot != lease.home {
+            self.outbox.record(Event::Record { id: lease.id(), stream: self.timelines[slot].id.0 });
+        }
         // A write has waited for every earlier read and write, so it stands for them from now on.
         uses.retain(|earlier| match access {
             Access::Write => earlier.access == Access::Recorded,
@@ -79,17 +128,35 @@ impl State {
         uses.push(Use { tick, slot, access });
     }
 
-    /// A block's first entry is a write for its bytes' former owners, whose work may still be queued on
+    fn note_captured_use(&mut self, lease: &Lease, used: CapturedUse) {
+        let key = self.entry_key(lease);
+        let notes = self.uses.0[key].notes.get_or_insert_default();
+        notes.graphs.retain(|pool| *pool != used.capture.pool && self.graphs.contains_key(pool));
+        notes.graphs.push(used.capture.pool);
+        notes.captured.retain(|it| *it != used && self.timelines[it.slot].capture == Some(it.capture));
+        notes.captured.push(used);
+    }
+
+    pub(super) fn notes(&self, arena: ArenaId, block: ExtentId) -> Option<&Notes> {
+        self.uses.0[key_of(&self.arenas[arena.index()], block)?].notes.as_deref()
+    }
+
+    pub fn notes_mut(&mut self, lease: &Lease) -> &mut Notes {
+        let key = self.entry_key(lease);
+        self.uses.0[key].notes.get_or_insert_default()
+    }
+
+    /// A block's first use is a write for its bytes' former owners, whose work may still be queued on
     /// its home stream.
-    fn uses_key(&mut self, lease: &Lease) -> usize {
+    fn entry_key(&mut self, lease: &Lease) -> usize {
         let arena = &mut self.arenas[lease.arena.index()];
-        key_of(arena, &lease.block).unwrap_or_else(|| {
-            let tick = Tick(arena.extent_of(&lease.block).stamp);
-            let key = self.uses.0.insert(Uses::from_slice(&[Use {
-                tick,
+        key_of(arena, lease.block.id()).unwrap_or_else(|| {
+            let former = Use {
+                tick: Tick(arena.extent_of(&lease.block).stamp),
                 slot: lease.home,
                 access: Access::Write,
-            }]));
+            };
+            let key = self.uses.0.insert(Entry { uses: Uses::from_slice(&[former]), notes: None });
             arena.fit.restamp(&lease.block, key as u64 | HAS_USES).expect(IN_BOOKS);
             key
         })

@@ -54,6 +54,11 @@ impl ExtentId {
     /// The least of all names.
     pub const MIN: Self = Self(NonZeroU32::MIN);
 
+    /// A number that no other block or hole of the allocator has now.
+    pub fn number(self) -> u32 {
+        self.0.get()
+    }
+
     #[inline(always)]
     pub(super) fn of(link: Link) -> Self {
         Self(NonZeroU32::new(link.0).expect("node 0 is never in a range"))

@@ -2,7 +2,7 @@
 
 use super::node::Link;
 use super::size_index::SizeIndex;
-use super::{BestFit, Block, Class, Extent, ExtentId};
+use super::{BestFit, Class, Extent, ExtentId};
 
 impl BestFit {
     /// The bytes in blocks.
@@ -34,8 +34,8 @@ impl BestFit {
 
     /// The stamp that a block inherited or was given last.
     #[inline]
-    pub fn stamp(&self, block: &Block) -> Option<u64> {
-        self.nodes.get(block.id().link().0 as usize).map(|node| node.stamp)
+    pub fn stamp(&self, block: ExtentId) -> Option<u64> {
+        self.nodes.get(block.link().0 as usize).map(|node| node.stamp)
     }
 
     /// The neighbour at lower offsets, unless `id` starts its range.

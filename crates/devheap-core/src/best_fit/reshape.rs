@@ -70,6 +70,17 @@ impl BestFit {
         Ok(Block { offset: self.nodes[front].offset, id: ExtentId::of(front) })
     }
 
+    /// Makes a block take in the one right after it.
+    pub fn join(&mut self, block: &Block, next: Block) -> Result<(), FitError> {
+        let (link, next) = (self.link_of(block)?, self.link_of(&next)?);
+        if self.nodes[link].after != next {
+            return Err(FitError::Unknown);
+        }
+        self.nodes[link].size += self.nodes[next].size;
+        self.nodes.remove(next);
+        Ok(())
+    }
+
     /// Gives a block another stamp.
     pub fn restamp(&mut self, block: &Block, stamp: u64) -> Result<(), FitError> {
         let link = self.link_of(block)?;

@@ -1,0 +1,117 @@
+//! Graph capture: work that is recorded once and launched many times, over addresses that must stay its own.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::heap::Shared;
+use crate::state::{CaptureId, GraphKey};
+use crate::{Heap, Result, Stream};
+
+/// The memory of graphs that never run at the same time, which they share.
+///
+/// No one else is lent it. When the last clone and the last of its [`Graph`]s are dropped, it goes back as soon
+/// as the work that the heap's streams have queued by then has ended.
+#[derive(Clone)]
+pub struct GraphPool(Arc<Inner>);
+
+struct Inner {
+    shared: Arc<Shared>,
+    key: GraphKey,
+}
+
+impl Heap {
+    /// Creates a pool for graphs. It has no memory until a capture needs some.
+    pub fn graph_pool(&self) -> Result<GraphPool> {
+        let key = self.shared.change(|state| state.open_graph_pool())?;
+        Ok(GraphPool(Arc::new(Inner { shared: self.shared.clone(), key })))
+    }
+}
+
+impl GraphPool {
+    /// Adds memory to the pool now. A capture can take only what the budget has left, since idle memory cannot
+    /// be moved during one.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        self.0.shared.change(|state| state.reserve_for_graphs(self.0.key, bytes))
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        _ = self.shared.change(|state| state.close_graph_pool(self.key));
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphPool").finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// Declares that this stream is about to be captured into a graph. Call it before the driver's capture begins.
+    ///
+    /// Until the capture ends, the stream allocates from the pool, and the heap asks the driver for nothing but
+    /// more memory. A buffer from elsewhere that captured work uses, through `submit` or `record_use`, is held for
+    /// the pool if it is dropped first. Transfers and synchronisation on the stream are refused.
+    ///
+    /// # Safety
+    ///
+    /// - All work that is queued on the stream until [`Capture::end`] is captured, and not run.
+    /// - The graph is launched only on this heap's streams, while its [`Graph`] lives, and never at the same time
+    ///   as another graph of the pool. Launch it inside `submit`, declaring the buffers that other work uses too.
+    pub unsafe fn begin_capture(&self, pool: &GraphPool) -> Result<Capture> {
+        self.ensure_owns(&pool.0.shared)?;
+        let id = self.shared().change(|state| state.begin_capture(self.slot(), pool.0.key))?;
+        self.shared().pinned.set_capturing(true);
+        Ok(Capture { id, pool: pool.clone(), streams: vec![self.clone()] })
+    }
+}
+
+/// A capture under way. Dropping it ends it, with no graph.
+#[derive(Debug)]
+#[must_use]
+pub struct Capture {
+    id: CaptureId,
+    pool: GraphPool,
+    /// The first is the one on which it began.
+    streams: Vec<Stream>,
+}
+
+impl Capture {
+    /// Brings another stream into the capture, behind what the first has captured so far. Before the driver's
+    /// capture ends, make the first [wait for](Stream::wait_for) it.
+    ///
+    /// # Safety
+    ///
+    /// The driver's capture has begun, and [`Stream::begin_capture`]'s conditions hold for this stream too.
+    pub unsafe fn join(&mut self, stream: &Stream) -> Result<()> {
+        stream.ensure_owns(&self.pool.0.shared)?;
+        let origin = self.streams[0].slot();
+        stream.shared().change(|state| state.join_capture(stream.slot(), self.id))?;
+        self.streams.push(stream.clone());
+        stream.shared().change(|state| state.wait_for_stream(stream.slot(), origin))
+    }
+
+    /// Says that the driver's capture has ended.
+    pub fn end(self) -> Graph {
+        Graph { _pool: self.pool.clone() }
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        let shared = &self.pool.0.shared;
+        _ = shared.change(|state| {
+            state.end_capture(self.id);
+            Ok(())
+        });
+        shared.pinned.set_capturing(shared.lock().is_ok_and(|state| state.is_capturing()));
+    }
+}
+
+/// Keeps the memory of one captured graph. Drop it once the graph will not be launched again.
+#[derive(Debug)]
+#[must_use = "the graph's memory goes back when this is dropped"]
+pub struct Graph {
+    _pool: GraphPool,
+}

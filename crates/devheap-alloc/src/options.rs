@@ -1,0 +1,40 @@
+use std::sync::Arc;
+
+use crate::Pool;
+
+/// What is special about one allocation. See [`Stream::alloc_with`](crate::Stream::alloc_with).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct AllocOptions {
+    pub(crate) alignment: Option<u64>,
+    pub(crate) pool: Option<Pool>,
+    pub(crate) label: Option<Arc<str>>,
+    pub(crate) exportable: bool,
+}
+
+impl AllocOptions {
+    /// An ordinary allocation.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A power of two, up to 2 MiB, that divides the address.
+    pub fn alignment(self, alignment: u64) -> Self {
+        Self { alignment: Some(alignment), ..self }
+    }
+
+    /// The pool that the buffer counts against.
+    pub fn pool(self, pool: &Pool) -> Self {
+        Self { pool: Some(pool.clone()), ..self }
+    }
+
+    /// What out-of-memory errors, dumps and leak reports call the buffer.
+    pub fn label(self, label: impl Into<Arc<str>>) -> Self {
+        Self { label: Some(label.into()), ..self }
+    }
+
+    /// Gives the buffer a segment of its own, which never moves and can be [exported](crate::Buffer::export).
+    pub fn exportable(self, exportable: bool) -> Self {
+        Self { exportable, ..self }
+    }
+}

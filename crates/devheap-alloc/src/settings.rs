@@ -1,0 +1,63 @@
+use std::time::Duration;
+
+use devheap_backend::BackendError;
+
+use crate::state::{Place, Request};
+use crate::{Result, Strategy};
+
+/// A heap's settings, in the terms of its device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub budget: u64,
+    pub alignment: u64,
+    /// `None` for a heap of segments.
+    pub page_size: Option<u64>,
+    /// What the heap grows by multiples of: the page size, or the segments' granularity.
+    pub granularity: u64,
+    /// The largest range or segment that it grows by.
+    pub largest_region: u64,
+    pub segment_granularity: u64,
+    pub largest_segment: u64,
+    pub strategy: Strategy,
+    pub initial_reservation: u64,
+    pub growth_unit: Option<u64>,
+    /// The most reserved bytes that may stay without being live.
+    pub idle_limit: Option<u64>,
+    pub wait_limit: Duration,
+    pub retry_limit: Duration,
+}
+
+impl Settings {
+    pub fn is_fixed(&self) -> bool {
+        matches!(self.strategy, Strategy::Fixed(_))
+    }
+
+    pub fn ensure_pages(&self) -> Result<()> {
+        self.page_size
+            .map(drop)
+            .ok_or(BackendError::Unsupported("growing a buffer without virtual memory").into())
+    }
+
+    /// The size of a new region that holds the request wherever the driver puts it.
+    pub fn region_size(&self, request: &Request) -> Option<u64> {
+        request
+            .size
+            .checked_add(request.alignment - self.alignment)?
+            .checked_next_multiple_of(self.limits(request).0)
+    }
+
+    pub fn can_ever_fit(&self, request: &Request) -> bool {
+        let (granularity, largest) = self.limits(request);
+        request.size.checked_next_multiple_of(granularity).is_some_and(|least| least <= self.budget)
+            && self.region_size(request).is_some_and(|size| size <= largest)
+            && !matches!(request.place, Place::NewRange(size) if size > largest)
+    }
+
+    /// The granularity and the largest size of the request's kind of region.
+    fn limits(&self, request: &Request) -> (u64, u64) {
+        match request.place {
+            Place::Dedicated { .. } => (self.segment_granularity, self.largest_segment),
+            _ => (self.granularity, self.largest_region),
+        }
+    }
+}
