@@ -105,7 +105,10 @@ impl Drop for Capture {
             state.end_capture(self.id);
             Ok(())
         });
-        shared.pinned.set_capturing(shared.lock().is_ok_and(|state| state.is_capturing()));
+        // Under the lock, or a stale answer could overwrite that of a capture that has just begun.
+        if let Ok(state) = shared.lock() {
+            shared.pinned.set_capturing(state.is_capturing());
+        }
     }
 }
 

@@ -30,8 +30,9 @@ impl Copies {
         self.queue.push_back((marker, block));
     }
 
-    pub fn oldest(&self) -> Option<Arc<Marker>> {
-        self.queue.front().map(|(marker, _)| marker.clone())
+    /// The copies take turns, from the oldest, since any of them may be stalled.
+    pub fn marker_to_wait_for(&self, turn: usize) -> Option<Arc<Marker>> {
+        self.queue.get(turn.checked_rem(self.queue.len())?).map(|(marker, _)| marker.clone())
     }
 
     pub fn are_few(&self) -> bool {

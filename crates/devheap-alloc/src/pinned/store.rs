@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// The size of the regions that small blocks share.
 const SHARED_REGION: u64 = 2 << 20;
 
-/// How long the oldest copy is waited for before the others are asked about again.
+/// How long one copy is waited for before the others are asked about again.
 const WAIT_SLICE: Duration = Duration::from_millis(5);
 
 /// A heap's pool of pinned memory.
@@ -154,7 +154,7 @@ impl PinnedStore {
 
     /// At the limit, or once the driver has refused.
     fn recover(&self, len: u64, size: u64) -> Result<PinnedBlock> {
-        let started = Instant::now();
+        let (started, mut turn) = (Instant::now(), 0);
         loop {
             self.poll(|_| Some(Poll::All))?;
             if let Some(block) = self.grow(len, size, true)? {
@@ -169,9 +169,10 @@ impl PinnedStore {
             }
             let left = books.wait_limit.saturating_sub(started.elapsed());
             let may_help = !books.is_capturing && !left.is_zero() && books.live_bytes + size <= books.limit;
-            let oldest = may_help.then(|| books.copies.oldest()).flatten();
+            let marker = may_help.then(|| books.copies.marker_to_wait_for(turn)).flatten();
             drop(books);
-            match oldest.ok_or(Error::OutOfHostMemory(len))?.wait(Some(left.min(WAIT_SLICE))) {
+            turn += 1;
+            match marker.ok_or(Error::OutOfHostMemory(len))?.wait(Some(left.min(WAIT_SLICE))) {
                 Err(error) if !error.is_fatal() => return Err(error.into()),
                 // The next poll gives up on a lost device, which need not be this heap's.
                 _ => self.driver.ensure_alive()?,

@@ -1,6 +1,7 @@
 //! The pool of pinned host memory.
 
 use std::sync::Barrier;
+use std::time::Duration;
 
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::host::HostDevice;
@@ -168,4 +169,50 @@ fn threads_that_drop_tickets_and_trim_never_disturb_a_copy() {
     std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
     heap.trim().unwrap();
     assert_eq!(owner.usage().pinned_bytes, 0);
+}
+
+#[test]
+fn the_limit_is_held_and_can_be_filled_exactly() {
+    let rig = Rig::with(device(), |heap| heap.pinned_limit(8 * MIB));
+    drop([100, 3 * MIB].map(|len| rig.pinned(len).unwrap()));
+    let calls = rig.device.calls();
+    assert_eq!(rig.pinned(8 * MIB + 1).unwrap_err(), Error::OutOfHostMemory(8 * MIB + 1));
+    assert_eq!(rig.device.calls(), calls, "what can never fit releases nothing");
+
+    drop(rig.pinned(8 * MIB).unwrap());
+    let _held = [5 * MIB + 256, 3 * MIB - 512, 256].map(|len| rig.pinned(len).unwrap());
+    assert_eq!(rig.pinned(1).unwrap_err(), Error::OutOfHostMemory(1));
+    let stats = rig.stats();
+    assert_eq!([stats.pinned_live_bytes, stats.pinned_reserved_bytes, pinned_bytes(&rig)], [8 * MIB; 3]);
+}
+
+#[test]
+fn at_the_limit_a_request_waits_for_any_copy_but_not_for_ever() {
+    let rig = Rig::with(device(), |heap| heap.pinned_limit(8 * MIB).wait_limit(Duration::from_millis(200)));
+    let [stalled, running] = rig.streams();
+    let _stall = rig.device.stall(stalled.handle());
+    drop_during_a_copy(&stalled, rig.pinned(4 * MIB).unwrap());
+    let second = rig.pinned(4 * MIB).unwrap();
+    let start = second.as_ptr();
+    drop_during_a_copy(&running, second);
+    let third = rig.pinned(4 * MIB).unwrap();
+    assert_eq!(third.as_ptr(), start);
+    assert_eq!(rig.pinned(4 * MIB).unwrap_err(), Error::OutOfHostMemory(4 * MIB));
+}
+
+#[test]
+fn during_a_capture_the_pool_only_grows() {
+    let rig = Rig::with(device(), |heap| heap.pinned_limit(12 * MIB));
+    let [copy, captured] = rig.streams();
+    drop_during_a_copy(&copy, rig.pinned(4 * MIB).unwrap());
+    drop(rig.pinned(2 * MIB).unwrap());
+    rig.device.drain();
+    let calls = || [Call::HasPassed, Call::WaitOnHost, Call::ReleasePinned].map(|it| rig.device.calls_of(it));
+    // SAFETY: nothing is queued during the capture.
+    let (capture, before) = (unsafe { captured.begin_capture(&rig.graph_pool().unwrap()) }.unwrap(), calls());
+    let _grown = rig.pinned(4 * MIB).unwrap();
+    assert_eq!(rig.pinned(4 * MIB).unwrap_err(), Error::OutOfHostMemory(4 * MIB));
+    assert_eq!(calls(), before);
+    drop(capture.end());
+    rig.pinned(8 * MIB).unwrap();
 }
