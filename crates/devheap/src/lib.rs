@@ -27,6 +27,8 @@
 mod compile_fail;
 mod discovery;
 mod registry;
+#[cfg(feature = "trace")]
+mod trace_file;
 
 pub use devheap_alloc::*;
 pub use devheap_backend as backend;
@@ -42,6 +44,8 @@ pub use self::discovery::{
     open,
 };
 pub use self::registry::{Registry, RegistryError};
+#[cfg(feature = "trace")]
+pub use self::trace_file::{RecordError, TraceFile, record_to_file};
 #[cfg(feature = "cuda")]
 pub mod cuda;
 #[cfg(feature = "vulkan")]
