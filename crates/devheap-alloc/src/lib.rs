@@ -19,6 +19,9 @@ mod dump;
 mod error;
 mod growable;
 mod heap;
+#[cfg(test)]
+mod interleavings;
+#[cfg_attr(test, path = "lock_model.rs")]
 mod lock;
 mod options;
 mod out_of_memory;

@@ -5,7 +5,7 @@
 //! plain store, and its waiters look again by themselves, ever less often, since the holder may be in the
 //! driver.
 
-pub(crate) use std::thread::{Thread, ThreadId, current as current_thread};
+pub(crate) use std::thread::{Thread, ThreadId, current as current_thread, park_timeout as park};
 use std::time::Duration;
 
 use spin::mutex::{SpinMutex, SpinMutexGuard};
@@ -46,9 +46,4 @@ impl<T> Lock<T> {
             attempt = attempt.saturating_add(1);
         }
     }
-}
-
-/// Sleeps for `limit`, or if `is_woken` until this thread is unparked.
-pub(crate) fn park(limit: Duration, is_woken: bool) {
-    if is_woken { std::thread::park_timeout(limit) } else { std::thread::sleep(limit) }
 }

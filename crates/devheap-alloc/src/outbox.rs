@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::heap::Shared;
-use crate::lock::{Guard, ThreadId, current_thread, park};
+use crate::lock::{Guard, ThreadId, current_thread};
 use crate::state::State;
 use crate::{Event, Sink};
 
@@ -141,7 +141,7 @@ impl Shared {
     /// Gives another thread's delivery time to end.
     pub fn pause<'a>(&'a self, state: Guard<'a, State>) -> Guard<'a, State> {
         drop(state);
-        park(Duration::from_micros(200), false);
+        std::thread::sleep(Duration::from_micros(200));
         self.lock_unforked()
     }
 }

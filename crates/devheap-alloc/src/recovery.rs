@@ -184,7 +184,7 @@ impl Recovery {
                 if !heap.state.is_capturing() {
                     return self.wait_on_host(heap);
                 }
-                if self.cause == Cause::Full && heap.state.must_fit_in_the_end(&self.request) {
+                if self.cause == Cause::Full && heap.state.fits_beside_immovable(&self.request) {
                     self.cause = Cause::Capturing;
                 }
                 (heap, Ok(None))
@@ -222,7 +222,7 @@ impl Recovery {
             // Nothing tells this thread when work ends, so while some holds memory it looks by itself.
             let nap = if self.cause == Cause::PendingWork { left.min(WAIT_SLICE) } else { left };
             heap.state.start_waiting();
-            (heap, ()) = heap.unlocked(|| park(nap, true));
+            (heap, ()) = heap.unlocked(|| park(nap));
             heap.state.stop_waiting();
             match self.try_what_is_freed(heap) {
                 (locked, Ok(None)) => heap = locked,

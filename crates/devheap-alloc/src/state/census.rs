@@ -51,7 +51,12 @@ impl State {
     pub fn must_fit_in_the_end(&self, request: &Request) -> bool {
         let needs_no_hole =
             self.settings.page_size.is_some() || matches!(request.place, Place::Dedicated { .. });
-        let size = self.settings.region_size(request).filter(|_| needs_no_hole);
+        needs_no_hole && self.fits_beside_immovable(request)
+    }
+
+    /// Whether the budget would have room for the request if all that can be moved or released were.
+    pub fn fits_beside_immovable(&self, request: &Request) -> bool {
+        let size = self.settings.region_size(request);
         size.is_some_and(|size| self.immovable_bytes() + size <= self.settings.budget)
     }
 

@@ -101,10 +101,10 @@ fn a_refused_upload_gives_its_data_back() {
 #[test]
 fn settings_that_cannot_work_are_refused() {
     let builder = || Heap::builder(device().capacity(8 * MIB).build());
-    for builder in [builder().segment_size(0), builder().initial_reservation(u64::MAX)] {
+    for builder in [builder().growth_unit(0), builder().initial_reservation(u64::MAX)] {
         assert!(matches!(builder.build(), Err(Error::InvalidRequest(InvalidRequest::Setting(_)))));
     }
-    let heap = builder().budget(u64::MAX).segment_size(u64::MAX).virtual_memory(false).build().unwrap();
+    let heap = builder().budget(u64::MAX).growth_unit(u64::MAX).virtual_memory(false).build().unwrap();
     assert_eq!(heap.budget(), 8 * MIB);
     heap.stream().unwrap().alloc(1).unwrap();
     assert_eq!(

@@ -50,7 +50,7 @@ fn pages_stay_where_they_are_without_pressure() {
 #[test]
 fn holes_in_one_segment_are_reported_and_separate_segments_are_released() {
     let rig =
-        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.segment_size(64 * MIB));
+        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(64 * MIB));
     let [stream] = rig.streams();
     let _survivors = two_stranded_holes(&stream);
     let error = figures(stream.alloc(32 * MIB));
@@ -58,7 +58,7 @@ fn holes_in_one_segment_are_reported_and_separate_segments_are_released() {
     assert!(error.to_string().contains("largest hole has 16.0 MiB"), "{error}");
 
     let rig =
-        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.segment_size(16 * MIB));
+        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(16 * MIB));
     let [stream] = rig.streams();
     let [second, fourth] = two_stranded_holes(&stream);
     let _large = filled(&stream, 32 * MIB, 9);

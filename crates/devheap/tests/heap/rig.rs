@@ -86,7 +86,13 @@ pub fn overlap(buffer: &Buffer, address: u64, len: u64) -> bool {
 #[track_caller]
 pub fn figures<T: std::fmt::Debug>(result: Result<T, Error>) -> OutOfMemory {
     let Err(Error::OutOfMemory(it)) = result else { panic!("expected out of memory, got {result:?}") };
-    let parts = it.live_bytes + it.padding_bytes + it.pending_bytes + it.stranded_bytes + it.free_bytes;
+    let parts = it.live_bytes
+        + it.padding_bytes
+        + it.pending_bytes
+        + it.stranded_bytes
+        + it.free_bytes
+        + it.graph_bytes
+        + it.pool_bytes;
     assert_eq!(parts, it.budget_bytes, "{it:?}");
     *it
 }

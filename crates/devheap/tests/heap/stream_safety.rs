@@ -13,7 +13,7 @@ use crate::rig::*;
 fn a_request_succeeds_once_another_streams_pending_free_can_serve_it() {
     for (virtual_memory, may_block) in [(false, false), (false, true), (true, false), (true, true)] {
         let device = device().capacity(64 * MIB).virtual_memory(virtual_memory);
-        let rig = Rig::with(device, |heap| heap.segment_size(64 * MIB));
+        let rig = Rig::with(device, |heap| heap.growth_unit(64 * MIB));
         let (a, b) =
             (rig.stream().unwrap(), rig.stream_with(StreamOptions::new().may_block(may_block)).unwrap());
         let _kept = a.alloc(16 * MIB).unwrap();
