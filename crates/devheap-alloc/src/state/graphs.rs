@@ -4,6 +4,8 @@
 //! alone, and that other blocks which a capture used are held until the pool closes. Inside a capture, a block
 //! is reused only by the stream that freed it, and streams are ordered by markers that are never asked about.
 
+use devheap_backend::BackendError;
+
 use super::arena::{ArenaId, IDLE, IN_BOOKS, Tenure, lane, plain};
 use super::freed::Freed;
 use super::{Fence, Slot, State};
@@ -34,6 +36,11 @@ pub(super) struct GraphBooks {
 
 impl State {
     pub fn open_graph_pool(&mut self) -> Result<GraphKey> {
+        if self.settings.is_fixed() && self.settings.page_size.is_none() {
+            return Err(
+                BackendError::Unsupported("graphs in a fixed reservation without virtual memory").into()
+            );
+        }
         let arena = self.open_arena(Tenure::Graphs)?;
         self.names_given += 1;
         let key = GraphKey(self.names_given);

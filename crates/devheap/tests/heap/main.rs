@@ -1,12 +1,15 @@
 //! The heap's behaviour, through the facade, on the simulator and on real bytes.
 
 mod bad_requests;
+mod export;
 mod footprint;
 mod forgetting;
 mod fork;
+mod graphs;
 mod pinned;
 mod insight;
 mod kinds;
+mod random_graphs;
 mod random_work;
 mod recovery;
 mod strategies;
