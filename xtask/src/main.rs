@@ -5,6 +5,8 @@ mod build;
 mod drivers;
 mod gpu_check;
 mod lint;
+mod sanitize;
+mod soak;
 mod test;
 
 use std::path::Path;
@@ -22,6 +24,10 @@ enum Task {
     Build,
     /// Run every test, doctest and example, on stand-in drivers and lavapipe
     Test(test::Options),
+    /// Run seeded random work from several threads on the simulator, for as long as asked
+    Soak(soak::Options),
+    /// Run the host backend's and the heap's tests under AddressSanitizer, with nightly Rust
+    Sanitize,
     /// Check and measure devheap on this machine's real devices, and write one report
     GpuCheck(gpu_check::Options),
     /// Check formatting, lints and documentation, with warnings as errors
@@ -46,6 +52,8 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Build => build::run(&sh),
         Task::Test(options) => test::run(&sh, &options),
+        Task::Soak(options) => soak::run(&sh, &options),
+        Task::Sanitize => sanitize::run(&sh),
         Task::GpuCheck(options) => gpu_check::run(&sh, &options),
         Task::Lint => lint::run(&sh),
         Task::Bench(options) => bench::run(&sh, &options),

@@ -1,0 +1,85 @@
+//! What the threads share: a heap, its device, and the streams and buffers that they pass around.
+
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, RwLock, Weak};
+
+use anyhow::{Result, ensure};
+use devheap::backend::{BackendError, Span};
+use devheap::sim::SimDevice;
+use devheap::{Buffer, DriverEvent, Error, Heap, OutOfMemory, Reclaimer, Stream};
+
+use crate::setup::Setup;
+
+/// Buffers that any thread may take, and that the reclaimer drops.
+pub type Shelf = Mutex<Vec<Claimed>>;
+
+pub struct World {
+    pub device: Arc<SimDevice>,
+    pub heap: Heap,
+    pub streams: Mutex<Vec<Stream>>,
+    pub shelf: Arc<Shelf>,
+    /// What the heap holds from the driver, by its observer's account.
+    pub observed_bytes: Arc<AtomicI64>,
+    /// No thread may wait for the device during a capture, so one that captures does it alone.
+    pub capture_gate: RwLock<()>,
+    pub graphs: AtomicU64,
+    _reclaimer: Reclaimer,
+}
+
+impl World {
+    pub fn new(setup: &Setup, device: Arc<SimDevice>) -> Result<Self> {
+        let (observed_bytes, shelf) = (Arc::<AtomicI64>::default(), Arc::<Shelf>::default());
+        let observed = observed_bytes.clone();
+        let observer = move |event| match event {
+            DriverEvent::Allocated { bytes, .. } => _ = observed.fetch_add(bytes as i64, Relaxed),
+            DriverEvent::Released { bytes, .. } => _ = observed.fetch_sub(bytes as i64, Relaxed),
+            _ => {}
+        };
+        let heap = setup.heap(device.clone()).observer(observer).build()?;
+        let reclaimable = Arc::downgrade(&shelf);
+        let _reclaimer = heap.add_reclaimer(move |_| clear(&reclaimable))?;
+        let streams = Mutex::new(vec![heap.stream()?, heap.stream()?]);
+        let (capture_gate, graphs) = Default::default();
+        Ok(Self { device, heap, streams, shelf, observed_bytes, capture_gate, graphs, _reclaimer })
+    }
+
+    /// Tells the simulator that the buffer is live, so that it reports any overlap, early reuse or unmapping.
+    pub fn claim(&self, stream: &Stream, buffer: Buffer) -> Claimed {
+        let span = buffer.span().expect("no request is empty");
+        self.device.claim(stream.handle(), span);
+        Claimed { buffer, span, device: self.device.clone() }
+    }
+}
+
+fn clear(shelf: &Weak<Shelf>) {
+    let buffers = shelf.upgrade().map(|shelf| std::mem::take(&mut *shelf.lock().unwrap()));
+    drop(buffers);
+}
+
+/// A buffer that the simulator knows to be live.
+pub struct Claimed {
+    pub buffer: Buffer,
+    pub span: Span,
+    device: Arc<SimDevice>,
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        self.device.retire(self.span, &[]);
+    }
+}
+
+/// Passes a refusal that is the heap's right, once its figures add up. Any other error is a failure.
+pub fn excuse(error: anyhow::Error) -> Result<()> {
+    match error.downcast_ref() {
+        Some(Error::OutOfMemory(figures)) => check_sum(figures),
+        Some(Error::Device(BackendError::Unsupported(_))) => Ok(()),
+        _ => Err(error),
+    }
+}
+
+fn check_sum(it: &OutOfMemory) -> Result<()> {
+    let held = it.live_bytes + it.padding_bytes + it.pending_bytes + it.graph_bytes + it.pool_bytes;
+    ensure!(held + it.stranded_bytes + it.free_bytes == it.budget_bytes, "figures do not add up: {it:?}");
+    Ok(())
+}
