@@ -68,6 +68,8 @@ struct Recovery {
     cause: Cause,
     /// When the host first waited for pending work.
     waiting_since: Option<Instant>,
+    /// How much work was known to have ended when the latest attempt began.
+    progress_seen: u64,
 }
 
 const STEPS: [RecoveryStep; RecoveryStep::COUNT] = [
@@ -130,8 +132,13 @@ fn serve(
         heap.unlock_and_deliver();
         return Ok(());
     };
-    let mut recovery =
-        Recovery { request, tried: Default::default(), cause: Cause::NeverFits, waiting_since: None };
+    let mut recovery = Recovery {
+        request,
+        tried: Default::default(),
+        cause: Cause::NeverFits,
+        waiting_since: None,
+        progress_seen: 0,
+    };
     let (mut heap, outcome) = recovery.run(heap);
     let result = match outcome {
         Ok(Some(lease)) => {
@@ -256,6 +263,7 @@ impl Recovery {
         if let Some(lease) = state.take_plainly(request) {
             return Ok(Some(lease));
         }
+        self.progress_seen = state.progress();
         for (step, attempt) in ATTEMPTS {
             self.begin(state, step);
             let lease = match attempt {
@@ -298,7 +306,16 @@ impl Recovery {
                 targets = Target::all(state);
             }
             let at = turn % targets.len().max(1);
-            let Some(target) = targets.get_mut(at) else { break };
+            let Some(target) = targets.get_mut(at) else {
+                // The latest attempt may have learnt that work had ended only after it had searched.
+                if std::mem::replace(&mut self.progress_seen, state.progress()) == self.progress_seen {
+                    break;
+                }
+                match self.try_at_once(state) {
+                    Ok(None) => continue,
+                    outcome => return (heap, outcome),
+                }
+            };
             let slot = target.fence.slot;
             let left =
                 deadline.map_or(WAIT_SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));

@@ -55,6 +55,11 @@ impl State {
         }
     }
 
+    /// A number that changes whenever more work is known to have ended.
+    pub fn progress(&self) -> u64 {
+        self.timelines.slots().map(|slot| self.timelines[slot].passed().0).fold(0, u64::wrapping_add)
+    }
+
     /// Keeps a busy stream's frees from renewing the ticks of the holes that it has now.
     pub fn seal(&mut self, slot: Slot) {
         self.arenas.iter_mut().for_each(|arena| arena.seal(slot));

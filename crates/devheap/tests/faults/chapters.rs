@@ -1,0 +1,184 @@
+//! The workload. Each chapter is swept on its own, since a sweep costs the square of its calls.
+//!
+//! A chapter stops at its first error and drops what it holds, with work in flight, as a program would.
+
+use std::io;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+
+use devheap::sim::SimDevice;
+use devheap::{AllocOptions, Buffer, Error, Event, Heap, PoolOptions, Result, Sink, Stream, StreamOptions};
+
+use crate::figures;
+
+/// How many units every strategy can lend at one time. A unit is the least that the driver hands out.
+pub const ROOM: u64 = 4;
+/// How much of a buffer is written: all of it on the simulator, and little where bytes are real.
+const REACH: u64 = 16 << 10;
+
+pub type Chapter = fn(&Heap, u64) -> Result<()>;
+
+pub const CHAPTERS: [(&str, Chapter); 9] = [
+    ("streams", streams),
+    ("fragmentation", fragmentation),
+    ("reclaiming", reclaiming),
+    ("transfers", transfers),
+    ("pools", pools),
+    ("growable", growable),
+    ("export", export),
+    ("capture", capture),
+    ("recording", recording),
+];
+
+/// Shows that all the room is to be had, and holds what is written to it.
+pub fn use_all_room(heap: &Heap, unit: u64) -> Result<()> {
+    let stream = heap.stream()?;
+    expect(&stream, &filled(&stream, ROOM * unit, 9)?, 9)
+}
+
+fn streams(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, side) = (heap.stream()?, heap.stream_with(StreamOptions::new().marker_at_every_free(true))?);
+    let (first, mut second) = (filled(&main, 2 * unit, 1)?, side.alloc(2 * unit)?);
+    side.copy(&mut second.view_mut(..64)?, &first.view(..64)?)?;
+    first.record_use(&side)?;
+    drop((first, side));
+    let _reused = filled(&main, 2 * unit, 2)?;
+    expect(&main, &second, 1)
+}
+
+/// Needs a host wait, and then idle memory to move.
+fn fragmentation(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, collective) = (heap.stream()?, heap.stream_with(StreamOptions::new().may_block(true))?);
+    let first = filled(&collective, unit, 1)?;
+    let kept = filled(&main, unit, 2)?;
+    drop((first, filled(&collective, 2 * unit, 3)?));
+    drop(filled(&main, 2 * unit, 4)?);
+    match filled(&main, 3 * unit, 5) {
+        // One segment cannot close its holes.
+        Err(error @ Error::OutOfMemory(_)) => _ = figures(&error),
+        moved => drop(moved?),
+    }
+    heap.trim()?;
+    expect(&main, &kept, 2)
+}
+
+fn reclaiming(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, side) = (heap.stream()?, heap.stream()?);
+    let cache = Arc::new(Mutex::new(Some(filled(&side, ROOM * unit, 1)?)));
+    let _reclaimer = heap.add_reclaimer(move |_| drop(cache.lock().unwrap().take()))?;
+    let _all = filled(&main, ROOM * unit, 2)?;
+    refused(main.alloc(ROOM * unit))
+}
+
+fn transfers(heap: &Heap, _: u64) -> Result<()> {
+    let (up, down) = (heap.stream()?, heap.stream()?);
+    let (mut buffer, mut staging) = (up.alloc(1000)?, heap.pinned(1000)?);
+    staging.fill(7);
+    let upload = up.upload(&mut buffer, staging)?;
+    drop(down.download(&buffer, heap.pinned(1000)?)?);
+    upload.is_done()?;
+    expect(&down, &buffer, 7)?;
+    upload.wait().map(drop)
+}
+
+fn pools(heap: &Heap, unit: u64) -> Result<()> {
+    let (stream, pool) =
+        (heap.stream()?, heap.pool(PoolOptions::new("cache").limit(2 * unit).reserve(unit))?);
+    let options = AllocOptions::new().pool(&pool).label("keys").alignment(1024);
+    let mut pooled = stream.alloc_with(unit / 2, &options)?;
+    fill(&stream, &mut pooled, 1)?;
+    refused(stream.alloc_with(2 * unit, &options))?;
+    let mut group = stream.alloc_group(&[100, unit / 2, 300])?;
+    fill(&stream, &mut group[1], 2)?;
+    group.remove(1);
+    expect(&stream, &pooled, 1)
+}
+
+fn growable(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, side) = (heap.stream()?, heap.stream()?);
+    let mut cache = main.alloc_growable(64, ROOM * unit)?;
+    side.fill(&mut cache, 1)?;
+    drop(filled(&side, 2 * unit, 2)?);
+    let (address, grown) = (cache.address(), cache.grow(3 * unit));
+    assert_eq!((cache.address(), cache.len()), (address, if grown.is_ok() { 3 * unit } else { 64 }));
+    expect(&main, &cache, 1).and(grown)
+}
+
+fn export(heap: &Heap, unit: u64) -> Result<()> {
+    let stream = heap.stream()?;
+    let mut shared = stream.alloc_with(unit, &AllocOptions::new().exportable(true))?;
+    fill(&stream, &mut shared, 1)?;
+    shared.export().map(drop)
+}
+
+/// Only the simulator's own capture is begun, since a stand-in would count those calls too. There the capture
+/// is just declared, and its work runs at once.
+fn capture(heap: &Heap, unit: u64) -> Result<()> {
+    let (origin, side, pool) = (heap.stream()?, heap.stream()?, heap.graph_pool()?);
+    let (mut input, simulator) = (filled(&origin, unit, 1)?, heap.backend_as::<SimDevice>());
+    origin.synchronize()?;
+    pool.reserve(unit)?;
+    let mut capture = unsafe { origin.begin_capture(&pool) }?;
+    simulator.inspect(|device| device.begin_capture(origin.handle()).unwrap());
+    let mut captured = fill(&origin, &mut input, 2).and_then(|()| unsafe { capture.join(&side) });
+    if captured.is_ok() {
+        captured = filled(&side, unit, 3).map(drop);
+        // A fork is joined back whatever happened, or the driver refuses to end the capture.
+        origin.wait_for(&side).or_else(|_| origin.wait_for(&side))?;
+    }
+    drop(input);
+    let recorded = simulator.map(|device| (device, device.end_capture(origin.handle()).unwrap()));
+    let graph = capture.end();
+    captured?;
+    recorded.inspect(|(device, graph)| device.launch_graph(origin.handle(), graph));
+    drop((graph, pool));
+    filled(&side, 3 * unit, 4).map(drop)
+}
+
+fn recording(heap: &Heap, unit: u64) -> Result<()> {
+    struct Forward(Sender<Vec<Event>>);
+
+    impl Sink for Forward {
+        fn write(&mut self, events: &[Event]) -> io::Result<()> {
+            self.0.send(events.to_vec()).map_err(io::Error::other)
+        }
+    }
+
+    let (stream, (sender, events)) = (heap.stream()?, channel());
+    let recording = heap.record(Forward(sender))?;
+    let worked = filled(&stream, unit, 1).and_then(|buffer| {
+        buffer.set_label("weights")?;
+        heap.mark_step();
+        heap.dump().map(drop)
+    });
+    recording.finish().unwrap();
+    let events: Vec<_> = events.try_iter().flatten().collect();
+    let allocations = events.iter().filter(|event| matches!(event, Event::Alloc { .. })).count();
+    assert_eq!(allocations as u64, heap.stats().allocations, "{events:?}");
+    heap.reset_peaks();
+    worked
+}
+
+fn fill(stream: &Stream, buffer: &mut Buffer, byte: u8) -> Result<()> {
+    stream.fill(&mut buffer.view_mut(..buffer.len().min(REACH))?, byte)
+}
+
+fn filled(stream: &Stream, len: u64, byte: u8) -> Result<Buffer> {
+    let mut buffer = stream.alloc(len)?;
+    fill(stream, &mut buffer, byte).map(|()| buffer)
+}
+
+fn expect(stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
+    let start = stream.download(&buffer.view(..64)?, stream.heap().pinned(64)?)?.wait()?;
+    assert_eq!(*start, [byte; 64]);
+    Ok(())
+}
+
+/// The request must run out of memory, unless the driver fails first.
+fn refused(result: Result<Buffer>) -> Result<()> {
+    match result.unwrap_err() {
+        error @ Error::OutOfMemory(_) => _ = figures(&error),
+        error => return Err(error),
+    }
+    Ok(())
+}
