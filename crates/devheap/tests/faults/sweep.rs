@@ -99,7 +99,7 @@ fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fau
     let unit = backend.virtual_memory().map_or(backend.info().segment_granularity, |it| it.page_size());
     let unit = unit.max(4096);
     let builder =
-        Heap::builder(backend).budget(ROOM * unit).pinned_limit(64 << 20).observer(count(&observed));
+        Heap::builder(backend).budget(ROOM * unit).pinned_limit(16 << 10).observer(count(&observed));
     let failing_call = victim.calls() + skip + 1;
     let (background_threads, mut last_call) = (victim.background_threads(), None);
     victim.plant(skip, fault);
