@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::heap::Shared;
 use crate::state::{CaptureId, GraphKey};
-use crate::{Heap, Result, Stream};
+use crate::{Heap, Job, Readable, Result, Stream, Writable};
 
 /// The memory of graphs that never run at the same time, which they share.
 ///
@@ -29,7 +29,7 @@ impl Heap {
 
 impl GraphPool {
     /// Adds memory to the pool now. A capture can take only what the budget has left, since idle memory cannot
-    /// be moved during one.
+    /// be moved during one. This does not wait for pending work: synchronise first.
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         self.0.shared.change(|state| state.reserve_for_graphs(self.0.key, bytes))
     }
@@ -57,8 +57,11 @@ impl Stream {
     /// # Safety
     ///
     /// - All work that is queued on the stream until [`Capture::end`] is captured, and not run.
-    /// - The graph is launched only on this heap's streams, while its [`Graph`] lives, and never at the same time
-    ///   as another graph of the pool. Launch it inside `submit`, declaring the buffers that other work uses too.
+    /// - Every buffer from elsewhere that captured work touches, on its own stream too, is declared during the
+    ///   capture or outlives the [`Graph`].
+    /// - The graph is launched only inside [`Graph::submit`], which declares the buffers that other work uses too.
+    /// - The pool's graphs share memory. No two run at the same time, and no work uses a buffer from one capture
+    ///   while another capture's graph runs, which may overwrite it.
     pub unsafe fn begin_capture(&self, pool: &GraphPool) -> Result<Capture> {
         self.ensure_owns(&pool.0.shared)?;
         let id = self.shared().change(|state| state.begin_capture(self.slot(), pool.0.key))?;
@@ -94,7 +97,7 @@ impl Capture {
 
     /// Says that the driver's capture has ended.
     pub fn end(self) -> Graph {
-        Graph { _pool: self.pool.clone() }
+        Graph { pool: self.pool.clone() }
     }
 }
 
@@ -116,5 +119,21 @@ impl Drop for Capture {
 #[derive(Debug)]
 #[must_use = "the graph's memory goes back when this is dropped"]
 pub struct Graph {
-    _pool: GraphPool,
+    pool: GraphPool,
+}
+
+impl Graph {
+    /// As [`Stream::submit`], for the launch of this graph. It also waits for the work that can no longer be
+    /// declared: on buffers that the graph uses and that are dropped, and on their bytes' former owners.
+    pub fn submit<R>(
+        &self,
+        stream: &Stream,
+        reads: &[&dyn Readable],
+        writes: &mut [&mut dyn Writable],
+        launch: impl FnOnce(&Job<'_>) -> R,
+    ) -> Result<R> {
+        stream.ensure_owns(&self.pool.0.shared)?;
+        stream.shared().lock()?.order_launch(self.pool.0.key, stream.slot())?;
+        stream.submit(reads, writes, launch)
+    }
 }

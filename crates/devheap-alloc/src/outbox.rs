@@ -115,6 +115,14 @@ impl Delivery {
         }
         self.tape
     }
+
+    /// Also finishes the sink, and returns its first error.
+    pub fn make_last(self) -> io::Result<()> {
+        self.make().map_or(Ok(()), |mut tape| {
+            tape.run(|sink| sink.finish());
+            tape.outcome
+        })
+    }
 }
 
 impl Shared {
@@ -127,7 +135,16 @@ impl Shared {
                 drop(state);
                 let tape = delivery.make();
                 state = self.lock_unforked();
-                (state.outbox.tape, state.outbox.deliverer) = (tape, None);
+                state.outbox.deliverer = None;
+                if state.outbox.is_recording {
+                    state.outbox.tape = tape;
+                } else if tape.is_some() {
+                    // The recording was ended from inside this delivery.
+                    let rest = Delivery { tape, ..state.outbox.take() };
+                    drop(state);
+                    _ = rest.make_last();
+                    state = self.lock_unforked();
+                }
             } else if state.outbox.events.len() > BACKLOG {
                 state = self.pause(state);
             } else {

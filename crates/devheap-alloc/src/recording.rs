@@ -94,17 +94,17 @@ impl Recording {
         let mut state = shared.lock().map_err(io::Error::other)?;
         while state.outbox.is_being_delivered() {
             if state.outbox.is_delivered_by_this_thread() {
-                return Err(io::Error::other("a recording cannot be ended by its sink or an observer"));
+                state.stop_recording();
+                return Err(io::Error::other(
+                    "it was ended by its sink or an observer, so its outcome is unknown",
+                ));
             }
             state = shared.pause(state);
         }
         state.stop_recording();
         let delivery = state.outbox.take();
         drop(state);
-        delivery.make().map_or(Ok(()), |mut tape| {
-            tape.run(|sink| sink.finish());
-            tape.outcome
-        })
+        delivery.make_last()
     }
 }
 

@@ -66,8 +66,8 @@ struct Recovery {
     tried: [bool; RecoveryStep::COUNT],
     /// Why the latest attempt failed.
     cause: Cause,
-    /// When the host first waited for pending work.
-    waiting_since: Option<Instant>,
+    /// How long the host has waited for pending work.
+    waited: Duration,
     /// How much work was known to have ended when the latest attempt began.
     progress_seen: u64,
 }
@@ -136,7 +136,7 @@ fn serve(
         request,
         tried: Default::default(),
         cause: Cause::NeverFits,
-        waiting_since: None,
+        waited: Duration::ZERO,
         progress_seen: 0,
     };
     let (mut heap, outcome) = recovery.run(heap);
@@ -189,7 +189,10 @@ impl Recovery {
         match self.try_at_once(&mut heap.state) {
             Ok(None) if self.cause != Cause::PoolLimit && heap.state.may_fit_in_the_end(&self.request) => {
                 if !heap.state.is_capturing() {
-                    return self.wait_on_host(heap);
+                    let since = Instant::now();
+                    let outcome = self.wait_on_host(heap, since);
+                    self.waited += since.elapsed();
+                    return outcome;
                 }
                 if self.cause == Cause::Full && heap.state.fits_beside_immovable(&self.request) {
                     self.cause = Cause::Capturing;
@@ -202,17 +205,17 @@ impl Recovery {
 
     fn reclaim<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
         let (shared, mut asked) = (heap.shared(), 0);
-        // The list is fetched anew each time, so that no copy of a reclaimer is dropped under the lock.
-        while let Some(reclaim) = heap.state.reclaimers.callable().into_iter().nth(asked) {
+        while let Some((number, reclaim)) = heap.state.reclaimers.next_from(asked) {
             self.begin(&mut heap.state, RecoveryStep::Reclaim);
             let (state, request) = (&heap.state, &self.request);
             let over_budget = (state.leased_bytes() + request.size).saturating_sub(shared.settings.budget);
             let over_limit = request.pool.map_or(0, |pool| state.excess_in_pool(pool, request.len));
             let lacking =
                 Some(over_budget.max(over_limit)).filter(|&bytes| bytes > 0).unwrap_or(request.size);
-            let live_before = state.stats.live_bytes;
-            (heap, ()) = heap.unlocked(move || reclaim::call(shared, &reclaim, lacking));
-            asked += usize::from(heap.state.stats.live_bytes >= live_before);
+            let has_freed;
+            // The copy is moved in, so that it is never dropped under the lock.
+            (heap, has_freed) = heap.unlocked(move || reclaim::call(shared, &reclaim, lacking));
+            asked = number + u64::from(!has_freed);
             match self.try_what_is_freed(heap) {
                 (locked, Ok(None)) => heap = locked,
                 outcome => return outcome,
@@ -256,6 +259,12 @@ impl Recovery {
             (RecoveryStep::WaitOnDevice, Attempt::Search(Search { may_wait: true, ..THOROUGH })),
         ];
         let request = &{ self.request };
+        if state.timelines[request.slot].capture != request.capture {
+            return Err(InvalidRequest::Capturing(
+                "an allocation that waits across the capture's start or end",
+            )
+            .into());
+        }
         if request.pool.is_some_and(|pool| state.excess_in_pool(pool, request.len) > 0) {
             self.cause = Cause::PoolLimit;
             return Ok(None);
@@ -288,11 +297,8 @@ impl Recovery {
 
     /// Waits for the streams that hold freed memory, in turn and without the lock, and tries the other
     /// steps again after each wait.
-    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
-        let deadline = self
-            .waiting_since
-            .get_or_insert_with(Instant::now)
-            .checked_add(heap.shared().settings.wait_limit);
+    fn wait_on_host<'a>(&mut self, mut heap: Locked<'a>, since: Instant) -> Outcome<'a> {
+        let deadline = since.checked_add(heap.shared().settings.wait_limit.saturating_sub(self.waited));
         let mut targets = Target::all(&mut heap.state);
         for turn in 0.. {
             let state = &mut *heap.state;

@@ -37,7 +37,7 @@ pub enum Release {
     /// Only on [`Heap::trim`](crate::Heap::trim).
     #[default]
     OnTrim,
-    /// Whenever more than this many reserved bytes are not live.
+    /// Whenever more than this many reserved bytes are neither live nor kept by graphs or pools.
     Above(u64),
     /// As soon as possible.
     AtOnce,

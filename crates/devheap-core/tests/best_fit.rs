@@ -105,6 +105,15 @@ fn a_free_can_absorb_another_class_and_what_lies_behind_it() {
 }
 
 #[test]
+fn a_block_takes_in_only_the_one_right_after_it() {
+    let mut fit = with_range(30);
+    let [a, b, c] = [10; 3].map(|size| fit.allocate(size).unwrap());
+    assert_eq!(fit.join(&a, c), Err(FitError::Unknown));
+    fit.join(&a, b).unwrap();
+    assert_eq!((extent(&fit, &a).size, fit.check()), (20, Ok(())));
+}
+
+#[test]
 fn offsets_reach_the_end_of_64_bits() {
     let mut fit = with_range(u64::MAX);
     let low = fit.allocate(u64::MAX - 1).unwrap();

@@ -157,6 +157,7 @@ impl PinnedStore {
         let (started, mut turn) = (Instant::now(), 0);
         loop {
             self.poll(|_| Some(Poll::All))?;
+            let used_before = self.books()?.regions.used_bytes();
             if let Some(block) = self.grow(len, size, true)? {
                 return Ok(block);
             }
@@ -166,6 +167,10 @@ impl PinnedStore {
                 books.take(Kind::of(size), len).or_else(|| books.take(Kind::of(size).other(), len))
             {
                 return Ok(block);
+            }
+            // That may also have emptied regions, which the next round releases.
+            if books.regions.used_bytes() < used_before {
+                continue;
             }
             let left = books.wait_limit.saturating_sub(started.elapsed());
             let may_help = !books.is_capturing && !left.is_zero() && books.live_bytes + size <= books.limit;

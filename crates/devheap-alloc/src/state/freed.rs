@@ -37,6 +37,7 @@ impl State {
             // Its own stream may have used it without saying so.
             self.note_use(&lease, lease.home, Access::Recorded);
         }
+        self.reclaimers.note_change(i128::from(len));
         self.outbox.record(Event::Free { id: lease.id() });
         let Entry { uses, notes } = self.uses.remove(&self.arenas[lease.arena.index()], &lease.block);
         let notes = notes.map(|notes| *notes).unwrap_or_default();
@@ -48,16 +49,14 @@ impl State {
         if uses.iter().all(|used| used.slot == lease.home) && self.is_free_within_capture(&lease, &notes) {
             let fence = self.timelines.now(lease.home);
             self.arenas[lease.arena.index()].free(lease.block, fence, u64::MAX);
+            self.wake_waiters();
             return self.outbox.is_due();
         }
 
-        let (mut others, mut graphs) = (SmallVec::<[Fence; 2]>::new(), notes.graphs);
+        let (mut others, graphs) = (SmallVec::<[Fence; 2]>::new(), notes.graphs);
         for used in uses.iter().filter(|used| used.slot != lease.home) {
             let fence =
                 if used.access == Access::Recorded { self.timelines.now(used.slot) } else { used.fence() };
-            if used.access == Access::Recorded {
-                graphs.extend(self.timelines[used.slot].capture.map(|capture| capture.pool));
-            }
             if !self.timelines.is_ordered_after(lease.home, fence) {
                 others.push(fence);
             }
@@ -65,6 +64,7 @@ impl State {
         let (home, has_others) = (self.mark(&lease, &others), !others.is_empty());
         let size = self.arenas[lease.arena.index()].extent_of(&lease.block).size;
         let pending = PendingBlock { block: lease.block, size, home, others };
+        graphs.iter().for_each(|&pool| self.put_before_launch(pool, pending.fences()));
         self.route(Freed { arena: lease.arena, pending, graphs, class: notes.class });
         if has_others {
             self.advance_pending();

@@ -6,9 +6,11 @@
 
 use devheap_backend::BackendError;
 
+use std::collections::BTreeMap;
+
 use super::arena::{ArenaId, IDLE, IN_BOOKS, Tenure, lane, plain};
 use super::freed::Freed;
-use super::{Fence, Slot, State};
+use super::{Fence, Slot, State, Tick};
 use crate::{InvalidRequest, Result};
 
 /// Names a pool of graphs. Never used again.
@@ -30,6 +32,8 @@ pub(super) struct GraphBooks {
     pub put_off: Vec<Freed>,
     /// Other blocks that its graphs use, and whose buffers are gone.
     pub held: Vec<Freed>,
+    /// Real work on bytes that its graphs use, which a launch cannot declare. By stream, the latest tick.
+    before_launch: BTreeMap<Slot, Tick>,
     /// Set once it is closed: the work that may include a launch.
     pub launches: Option<Vec<Fence>>,
 }
@@ -44,8 +48,17 @@ impl State {
         let arena = self.open_arena(Tenure::Graphs)?;
         self.names_given += 1;
         let key = GraphKey(self.names_given);
-        self.graphs
-            .insert(key, GraphBooks { arena, capture: None, put_off: vec![], held: vec![], launches: None });
+        self.graphs.insert(
+            key,
+            GraphBooks {
+                arena,
+                capture: None,
+                put_off: vec![],
+                held: vec![],
+                before_launch: BTreeMap::new(),
+                launches: None,
+            },
+        );
         Ok(key)
     }
 
@@ -82,6 +95,21 @@ impl State {
         self.graphs.values().flat_map(|books| books.launches.iter().flatten().copied())
     }
 
+    /// Has the pool's launches wait for real work on a block that they use.
+    pub(super) fn put_before_launch(&mut self, key: GraphKey, fences: impl Iterator<Item = Fence>) {
+        let Some(books) = self.graphs.get_mut(&key) else { return };
+        for fence in fences.filter(|&fence| !self.timelines.has_passed(fence)) {
+            let tick = books.before_launch.entry(fence.slot).or_default();
+            *tick = fence.tick.max(*tick);
+        }
+    }
+
+    pub fn order_launch(&mut self, key: GraphKey, slot: Slot) -> Result<()> {
+        self.ensure_not_captured(slot, "launching a graph on it")?;
+        let mut fences = self.graphs[&key].before_launch.iter().map(|(&slot, &tick)| Fence { slot, tick });
+        Ok(fences.try_for_each(|fence| self.timelines.order_after(slot, fence))?)
+    }
+
     pub fn is_capturing(&self) -> bool {
         self.timelines.captures > 0
     }
@@ -110,6 +138,7 @@ impl State {
     pub fn join_capture(&mut self, slot: Slot, id: CaptureId) -> Result<()> {
         self.ensure_not_captured(slot, "capturing it again")?;
         self.timelines[slot].enter_capture(id)?;
+        self.uses.give_recorded_to(slot, id.pool);
         self.refresh_timelines();
         Ok(())
     }

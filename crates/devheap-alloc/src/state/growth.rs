@@ -77,14 +77,21 @@ impl State {
         self.empty_cache();
         self.poll_all()?;
         self.release_idle(u64::MAX, Arena::gives_up_idle_memory)?;
+        if !self.is_capturing() {
+            self.release_empty_ranges();
+        }
         Ok(before - self.stats.reserved_bytes)
     }
 
     /// Gives back what the heap's release setting does not let it keep.
     pub fn release_excess(&mut self) -> Result<()> {
         let Some(allowed) = self.settings.idle_limit else { return Ok(()) };
-        let excess =
-            |state: &Self| (state.stats.reserved_bytes - state.leased_bytes()).saturating_sub(allowed);
+        let excess = |state: &Self| {
+            let arenas = state.arenas.iter().filter(|arena| arena.gives_up_idle_memory());
+            let holes: u64 = arenas.map(|arena| arena.reserved - arena.fit.used_bytes()).sum();
+            (holes + state.pending.bytes + state.cache.idle_bytes() + state.spare_bytes())
+                .saturating_sub(allowed)
+        };
         if excess(self) > 0 {
             let keep = self.cache.idle_bytes().saturating_sub(excess(self));
             self.cache.trim(keep).into_iter().for_each(|(_, freed)| self.unpark_and_route(freed));

@@ -3,7 +3,7 @@
 use devheap_backend::Result;
 use devheap_core::{Extent, ExtentId, RangeId};
 
-use super::arena::{Arena, ArenaId, IDLE, IN_BOOKS, Memory, UNMAPPED, plain};
+use super::arena::{Arena, ArenaId, IDLE, IN_BOOKS, Memory, Tenure, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::runs::Window;
 use super::{Grown, Place, Request, Search, Slot, State};
@@ -222,8 +222,13 @@ impl State {
     fn idle_pages(&self, keep: Option<(&Site, u64)>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
         let page = self.page_size();
         let mut found = Vec::new();
+        // A pool keeps its pages from others, and may move them for itself.
+        let is_own = |id, arena: &Arena| {
+            arena.tenure == Tenure::Pool && keep.is_some_and(|(site, _)| site.window.arena == id)
+        };
+        let arenas = self.arena_ids().zip(&self.arenas);
         for (id, arena) in
-            self.arena_ids().zip(&self.arenas).filter(|(_, arena)| arena.is_paged && chosen(arena))
+            arenas.filter(|&(id, arena)| arena.is_paged && (chosen(arena) || is_own(id, arena)))
         {
             for hole in arena.fit.holes(IDLE, page) {
                 let base = arena.region(hole.range).address;
@@ -253,8 +258,10 @@ impl State {
         found
     }
 
-    /// Makes spare up to `size` bytes of these pages, from the end of each hole.
-    fn unmap_up_to(&mut self, idle: Vec<Pages>, mut size: u64) -> Result<()> {
+    /// Makes spare up to `size` bytes of these pages, from the end of each hole. Returns the unmapped holes that
+    /// this made, some of which may have merged since.
+    fn unmap_up_to(&mut self, idle: Vec<Pages>, mut size: u64) -> Result<Vec<(ArenaId, ExtentId)>> {
+        let mut gaps = Vec::new();
         for pages in idle {
             let taken = pages.size.min(size);
             if taken == 0 {
@@ -263,11 +270,11 @@ impl State {
             let (arena, offset) = (&mut self.arenas[pages.arena.index()], pages.offset + pages.size - taken);
             let range = arena.range_mut(pages.range);
             self.spare_pages.extend(self.driver.unmap(range, offset - range.region().address, taken)?);
-            arena.retag_part(pages.hole, offset, taken, plain(UNMAPPED));
+            gaps.push((pages.arena, arena.retag_part(pages.hole, offset, taken, plain(UNMAPPED))));
             arena.reserved -= taken;
             size -= taken;
         }
-        Ok(())
+        Ok(gaps)
     }
 
     /// Names the idle hole that the pages end up in, unless the driver has no memory for the mapping.
@@ -289,16 +296,25 @@ impl State {
     pub(super) fn release_idle_pages(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> Result<()> {
         let unmapped = self.unmap_up_to(self.idle_pages(None, chosen), size);
         self.release_spare_pages();
-        for arena in self.arenas.iter_mut().filter(|arena| chosen(arena)) {
-            let empty: Vec<_> =
-                arena.fit.holes(UNMAPPED, 0).filter(|hole| arena.fills_its_region(hole)).collect();
-            for hole in empty {
-                if let Memory::Range(range, _) = arena.remove(&hole) {
-                    self.driver.release_range(range);
-                }
-            }
+        unmapped?.into_iter().for_each(|(arena, gap)| self.release_range_if_empty(arena, gap));
+        Ok(())
+    }
+
+    /// Also finds the ranges that moves or failed requests have left empty.
+    pub(super) fn release_empty_ranges(&mut self) {
+        for id in self.arena_ids() {
+            let gaps: Vec<_> = self.arenas[id.index()].fit.holes(UNMAPPED, 0).map(|gap| gap.id).collect();
+            gaps.into_iter().for_each(|gap| self.release_range_if_empty(id, gap));
         }
-        unmapped
+    }
+
+    fn release_range_if_empty(&mut self, arena: ArenaId, gap: ExtentId) {
+        let arena = &mut self.arenas[arena.index()];
+        let whole =
+            arena.fit.extent(gap).filter(|gap| gap.class == Some(UNMAPPED) && arena.fills_its_region(gap));
+        if let Some(Memory::Range(range, _)) = whole.map(|whole| arena.remove(&whole)) {
+            self.driver.release_range(range);
+        }
     }
 
     /// A fixed reservation keeps them, and none can go during a capture.

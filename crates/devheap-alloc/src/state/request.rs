@@ -7,7 +7,7 @@ use devheap_core::{ExtentId, SizeClass};
 
 use super::arena::{ArenaId, IN_BOOKS};
 use super::pools::PoolKey;
-use super::{Access, Lease, Slot, State};
+use super::{Access, CaptureId, Lease, Slot, State};
 use crate::{Event, Result, Strategy};
 
 /// What is special about an allocation.
@@ -32,6 +32,8 @@ pub(crate) struct Request {
     pub size: u64,
     pub alignment: u64,
     pub place: Place,
+    /// The capture that its stream was in when the place was chosen.
+    pub capture: Option<CaptureId>,
     pub pool: Option<PoolKey>,
 }
 
@@ -89,7 +91,15 @@ impl State {
         } else {
             (kept.map_or(Place::Shared, Place::Kept), round_up(size, settings.alignment))
         };
-        Ok(Request { slot, len, size, alignment, place, pool: wanted.pool })
+        Ok(Request {
+            slot,
+            len,
+            size,
+            alignment,
+            place,
+            capture: self.timelines[slot].capture,
+            pool: wanted.pool,
+        })
     }
 
     /// The request that makes a growable block hold `len` bytes, unless it does.
@@ -98,9 +108,15 @@ impl State {
         (missing > 0).then(|| Request {
             slot: lease.home,
             len: len - old_len,
-            size: round_up(missing, self.settings.granularity),
+            // A length past the budget can never fit, however little is missing.
+            size: if len > self.settings.budget {
+                u64::MAX
+            } else {
+                round_up(missing, self.settings.granularity)
+            },
             alignment: self.settings.alignment,
             place: Place::After(lease.block.id()),
+            capture: self.timelines[lease.home].capture,
             pool: None,
         })
     }
@@ -127,6 +143,7 @@ impl State {
     pub fn admit(&mut self, lease: &Lease, len: u64, request: &Request, wanted: &Wanted) {
         self.count_live(lease.home, len);
         self.record_alloc(lease, len);
+        self.reclaimers.note_change(-i128::from(len));
         let label = wanted.label.clone().or_else(|| Some(self.pools[wanted.pool?.0].name.clone()));
         if let Some(pool) = wanted.pool {
             self.pools[pool.0].usage.add(len);

@@ -80,6 +80,17 @@ impl UseTable {
         key_of(arena, block.id()).map(|key| self.0.remove(key)).unwrap_or_default()
     }
 
+    /// A capture may use every block that is recorded on one of its streams.
+    pub fn give_recorded_to(&mut self, slot: Slot, pool: GraphKey) {
+        for (_, entry) in &mut self.0 {
+            if entry.uses.iter().any(|used| (used.slot, used.access) == (slot, Access::Recorded)) {
+                let graphs = &mut entry.notes.get_or_insert_default().graphs;
+                graphs.retain(|other| *other != pool);
+                graphs.push(pool);
+            }
+        }
+    }
+
     pub fn bookkeeping_bytes(&self) -> usize {
         self.0.capacity() * size_of::<Entry>()
     }
@@ -109,7 +120,10 @@ impl State {
     /// Notes a use whose work has been queued, after [`Self::order_use`], or a recorded one.
     pub fn note_use(&mut self, lease: &Lease, slot: Slot, access: Access) {
         if let Some(capture) = self.timelines[slot].capture {
-            return self.note_captured_use(lease, CapturedUse { capture, slot, access });
+            self.note_captured_use(lease, CapturedUse { capture, slot, access });
+            if access != Access::Recorded {
+                return;
+            }
         }
         if (slot, access) == (lease.home, Access::Recorded) {
             return;
@@ -135,6 +149,11 @@ impl State {
         notes.graphs.push(used.capture.pool);
         notes.captured.retain(|it| *it != used && self.timelines[it.slot].capture == Some(it.capture));
         notes.captured.push(used);
+        // A block that was born in the capture has had no real work.
+        if notes.born_in != Some(used.capture) {
+            let uses = self.uses.0[key].uses.clone();
+            self.put_before_launch(used.capture.pool, uses.iter().map(Use::fence));
+        }
     }
 
     pub(super) fn notes(&self, arena: ArenaId, block: ExtentId) -> Option<&Notes> {

@@ -9,8 +9,10 @@ use crate::lock::current_thread;
 impl State {
     /// Works out anew which streams may take the warm path, and which may be asked about.
     pub fn refresh_timelines(&mut self) {
-        let is_watched =
-            self.outbox.is_recording || !self.waiters.is_empty() || self.settings.idle_limit.is_some();
+        let is_watched = self.outbox.is_recording
+            || !self.waiters.is_empty()
+            || self.reclaimers.are_busy()
+            || self.settings.idle_limit.is_some();
         self.timelines.refresh(is_watched);
     }
 

@@ -49,16 +49,14 @@ fn pages_stay_where_they_are_without_pressure() {
 
 #[test]
 fn holes_in_one_segment_are_reported_and_separate_segments_are_released() {
-    let rig =
-        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(64 * MIB));
+    let rig = Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(64 * MIB));
     let [stream] = rig.streams();
     let _survivors = two_stranded_holes(&stream);
     let error = figures(stream.alloc(32 * MIB));
     assert_eq!((error.cause, error.free_bytes, error.largest_hole_bytes), (Cause::Full, 32 * MIB, 16 * MIB));
     assert!(error.to_string().contains("largest hole has 16.0 MiB"), "{error}");
 
-    let rig =
-        Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(16 * MIB));
+    let rig = Rig::with(device().capacity(64 * MIB).virtual_memory(false), |heap| heap.growth_unit(16 * MIB));
     let [stream] = rig.streams();
     let [second, fourth] = two_stranded_holes(&stream);
     let _large = filled(&stream, 32 * MIB, 9);

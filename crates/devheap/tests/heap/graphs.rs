@@ -19,12 +19,14 @@ const FIXED: Strategy = Strategy::Fixed(Reservation::Bytes(32 * MIB));
 /// What an engine keeps for each graph.
 pub struct Captured {
     pub work: SimGraph,
-    _memory: Graph,
+    pub memory: Graph,
 }
 
 impl Captured {
     fn launch(&self, rig: &Rig, stream: &Stream) {
-        stream.submit(&[], &mut [], |job| rig.device.launch_graph(job.stream(), &self.work)).unwrap();
+        self.memory
+            .submit(stream, &[], &mut [], |job| rig.device.launch_graph(job.stream(), &self.work))
+            .unwrap();
     }
 }
 
@@ -38,7 +40,7 @@ pub fn capture<T>(
     rig.device.begin_capture(stream.handle()).unwrap();
     let result = work(&mut capture);
     let work = rig.device.end_capture(stream.handle()).unwrap();
-    (Captured { work, _memory: capture.end() }, result)
+    (Captured { work, memory: capture.end() }, result)
 }
 
 /// With and without virtual memory.
@@ -420,4 +422,57 @@ fn a_copy_between_heaps_is_refused_on_a_captured_stream() {
         }
     });
     assert!(holds(&stream, &near_buffer, 1) && holds(&far, &far_buffer, 2));
+}
+
+#[test]
+fn a_launch_waits_for_work_on_dropped_buffers_and_their_bytes_former_owners() {
+    for is_used_after_the_capture in [false, true] {
+        let rig = Rig::new(device());
+        let [a, other, captured] = rig.streams();
+        filled(&a, MIB, 1);
+        let mut buffer = a.alloc(MIB).unwrap();
+        let (graph, ()) =
+            capture(&rig, &captured, &rig.graph_pool().unwrap(), |_| captured.fill(&mut buffer, 2).unwrap());
+        if is_used_after_the_capture {
+            rig.read(&other, &buffer);
+        }
+        drop(buffer);
+        graph.launch(&rig, &captured);
+    }
+}
+
+#[test]
+fn a_use_recorded_during_a_capture_outlasts_its_graph() {
+    let rig = Rig::new(device());
+    let [a, captured] = rig.streams();
+    let buffer = a.alloc(MIB).unwrap();
+    drop(capture(&rig, &captured, &rig.graph_pool().unwrap(), |_| buffer.record_use(&captured).unwrap()));
+    rig.synchronize().unwrap();
+    rig.write_raw(&captured, &buffer);
+    drop(buffer);
+    filled(&a, MIB, 1);
+}
+
+#[test]
+fn a_use_recorded_before_a_capture_holds_the_buffer_for_its_graph() {
+    let rig = Rig::new(device());
+    let [a, captured] = rig.streams();
+    let buffer = a.alloc(4 * MIB).unwrap();
+    buffer.record_use(&captured).unwrap();
+    let (graph, ()) =
+        capture(&rig, &captured, &rig.graph_pool().unwrap(), |_| rig.write_raw(&captured, &buffer));
+    drop(buffer);
+    rig.synchronize().unwrap();
+    assert_eq!(reserved_after_trim(&rig), 4 * MIB);
+    graph.launch(&rig, &captured);
+}
+
+#[test]
+fn a_request_that_outlasts_its_capture_is_not_served_from_the_graphs_pool() {
+    let rig = Rig::new(device().capacity(8 * MIB));
+    let ([stream], pool) = (rig.streams(), rig.graph_pool().unwrap());
+    let capture = unsafe { stream.begin_capture(&pool) }.unwrap();
+    let owned = std::sync::Mutex::new(Some((stream.alloc(8 * MIB).unwrap(), capture)));
+    let _guard = rig.add_reclaimer(move |_| drop(owned.lock().unwrap().take()));
+    assert!(matches!(stream.alloc(8 * MIB), Err(Error::InvalidRequest(InvalidRequest::Capturing(_)))));
 }

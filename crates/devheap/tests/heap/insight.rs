@@ -132,3 +132,18 @@ fn a_recording_is_written_as_it_goes_and_a_failing_sink_harms_nothing() {
     assert_eq!(recording.finish().unwrap_err().to_string(), "disk full");
     assert!(batches.lock().unwrap().iter().all(|&len| len <= 4096) && batches.lock().unwrap().len() == 3);
 }
+
+#[test]
+fn a_recording_that_its_own_sink_drops_ends() {
+    let rig = Rig::new(device());
+    let ([stream], recording) = (rig.streams(), Arc::new(Mutex::new(None)));
+    let own = recording.clone();
+    let sink = Calls(move |_: &[Event]| {
+        own.lock().unwrap().take();
+        Ok(())
+    });
+    *recording.lock().unwrap() = Some(rig.record(sink).unwrap());
+    (0..3000).for_each(|_| drop(stream.alloc(8).unwrap()));
+    assert_eq!(Arc::strong_count(&recording), 1);
+    rig.record(Calls(|_: &[Event]| Ok(()))).unwrap().finish().unwrap();
+}

@@ -38,6 +38,15 @@ fn memory_that_a_pool_sets_aside_is_its_own_until_it_is_dropped() {
 }
 
 #[test]
+fn a_pool_moves_its_own_idle_pages() {
+    let rig = Rig::new(device().capacity(16 * MIB));
+    let ([stream], pool) = (rig.streams(), rig.pool(PoolOptions::new("all").reserve(16 * MIB)).unwrap());
+    let alloc = |mib| stream.alloc_with(mib * MIB, &AllocOptions::new().pool(&pool)).unwrap();
+    let [_a, _, _b, _, _c, _, _d, _] = [2; 8].map(alloc);
+    alloc(8);
+}
+
+#[test]
 fn a_group_is_contiguous_and_freed_piece_by_piece() {
     for strategy in [Strategy::Grow, Strategy::PassThrough] {
         let rig = Rig::with(device(), |heap| heap.strategy(strategy));
@@ -72,7 +81,7 @@ fn a_growable_buffer_keeps_its_address_and_bytes_and_takes_idle_pages() {
         stream.fill(&mut cache.view_mut(MIB..).unwrap(), 6).unwrap();
         assert_eq!((cache.address(), cache.len(), rig.stats().live_bytes), (address, len, len));
     }
-    assert_eq!(figures(cache.grow(40 * MIB)).cause, Cause::Full);
+    assert_eq!(figures(cache.grow(40 * MIB)).cause, Cause::NeverFits);
     assert!(matches!(cache.grow(GIB + 1), Err(Error::InvalidRequest(_))));
     assert_eq!(contents(&stream, &cache.view(MIB - 1..MIB + 1).unwrap(), 2), [5, 6]);
     drop(cache);

@@ -75,3 +75,17 @@ fn a_retry_ends_at_its_deadline() {
     let error = figures(stream.alloc(MIB));
     assert_eq!((error.cause, error.steps_tried.last()), (Cause::Full, Some(&RecoveryStep::WaitForFree)));
 }
+
+#[test]
+fn a_reclaimer_is_asked_again_even_if_another_thread_takes_what_it_freed() {
+    let rig = Rig::new(device().capacity(16 * MIB));
+    let [stream] = rig.streams();
+    let (cache, taken) = (Mutex::new(Vec::from([(); 2].map(|()| stream.alloc(8 * MIB)))), Mutex::new(None));
+    let other = stream.clone();
+    let _guard = rig.add_reclaimer(move |_| {
+        cache.lock().unwrap().pop();
+        let rival = || std::thread::scope(|scope| scope.spawn(|| other.alloc(8 * MIB)).join().unwrap());
+        taken.lock().unwrap().get_or_insert_with(rival);
+    });
+    stream.alloc(8 * MIB).unwrap();
+}
