@@ -2,7 +2,7 @@ use std::ops::{Deref, RangeBounds};
 
 use crate::state::Wanted;
 use crate::view::sealed::Sealed;
-use crate::{Buffer, InvalidRequest, Readable, Result, Stream, View, ViewMut, Writable, recovery};
+use crate::{Buffer, InvalidRequest, Readable, Result, Stream, View, ViewMut, Writable, allocate};
 
 /// A buffer that grows in place, as a KV cache does. Its addresses are reserved at once, and memory is mapped
 /// behind them page by page.
@@ -42,7 +42,7 @@ impl Growable {
             return Ok(());
         }
         if !self.buffer.is_empty() {
-            return recovery::extend(self.stream.shared(), &mut self.buffer.0, len);
+            return allocate::extend(self.stream.shared(), &mut self.buffer.0, len);
         }
         self.buffer =
             self.stream.alloc_one(len, Wanted { max_len: Some(self.max_len), ..Wanted::default() })?;

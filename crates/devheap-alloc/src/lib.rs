@@ -8,6 +8,7 @@
 
 #![deny(unsafe_code)]
 
+mod allocate;
 mod buffer;
 mod builder;
 #[allow(unsafe_code)]

@@ -32,6 +32,15 @@ pub struct Stats {
 }
 
 impl Stats {
+    #[inline(always)]
+    pub(crate) fn add_live(&mut self, len: u64) {
+        self.allocations += 1;
+        self.live_bytes += len;
+        if self.live_bytes > self.peak_live_bytes {
+            self.peak_live_bytes = self.live_bytes;
+        }
+    }
+
     /// How many requests got as far as this step of recovery.
     pub fn recoveries(&self, step: RecoveryStep) -> u64 {
         self.recoveries[step as usize]

@@ -3,11 +3,12 @@ use std::sync::Arc;
 
 use devheap_backend::{DeviceBackend, Priority, StreamHandle};
 
+use crate::allocate::allocate;
 use crate::driver::DeviceStream;
 use crate::heap::Shared;
 use crate::state::{Slot, Wanted};
 use crate::tether::Tether;
-use crate::{AllocOptions, Buffer, Heap, InvalidRequest, Result, Usage, recovery};
+use crate::{AllocOptions, Buffer, Heap, InvalidRequest, Result, Usage};
 
 const MAX_ALIGNMENT: u64 = 2 << 20;
 
@@ -164,16 +165,14 @@ impl Stream {
     pub fn alloc_group(&self, lens: &[u64]) -> Result<Vec<Buffer>> {
         let mut buffers = Vec::with_capacity(lens.len());
         let wanted = Wanted { is_group: true, ..Wanted::default() };
-        recovery::allocate(self.shared(), self.slot(), lens, &wanted, |tether| buffers.push(Buffer(tether)))?;
+        allocate(self.shared(), self.slot(), lens, &wanted, |tether| buffers.push(Buffer(tether)))?;
         Ok(buffers)
     }
 
     #[cold]
     pub(crate) fn alloc_one(&self, len: u64, wanted: Wanted) -> Result<Buffer> {
         let mut buffer = None;
-        recovery::allocate(self.shared(), self.slot(), &[len], &wanted, |tether| {
-            buffer = Some(Buffer(tether))
-        })?;
+        allocate(self.shared(), self.slot(), &[len], &wanted, |tether| buffer = Some(Buffer(tether)))?;
         Ok(buffer.expect("there is a buffer for each length"))
     }
 

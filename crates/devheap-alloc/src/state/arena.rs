@@ -182,15 +182,15 @@ impl Arena {
 
     /// The best fit among the stream's own holes and the idle ones.
     #[inline(always)]
-    pub fn take(&mut self, slot: Slot, size: u64) -> Option<Block> {
-        self.fit.allocate_from([lane(slot), IDLE], UNMAPPED, size)
+    pub fn take(&mut self, lane: Class, size: u64) -> Option<Block> {
+        self.fit.allocate_from([lane, IDLE], UNMAPPED, size)
     }
 
     /// Frees a block into a stream's lane. Idle neighbours of up to `limit` bytes join it: others then wait
     /// longer for them, but the stream's holes stay whole, and on one stream this is plain best fit.
     #[inline(always)]
-    pub fn free(&mut self, block: Block, fence: Fence, limit: u64) {
-        self.fit.free_absorbing(block, behind(fence), IDLE, limit).expect(IN_BOOKS);
+    pub fn free(&mut self, block: Block, lane: Tag, limit: u64) {
+        self.fit.free_absorbing(block, lane, IDLE, limit).expect(IN_BOOKS);
     }
 }
 

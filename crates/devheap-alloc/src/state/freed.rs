@@ -3,7 +3,7 @@
 use devheap_core::SizeClass;
 use smallvec::SmallVec;
 
-use super::arena::{ArenaId, Tenure};
+use super::arena::{ArenaId, Tenure, behind};
 use super::graphs::GraphKey;
 use super::pending::PendingBlock;
 use super::uses::{Entry, Notes};
@@ -48,7 +48,7 @@ impl State {
         let tenure = self.arenas[lease.arena.index()].tenure;
         if uses.iter().all(|used| used.slot == lease.home) && self.is_free_within_capture(&lease, &notes) {
             let fence = self.timelines.now(lease.home);
-            self.arenas[lease.arena.index()].free(lease.block, fence, u64::MAX);
+            self.arenas[lease.arena.index()].free(lease.block, behind(fence), u64::MAX);
             self.wake_waiters();
             return self.outbox.is_due();
         }

@@ -29,7 +29,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use devheap_backend::Span;
-use devheap_core::{LruCache, LruLimits};
+use devheap_core::{LruCache, LruLimits, Tag};
 use slab::Slab;
 
 pub(crate) use arena::ArenaId;
@@ -128,44 +128,58 @@ impl State {
     /// The warm path: makes live a hole that this stream may use as it is. `None` also for a length of 0.
     #[inline(always)]
     pub fn take(&mut self, slot: Slot, len: u64) -> Option<PackedLease> {
-        if !self.timelines[slot].is_quiet {
+        let timeline = &mut self.timelines[slot];
+        if !timeline.is_quiet {
             return None;
         }
         // A length that overflows becomes 0 here, which no hole serves.
         let size = len.wrapping_add(self.settings.alignment - 1) & self.settings.alignment.wrapping_neg();
-        let lease = self.take_shared(slot, size)?;
-        self.count_live(slot, len);
-        Some(lease)
+        let [large, small, ..] = &mut self.arenas[..] else { return None };
+        let (arena, block) = match Self::arena_for(size) {
+            ArenaId::SMALL => match small.take(timeline.lane, size) {
+                Some(block) => (ArenaId::SMALL, block),
+                None => return self.take_for_small(slot, len, size),
+            },
+            _ => (ArenaId::LARGE, large.take(timeline.lane, size)?),
+        };
+        timeline.usage.add(len);
+        self.stats.add_live(len);
+        Some(Lease { block, arena, home: slot }.pack())
     }
 
-    #[inline(always)]
-    fn take_shared(&mut self, slot: Slot, size: u64) -> Option<PackedLease> {
-        if size >= SMALL_BLOCK {
-            return self.take_in(ArenaId::LARGE, slot, size);
-        }
-        self.take_in(ArenaId::SMALL, slot, size).or_else(|| self.take_large_for_small(slot, size))
+    /// A small block's second chance on the warm path.
+    #[inline(never)]
+    fn take_for_small(&mut self, slot: Slot, len: u64, size: u64) -> Option<PackedLease> {
+        let lease = self.take_large_for_small(slot, size)?;
+        self.count_live(slot, len);
+        Some(lease.pack())
     }
 
     /// As the warm path, for any request. The block is not live yet.
     pub fn take_plainly(&mut self, request: &Request) -> Option<Lease> {
         match request.place {
             _ if request.alignment != self.settings.alignment => None,
-            Place::Shared => self.take_shared(request.slot, request.size).map(PackedLease::unpack),
-            Place::Kept(arena) => self.take_in(arena, request.slot, request.size).map(PackedLease::unpack),
+            Place::Shared | Place::Kept(_) => {
+                let lease = self.take_in(request.arena(), request.slot, request.size);
+                lease.or_else(|| {
+                    (request.arena() == ArenaId::SMALL)
+                        .then(|| self.take_large_for_small(request.slot, request.size))?
+                })
+            }
             Place::Dedicated { class, .. } => self.take_cached(request, class?),
             Place::NewRange(_) | Place::After(_) => None,
         }
     }
 
-    #[inline(never)]
-    fn take_large_for_small(&mut self, slot: Slot, size: u64) -> Option<PackedLease> {
+    #[inline(always)]
+    fn take_large_for_small(&mut self, slot: Slot, size: u64) -> Option<Lease> {
         if self.small_arena_may_grow() { None } else { self.take_in(ArenaId::LARGE, slot, size) }
     }
 
     #[inline(always)]
-    fn take_in(&mut self, arena: ArenaId, slot: Slot, size: u64) -> Option<PackedLease> {
-        let block = self.arenas[arena.index()].take(slot, size)?;
-        Some(Lease { block, arena, home: slot }.pack())
+    fn take_in(&mut self, arena: ArenaId, slot: Slot, size: u64) -> Option<Lease> {
+        let block = self.arenas[arena.index()].take(self.timelines[slot].lane, size)?;
+        Some(Lease { block, arena, home: slot })
     }
 
     #[inline]
@@ -185,12 +199,7 @@ impl State {
     #[inline(always)]
     fn count_live(&mut self, slot: Slot, len: u64) {
         self.timelines[slot].usage.add(len);
-        let stats = &mut self.stats;
-        stats.allocations += 1;
-        stats.live_bytes += len;
-        if stats.live_bytes > stats.peak_live_bytes {
-            stats.peak_live_bytes = stats.live_bytes;
-        }
+        self.stats.add_live(len);
     }
 
     #[inline(always)]
@@ -207,7 +216,7 @@ impl State {
         if !home.is_quiet || uses::key_of(arena, lease.block.id()).is_some() {
             return self.give_back_slowly(lease.pack(), len);
         }
-        arena.free(lease.block, Fence { slot: lease.home, tick: home.now() }, home.absorb_limit);
+        arena.free(lease.block, Tag { class: home.lane, stamp: home.now().0 }, home.absorb_limit);
         false
     }
 

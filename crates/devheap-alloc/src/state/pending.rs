@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use devheap_core::{Block, ExtentId};
 use smallvec::SmallVec;
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, plain};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, behind, plain};
 use super::{Fence, Slot, State, Tick};
 
 pub(super) type PendingKey = (ArenaId, ExtentId);
@@ -98,7 +98,7 @@ impl State {
             if timelines.has_passed(pending.home) {
                 arena.fit.free_as(pending.block, plain(IDLE)).expect(IN_BOOKS);
             } else {
-                arena.free(pending.block, pending.home, timelines[pending.home.slot].absorb_limit);
+                arena.free(pending.block, behind(pending.home), timelines[pending.home.slot].absorb_limit);
             }
         } else {
             self.pending.insert(arena, pending);

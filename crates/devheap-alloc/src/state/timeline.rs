@@ -10,8 +10,10 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use devheap_backend::{BackendError, Result};
+use devheap_core::Class;
 
 use super::CaptureId;
+use super::arena::lane;
 use crate::driver::{DeviceStream, Marker};
 use crate::{InvalidRequest, StreamId, StreamOptions, Usage};
 
@@ -40,6 +42,8 @@ const MARKERS_BEFORE_POLLING: usize = 16;
 pub(crate) struct Timeline {
     pub id: StreamId,
     pub options: StreamOptions,
+    /// The class of its holes.
+    pub lane: Class,
     /// `None` once the stream is gone. Its last tick then stays current, and is closed.
     stream: Option<DeviceStream>,
     /// Whether it may take the warm path, on which a free needs nothing but the current tick.
@@ -255,6 +259,7 @@ impl Timelines {
         let timeline = Timeline {
             id: StreamId(self.streams_made),
             options,
+            lane: lane(Slot(at as u16)),
             stream: Some(stream),
             is_quiet: false,
             capture: None,

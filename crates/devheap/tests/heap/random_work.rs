@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use devheap::backend::DeviceBackend;
-use devheap::{Buffer, Cause, RecoveryStep, Stats, Stream, StreamOptions, Ticket};
+use devheap::{AllocOptions, Buffer, Cause, PoolOptions, RecoveryStep, Stats, Stream, StreamOptions, Ticket};
 use fastrand::Rng;
 
 use crate::rig::*;
@@ -21,6 +21,8 @@ struct Work<'a> {
     rig: &'a Rig,
     rng: Rng,
     virtual_memory: bool,
+    /// The pages that a pool has set aside.
+    withheld: u64,
     streams: Vec<Stream>,
     live: Vec<Live>,
     downloads: Vec<(Ticket, u8)>,
@@ -40,7 +42,10 @@ impl Work<'_> {
     fn allocate(&mut self, stream: &Stream) -> Option<Buffer> {
         let len = 1 + (self.rng.u64(..3 * MIB) >> (self.rng.u32(..3) * self.rng.u32(..7)));
         let alignment = if self.rng.u8(..8) == 0 { 1 << self.rng.u32(..=PAGE.ilog2()) } else { 1 };
-        match stream.alloc_aligned(len, alignment) {
+        let exportable = alignment == 1 && self.rng.u8(..16) == 0;
+        let plain = alignment == 1 && !exportable;
+        let options = AllocOptions::new().alignment(alignment).exportable(exportable);
+        match if plain { stream.alloc(len) } else { stream.alloc_with(len, &options) } {
             Ok(buffer) => {
                 assert_eq!(buffer.address() % alignment, 0);
                 assert!(self.live.iter().all(|live| !overlap(&live.buffer, buffer.address(), len)));
@@ -49,7 +54,8 @@ impl Work<'_> {
             failed => {
                 assert_eq!(figures(failed).cause, Cause::Full);
                 assert!(
-                    !self.virtual_memory || self.live_pages() + len.div_ceil(PAGE) > CAPACITY / PAGE,
+                    !self.virtual_memory
+                        || self.live_pages() + self.withheld + len.div_ceil(PAGE) > CAPACITY / PAGE,
                     "falsely"
                 );
                 None
@@ -120,13 +126,16 @@ fn run(seed: u64, virtual_memory: bool) -> Stats {
     let device = device().capacity(CAPACITY).page_size(PAGE).virtual_memory(virtual_memory).reorder(seed);
     let device = device.idle_queries(rng.bool()).max_range_size(if rng.bool() { 4 * MIB } else { GIB });
     let rig = Rig::with(device, |heap| heap.initial_reservation(rng.u64(..2) * rng.u64(..CAPACITY)));
-    let mut work = Work { rig: &rig, rng, virtual_memory, streams: vec![], live: vec![], downloads: vec![] };
+    let withheld = rng.u64(..2) * rng.u64(..32);
+    let pool = rig.pool(PoolOptions::new("aside").reserve(withheld * PAGE)).unwrap();
+    let mut work =
+        Work { rig: &rig, rng, virtual_memory, withheld, streams: vec![], live: vec![], downloads: vec![] };
     work.streams = (0..work.rng.u32(1..5)).map(|_| work.new_stream()).collect();
     (0..1500).for_each(|_| work.step());
     for (ticket, byte) in work.downloads.drain(..) {
         assert_eq!(ticket.wait().unwrap()[0], byte);
     }
-    drop(work);
+    drop((work, pool));
     rig.synchronize().unwrap();
     rig.trim().unwrap();
     assert_eq!((rig.stats().live_bytes, rig.device.usage().reserved_bytes), (0, 0));
