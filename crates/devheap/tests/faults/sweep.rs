@@ -71,6 +71,7 @@ pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
                 };
                 match outcome {
                     Outcome::Struck => runs += 1,
+                    Outcome::Overtaken => {}
                     Outcome::Spared(result) => {
                         assert!(
                             result.as_ref().err().is_none_or(is_refusal),
@@ -90,6 +91,8 @@ pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
 
 enum Outcome {
     Struck,
+    /// The chapter ended just ahead of the fault.
+    Overtaken,
     /// The run has fewer calls than were to be let through.
     Spared(Result<()>),
 }
@@ -101,7 +104,7 @@ fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fau
     let builder =
         Heap::builder(backend).budget(ROOM * unit).pinned_limit(16 << 10).observer(count(&observed));
     let failing_call = victim.calls() + skip + 1;
-    let (background_threads, mut last_call) = (victim.background_threads(), None);
+    let (background_threads, mut last_call, mut was_overtaken) = (victim.background_threads(), None, false);
     victim.plant(skip, fault);
 
     let result = settings(builder, unit).build().and_then(|heap| {
@@ -109,6 +112,8 @@ fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fau
         match fault {
             // It may still strike as the heap is dropped.
             _ if victim.calls() < failing_call => {}
+            // A background thread's call has been counted, and has yet to meet the fault.
+            _ if !victim.withdraw() => was_overtaken = true,
             Fault::Lost => {
                 let tries = if background_threads == 0 { 1 } else { usize::MAX };
                 let error = (0..tries).find_map(|_| use_all_room(&heap, unit).err());
@@ -120,10 +125,12 @@ fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fau
         result
     });
 
-    let (has_struck, calls) = (victim.withdraw(), victim.calls());
+    let (has_struck, calls) = (victim.withdraw() && !was_overtaken, victim.calls());
     let was_lost = has_struck && fault == Fault::Lost;
     victim.close(was_lost);
-    if !has_struck {
+    if was_overtaken {
+        return Outcome::Overtaken;
+    } else if !has_struck {
         return Outcome::Spared(result);
     }
     let last_call = if background_threads == 0 { Some(failing_call) } else { last_call };
