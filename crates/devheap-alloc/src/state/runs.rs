@@ -37,7 +37,8 @@ pub(super) struct Window {
 }
 
 impl State {
-    /// Serves the request from the smallest run that holds it.
+    /// Serves the request from a run. A quick search takes the smallest single hole, or else the first run that
+    /// it finds, and a thorough one the smallest run.
     pub fn take_run(&mut self, request: &Request, search: Search) -> Result<Option<Lease>> {
         if !matches!(request.place, Place::Shared | Place::Kept(_)) {
             return Ok(None);
@@ -50,11 +51,11 @@ impl State {
             _ => search.any_arena.then_some(ArenaId::SMALL),
         };
         let window =
-            [first].into_iter().chain(second).find_map(|arena| self.smallest_run(arena, request, search));
+            [first].into_iter().chain(second).find_map(|arena| self.find_run(arena, request, search));
         window.map(|window| self.claim(window, request)).transpose()
     }
 
-    fn smallest_run(&self, arena: ArenaId, request: &Request, search: Search) -> Option<Window> {
+    fn find_run(&self, arena: ArenaId, request: &Request, search: Search) -> Option<Window> {
         let fit = &self.arenas[arena.index()].fit;
         if self.arenas[arena.index()].reserved - fit.used_bytes() + self.pending.bytes < request.size {
             return None;
@@ -63,19 +64,21 @@ impl State {
         let pending = self.pending.in_arena(arena).filter_map(|id| fit.extent(id));
         let usable = |extent: &Extent| self.is_usable(arena, extent, request, search);
         let best = if !search.thorough {
-            let is_mixed = classes().nth(1).is_some() || !self.pending.blocks.is_empty();
-            // A run that is worth finding has a part of some size.
-            let parts = classes()
-                .filter(|_| is_mixed)
-                .flat_map(|class| fit.holes(class, request.size / 8).take(PROBES));
-            let wholes = classes().flat_map(|class| {
-                (fit.holes(class, request.size).take(PROBES))
-                    .chain(fit.holes(class, request.size.saturating_add(request.alignment)).take(1))
+            let alone = |hole: Extent| self.measure_run(arena, hole, request, search, 1);
+            let wholes = classes().filter_map(|class| {
+                let surely_aligned = fit.holes(class, request.size.saturating_add(request.alignment)).take(1);
+                fit.holes(class, request.size).take(PROBES).chain(surely_aligned).find_map(alone)
             });
-            (parts.chain(wholes).chain(pending.take(PROBES)).filter(usable))
-                .map(|seed| self.start_of_run(arena, seed, request, search))
-                .filter_map(|start| self.measure_run(arena, start, request, search, 2 * PROBES))
-                .min_by_key(|&(size, _)| size)
+            wholes.min_by_key(|&(size, _)| size).or_else(|| {
+                let is_mixed = classes().nth(1).is_some() || !self.pending.blocks.is_empty();
+                // A run that is worth finding has a part of some size.
+                let parts = classes()
+                    .filter(|_| is_mixed)
+                    .flat_map(|class| fit.holes(class, request.size / 8).take(PROBES));
+                (parts.chain(pending.take(PROBES)).filter(usable))
+                    .map(|seed| self.start_of_run(arena, seed, request, search))
+                    .find_map(|start| self.measure_run(arena, start, request, search, 2 * PROBES))
+            })
         } else {
             (classes().flat_map(|class| fit.holes(class, 0)).chain(pending).filter(usable))
                 .filter(|extent| !fit.before(extent.id).is_some_and(|before| usable(&before)))
