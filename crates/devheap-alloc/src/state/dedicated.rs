@@ -20,9 +20,9 @@ impl State {
         Some(Lease { block, arena: freed.arena, home: request.slot })
     }
 
-    /// Lets go of every cached segment. Each is released once its work has ended.
-    pub(super) fn empty_cache(&mut self) {
-        self.cache.trim(0).into_iter().for_each(|(_, freed)| self.unpark_and_route(freed));
+    /// Lets go of the oldest cached segments, down to `keep` bytes. Each is released once its work has ended.
+    pub(super) fn shrink_cache(&mut self, keep: u64) {
+        self.cache.trim(keep).into_iter().for_each(|(_, freed)| self.unpark_and_route(freed));
     }
 
     pub(super) fn grow_dedicated(&mut self, request: &Request, exportable: bool) -> Result<Grown> {

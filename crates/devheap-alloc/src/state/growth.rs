@@ -38,7 +38,7 @@ impl State {
         if self.is_capturing() {
             return self.grow(request);
         }
-        self.empty_cache();
+        self.shrink_cache(0);
         self.drain()?;
         if self.arenas[request.arena().index()].is_paged {
             return self.grow_by_pages(request, true);
@@ -61,7 +61,7 @@ impl State {
     /// Gives an arena `size` more bytes of idle memory, and says whether there were that many.
     pub(super) fn reserve(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
         if size > self.headroom() {
-            self.empty_cache();
+            self.shrink_cache(0);
             self.poll_all()?;
         }
         if self.settings.page_size.is_some() {
@@ -74,7 +74,7 @@ impl State {
     /// Gives all idle memory back to the driver, and returns how much that was.
     pub fn trim(&mut self) -> Result<u64> {
         let before = self.stats.reserved_bytes;
-        self.empty_cache();
+        self.shrink_cache(0);
         self.poll_all()?;
         self.release_idle(u64::MAX, Arena::gives_up_idle_memory)?;
         if !self.is_capturing() {
@@ -94,7 +94,7 @@ impl State {
         };
         if excess(self) > 0 {
             let keep = self.cache.idle_bytes().saturating_sub(excess(self));
-            self.cache.trim(keep).into_iter().for_each(|(_, freed)| self.unpark_and_route(freed));
+            self.shrink_cache(keep);
             self.poll_all()?;
             self.release_idle(excess(self), Arena::gives_up_idle_memory)?;
         }
