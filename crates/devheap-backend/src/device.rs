@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     BackendError, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle, PinnedRegion,
-    Priority, Region, Result, Span, StreamHandle,
+    Priority, Region, Result, Span, StreamHandle, TimestampHandle,
 };
 
 /// One open device.
@@ -172,13 +172,42 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
     /// No other call may be using the marker.
     unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()>;
 
+    /// Has the stream read the device's clock once all the work and waits queued on it so far have ended. It
+    /// does not block.
+    ///
+    /// # Safety
+    ///
+    /// The stream is not being captured.
+    unsafe fn record_timestamp(&self, _stream: StreamHandle) -> Result<TimestampHandle> {
+        Err(BackendError::Unsupported("timing work on the device"))
+    }
+
+    /// Blocks until both timestamps are taken, on any streams, and returns the time from one to the other, or
+    /// zero if `to` came first.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn elapsed(&self, _from: TimestampHandle, _to: TimestampHandle) -> Result<Duration> {
+        Err(BackendError::Unsupported("timing work on the device"))
+    }
+
+    /// Releases a timestamp, taken or not, without waiting.
+    ///
+    /// # Safety
+    ///
+    /// No other call may be using the timestamp.
+    unsafe fn release_timestamp(&self, _timestamp: TimestampHandle) -> Result<()> {
+        Err(BackendError::Unsupported("timing work on the device"))
+    }
+
     /// Queues a copy from the host to the device. A device that cannot queue it drains the stream and
     /// copies at once; so for the three methods below.
     ///
     /// # Safety
     ///
-    /// `from` holds `to.len` bytes that stay valid and unchanged until the copy has ended. No work
-    /// that is not ordered with this may touch `to`.
+    /// `from` holds `to.len` bytes that stay valid and unchanged until the copy has ended, but for what
+    /// [`DeviceInfo::chained_copies`] allows. No work that is not ordered with this may touch `to`.
     unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()>;
 
     /// Queues a copy from the device to the host.
@@ -186,7 +215,8 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
     /// # Safety
     ///
     /// `to` holds `from.len` bytes that stay valid and untouched until the copy is known to have
-    /// ended. No work that is not ordered with this may write `from`.
+    /// ended, but for what [`DeviceInfo::chained_copies`] allows. No work that is not ordered with this may
+    /// write `from`.
     unsafe fn download(&self, stream: StreamHandle, to: HostSpan, from: Span) -> Result<()>;
 
     /// Queues a copy inside the device.

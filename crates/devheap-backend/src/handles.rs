@@ -23,6 +23,10 @@ pub struct StreamHandle(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MarkerHandle(pub u64);
 
+/// Names a reading of the device's clock, which a stream takes when it gets there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TimestampHandle(pub u64);
+
 /// Contiguous device addresses: a segment, which owns its memory, or a range that pages are mapped
 /// into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,13 +22,16 @@ pub struct DeviceInfo {
     pub max_segments: u64,
     /// Whether uploads and downloads of pinned memory return before they have ended.
     pub asynchronous_copies: bool,
+    /// Whether copies touch this backend's own pinned memory only in their turn. A copy may then be queued behind
+    /// others that use the same host bytes, on its stream or by a wait, before the host has seen those end.
+    pub chained_copies: bool,
     /// Whether a stream's [`Priority`](crate::Priority) has any effect.
     pub stream_priorities: bool,
 }
 
 impl DeviceInfo {
-    /// A device with 256-byte alignment, asynchronous copies, no priorities and no limits but its
-    /// capacity. A backend overwrites the fields in which it differs.
+    /// A device with 256-byte alignment, asynchronous copies that do not chain, no priorities and no
+    /// limits but its capacity. A backend overwrites the fields in which it differs.
     pub fn new(backend: &'static str, name: impl Into<String>, capacity: u64) -> Self {
         Self {
             backend,
@@ -41,6 +44,7 @@ impl DeviceInfo {
             max_segment_size: u64::MAX,
             max_segments: u64::MAX,
             asynchronous_copies: true,
+            chained_copies: false,
             stream_priorities: false,
         }
     }

@@ -28,7 +28,7 @@ pub use error::{BackendError, Result};
 pub use fork::ForkWatch;
 pub use handles::{
     Export, HostSpan, MarkerHandle, PageHandle, PinnedHandle, PinnedRegion, Priority, Region, RegionHandle,
-    Span, StreamHandle,
+    Span, StreamHandle, TimestampHandle,
 };
 pub use info::DeviceInfo;
 pub use meter::{DeviceUsage, Meter};
