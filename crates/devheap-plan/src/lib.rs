@@ -1,0 +1,6 @@
+//! Planning ahead of time, with no device and no clock: the same input always gives the same plan.
+
+#![forbid(unsafe_code)]
+
+mod occupancy;
+pub mod offload;

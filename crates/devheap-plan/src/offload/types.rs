@@ -1,0 +1,126 @@
+//! What the planner is told, and what it answers.
+
+use std::time::Duration;
+
+/// Work that repeats. Tensors and ops are named by their index.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Step {
+    /// The data. A tensor that no op uses gets no actions.
+    pub tensors: Vec<Tensor>,
+    /// The work, in the order in which one stream runs it.
+    pub ops: Vec<Op>,
+}
+
+/// Data that is resident as a whole or not at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    /// Its bytes. An empty tensor gets actions like any other, at offset 0, and takes no room.
+    pub size: u64,
+    /// Where it comes from and how long it lives.
+    pub kind: Kind,
+    /// Keeps an input or a temporary alive past its last use, on the device or the host, through this op.
+    pub kept_through: Option<usize>,
+    /// Makes it leave whenever it is idle for an op or more, even with memory to spare.
+    pub offload: bool,
+}
+
+/// Where a tensor comes from and how long it lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Starts on the host and lives across steps.
+    Persistent,
+    /// Is on the host when its step begins, and dies after its last use.
+    Input,
+    /// Lives from its first use, which counts as a write, to its last.
+    Temporary,
+}
+
+/// One piece of work. A tensor may be named more than once, also across both lists.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Op {
+    /// The tensors that it reads.
+    pub reads: Vec<usize>,
+    /// The tensors that it changes. It needs what they held before.
+    pub writes: Vec<usize>,
+    /// How long it runs, which may be zero.
+    pub duration: Duration,
+}
+
+/// The memory and the link that a plan may use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    /// No tensor ends above this offset.
+    pub budget: u64,
+    /// Offsets are multiples of this, and sizes are rounded up to it.
+    pub alignment: u64,
+    /// No tensor straddles a multiple of this. A multiple of the alignment, or `u64::MAX` for no walls.
+    pub max_range: u64,
+    /// The speed from the host to the device, at least 1.
+    pub upload_bytes_per_second: f64,
+    /// The speed from the device to the host, at least 1.
+    pub download_bytes_per_second: f64,
+    /// Whether uploads, downloads and ops run at the same time.
+    pub copies_overlap: bool,
+}
+
+/// The host's program for one step, which can be repeated for ever.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// The persistent tensors that are resident between steps, by first use. A cold start uploads them.
+    pub start: Vec<Placement>,
+    /// Ends by running the last op, after which the runtime drops all inputs and temporaries.
+    pub actions: Vec<Action>,
+    /// The highest end of any placement.
+    pub height: u64,
+    /// The time of a steady step under the [timing model](super#timing-model).
+    pub estimate: Duration,
+}
+
+/// Where a tensor sits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Placement {
+    /// The tensor's index.
+    pub tensor: usize,
+    /// Its first byte.
+    pub offset: u64,
+}
+
+/// One thing for the host to do or to queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// Gives a tensor bytes that no placed tensor has.
+    Place(Placement),
+    /// Fills a placed tensor from the host.
+    Upload(usize),
+    /// Writes a changed tensor back. After a cold start the host's copy may be current already: skip it then.
+    Download(usize),
+    /// Gives a tensor's bytes up.
+    Evict(usize),
+    /// Runs an op.
+    Run(usize),
+}
+
+/// Why there is no plan.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlanError {
+    /// An op's own tensors do not fit.
+    #[error("op {op} needs a budget of at least {needed} bytes")]
+    BudgetTooSmall {
+        /// The op with the largest needs.
+        op: usize,
+        /// The smallest budget that works.
+        needed: u64,
+    },
+    /// A tensor does not fit between two walls.
+    #[error("tensor {tensor} of op {op} is larger than the device's largest range")]
+    TooLargeForRange {
+        /// The first op that uses it.
+        op: usize,
+        /// The tensor.
+        tensor: usize,
+    },
+    /// The step or the limits make no sense, for the reason given.
+    #[error("{0}")]
+    Invalid(String),
+}
