@@ -55,6 +55,7 @@ impl HostDeviceBuilder {
         let mut info =
             DeviceInfo::new("host", "host memory", self.capacity.unwrap_or_else(os::physical_memory));
         info.is_emulated = true;
+        info.chained_copies = true;
         info.segment_granularity = system_page;
         let memory = Memory::new(info.capacity, page_size)?;
         Ok(Arc::new(HostDevice::assemble(info, memory, self.virtual_memory)))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle,
-    PinnedRegion, Priority, Region, Result, Span, StreamHandle, VirtualMemory,
+    PinnedRegion, Priority, Region, Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 use crate::memory::Memory;
@@ -194,6 +194,22 @@ unsafe impl DeviceBackend for HostDevice {
 
     unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         self.streams()?.release_marker(marker)
+    }
+
+    unsafe fn record_timestamp(&self, stream: StreamHandle) -> Result<TimestampHandle> {
+        self.streams()?.record_timestamp(stream)
+    }
+
+    unsafe fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Result<Duration> {
+        let readings = (self.streams.reading(from)?, self.streams.reading(to)?);
+        let (Some(from), Some(to)) = self.unless_lost(readings)? else {
+            unreachable!("only a lost device skips work");
+        };
+        Ok(to.saturating_duration_since(from))
+    }
+
+    unsafe fn release_timestamp(&self, timestamp: TimestampHandle) -> Result<()> {
+        self.streams()?.release_timestamp(timestamp)
     }
 
     unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()> {

@@ -1,12 +1,12 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
-use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle};
+use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle, TimestampHandle};
 
 use crate::timeline::Marker;
 use crate::{lock, os, unknown_handle};
@@ -35,12 +35,20 @@ struct Stream {
     thread: JoinHandle<()>,
 }
 
+#[derive(Clone, Debug)]
+struct Timestamp {
+    reading: Arc<OnceLock<Instant>>,
+    /// The point behind the job that takes the reading.
+    taken: Marker,
+}
+
 /// Handles are never issued twice, so that a stale one is an error.
 #[derive(Debug, Default)]
 struct Registry {
     last_handle: u64,
     streams: HashMap<StreamHandle, Stream>,
     markers: HashMap<MarkerHandle, Marker>,
+    timestamps: HashMap<TimestampHandle, Timestamp>,
     /// The threads of released streams, which end when their queues run dry.
     draining: Vec<JoinHandle<()>>,
 }
@@ -59,7 +67,7 @@ impl Registry {
     }
 }
 
-/// The streams and markers of one device. Dropping it lets all queued work run, and waits for it.
+/// The streams, markers and timestamps of one device. Dropping it lets all queued work run, and waits for it.
 #[derive(Debug)]
 pub struct Streams {
     registry: Mutex<Registry>,
@@ -103,12 +111,17 @@ impl Streams {
     }
 
     pub fn queue(&self, stream: StreamHandle, job: Job) -> Result<()> {
+        self.append(stream, job, |_| ())
+    }
+
+    /// Queues a job, and shows `then` the point behind it.
+    fn append<T>(&self, stream: StreamHandle, job: Job, then: impl FnOnce(&Marker) -> T) -> Result<T> {
         // The tick and the place in the queue are taken under one lock, so that they agree.
         let mut registry = lock(&self.registry);
         let stream = registry.streams.get_mut(&stream).ok_or_else(|| unknown_handle("queueing work"))?;
         stream.queue.send(job).expect("a stream's thread outlives its queue");
         stream.end.tick += 1;
-        Ok(())
+        Ok(then(&stream.end))
     }
 
     pub fn hold(&self, stream: StreamHandle) -> Result<Hold> {
@@ -148,6 +161,29 @@ impl Streams {
 
     pub fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         lock(&self.registry).markers.remove(&marker).map(drop).ok_or_else(|| unknown_handle("release_marker"))
+    }
+
+    pub fn record_timestamp(&self, stream: StreamHandle) -> Result<TimestampHandle> {
+        let reading = Arc::new(OnceLock::new());
+        let slot = Arc::clone(&reading);
+        let taken = self.append(stream, Box::new(move || _ = slot.set(Instant::now())), Marker::clone)?;
+        let mut registry = lock(&self.registry);
+        let handle = TimestampHandle(registry.next_handle());
+        registry.timestamps.insert(handle, Timestamp { reading, taken });
+        Ok(handle)
+    }
+
+    /// Waits for a timestamp. It has no reading if its job was skipped.
+    pub fn reading(&self, timestamp: TimestampHandle) -> Result<Option<Instant>> {
+        let timestamp = lock(&self.registry).timestamps.get(&timestamp).cloned();
+        let Timestamp { reading, taken } = timestamp.ok_or_else(|| unknown_handle("elapsed"))?;
+        self.wait("elapsed", &taken, None)?;
+        Ok(reading.get().copied())
+    }
+
+    pub fn release_timestamp(&self, timestamp: TimestampHandle) -> Result<()> {
+        let released = lock(&self.registry).timestamps.remove(&timestamp);
+        released.map(drop).ok_or_else(|| unknown_handle("release_timestamp"))
     }
 }
 

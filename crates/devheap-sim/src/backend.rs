@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle,
-    PinnedRegion, Priority, Region, Result, Span, StreamHandle, VirtualMemory,
+    PinnedRegion, Priority, Region, Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 use crate::hazard::Checked;
@@ -128,6 +128,26 @@ unsafe impl DeviceBackend for SimDevice {
 
     unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         self.call(Call::ReleaseMarker, |machine| machine.release_marker(marker))
+    }
+
+    unsafe fn record_timestamp(&self, stream: StreamHandle) -> Result<TimestampHandle> {
+        self.call(Call::RecordTimestamp, |machine| machine.record_timestamp(stream))
+    }
+
+    unsafe fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Result<Duration> {
+        let pasts = self.call(Call::Elapsed, |machine| {
+            Ok([machine.timestamp_past(from)?, machine.timestamp_past(to)?])
+        })?;
+        for past in &pasts {
+            self.wait(past, None)?;
+        }
+        self.check(Call::Elapsed.name(), |machine| {
+            Ok(machine.reading(to)?.saturating_sub(machine.reading(from)?))
+        })
+    }
+
+    unsafe fn release_timestamp(&self, timestamp: TimestampHandle) -> Result<()> {
+        self.call(Call::ReleaseTimestamp, |machine| machine.release_timestamp(timestamp))
     }
 
     unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()> {

@@ -1,3 +1,4 @@
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use devheap_backend::DeviceInfo;
@@ -22,11 +23,13 @@ pub(crate) struct Settings {
     pub max_segments: u64,
     pub idle_queries: bool,
     pub asynchronous_copies: bool,
+    pub chained_copies: bool,
     pub priorities: bool,
     pub captures: bool,
     pub exports: bool,
     pub contents: bool,
     pub reorder_seed: Option<u64>,
+    pub link_speed: Option<NonZeroU64>,
     pub queries_advance_clock: bool,
 }
 
@@ -41,11 +44,13 @@ impl Default for Settings {
             max_segments: u64::MAX,
             idle_queries: true,
             asynchronous_copies: true,
+            chained_copies: true,
             priorities: false,
             captures: true,
             exports: true,
             contents: false,
             reorder_seed: None,
+            link_speed: None,
             queries_advance_clock: false,
         }
     }
@@ -60,6 +65,7 @@ impl Settings {
         info.max_segment_size = self.max_segment_size;
         info.max_segments = self.max_segments;
         info.asynchronous_copies = self.asynchronous_copies;
+        info.chained_copies = self.chained_copies;
         info.stream_priorities = self.priorities;
         info
     }
@@ -108,7 +114,15 @@ impl SimBuilder {
         Self(Settings { asynchronous_copies, ..self.0 })
     }
 
-    /// Whether, of work that is due at the same tick, the more urgent stream's runs first. Off by default.
+    /// Whether order on the device is enough between copies that share this device's pinned bytes. If not, and
+    /// always for other host memory, it is a hazard to queue one before the host has seen the other end. On by
+    /// default.
+    pub fn chained_copies(self, chained_copies: bool) -> Self {
+        Self(Settings { chained_copies, ..self.0 })
+    }
+
+    /// Whether, of work that is due at the same tick, the more urgent stream's runs first. In
+    /// [timed mode](Self::link_speed) its copies also get the link first. Off by default.
     pub fn priorities(self, priorities: bool) -> Self {
         Self(Settings { priorities, ..self.0 })
     }
@@ -134,6 +148,23 @@ impl SimBuilder {
     /// latency is 64 ticks.
     pub fn reorder(self, seed: u64) -> Self {
         Self(Settings { reorder_seed: Some(seed), ..self.0 })
+    }
+
+    /// Turns on timed mode, in which a tick is a nanosecond and work takes time. It has no latency, so
+    /// [`reorder`](Self::reorder) does nothing. The speed is that of each direction, and at least 1.
+    ///
+    /// - Work starts once it is queued, and what it follows on its stream or by a wait has ended.
+    /// - An upload or a download also needs its direction of the link, which carries one copy at a time. Of the
+    ///   copies that are ready for it, the most urgent goes first, and then the first queued.
+    /// - It takes its bytes over this speed, rounded up to a nanosecond. Fills and copies inside the device are
+    ///   20 times as fast, and only a kernel from [`launch_for`](SimDevice::launch_for) takes any time.
+    /// - The host is infinitely fast. Its time moves when it waits, to the end of what it waited for. A
+    ///   synchronous copy, a full queue and a [drain](SimDevice::drain) are waits too, and a timeout counts real
+    ///   time only.
+    /// - Work that is stalled gives up the link, and starts again when it is resumed. A host that waits for it
+    ///   sees all other work end first.
+    pub fn link_speed(self, bytes_per_second: u64) -> Self {
+        Self(Settings { link_speed: NonZeroU64::new(bytes_per_second.max(1)), ..self.0 })
     }
 
     /// Whether each `has_passed` and `is_idle` takes one tick, so that a loop that only polls comes to an

@@ -1,6 +1,7 @@
 //! Graph capture: what a stream is given is written down instead of run, and some calls are illegal.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
 use devheap_backend::{MarkerHandle, Span};
 
@@ -18,7 +19,7 @@ pub struct SimGraph {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Step {
-    Kernel { reads: Vec<Span>, writes: Vec<Span> },
+    Kernel { reads: Vec<Span>, writes: Vec<Span>, duration: Duration },
     Copy { to: Span, from: Span },
     Fill { to: Span, byte: u8 },
     Mark(MarkerHandle),
@@ -49,7 +50,7 @@ impl Captures {
     /// Whether `call` would spoil a capture now, whichever stream or memory it is about.
     pub fn forbid(&self, call: Call) -> bool {
         use Call::*;
-        let asks_or_waits = matches!(call, IsIdle | HasPassed | Synchronize | WaitOnHost);
+        let asks_or_waits = matches!(call, IsIdle | HasPassed | Synchronize | WaitOnHost | Elapsed);
         let gives_back = matches!(call, Unmap | ReleasePage | ReleaseRange | ReleaseSegment | ReleasePinned);
         (asks_or_waits || gives_back) && !self.by_origin.is_empty()
     }

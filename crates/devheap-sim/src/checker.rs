@@ -60,6 +60,28 @@ impl Checker {
         self.report_race("a write", point.stream, side, conflict);
     }
 
+    /// The host's side of a copy. Unless it `chains`, a driver may touch the bytes as soon as it is called, so
+    /// only what the host has seen end comes before it.
+    pub fn touch_host(&mut self, kind: AccessKind, bytes: &Bytes, point: Point, chains: bool) {
+        let (history, seen) = (&self.histories[Side::Host as usize], |point| self.order.host_knows(point));
+        let unseen = match kind {
+            _ if chains => None,
+            AccessKind::Write => history.conflict(bytes, seen),
+            _ => history.conflicting_write(bytes, seen),
+        };
+        // One that the device does not order either is reported below.
+        if let Some(unseen) = unseen.filter(|(_, access)| self.order.precedes(access.point, point.stream)) {
+            let earlier = self.describe(Side::Host, &unseen);
+            let detail =
+                format!("this copy cannot chain, and the host has not been told of the end of {earlier}");
+            self.log.report(HazardKind::Race, detail);
+        }
+        match kind {
+            AccessKind::Write => self.write(Side::Host, bytes, point),
+            _ => self.read(Side::Host, bytes, point),
+        }
+    }
+
     pub fn claim(&mut self, stream: StreamId, bytes: &Bytes) {
         self.check_unclaimed(HazardKind::DoubleClaim, bytes);
         self.claims.update(bytes, |_, count| Some(count.unwrap_or(0) + 1));

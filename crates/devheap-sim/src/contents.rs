@@ -1,7 +1,10 @@
 //! The bytes in device memory, and the work that changes them.
 
 use std::collections::HashMap;
-use std::ptr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, ptr};
+
+use devheap_backend::{BackendError, Result};
 
 use crate::intervals::Bytes;
 use crate::memory::{Backing, Memory};
@@ -19,6 +22,30 @@ pub(crate) enum Effect {
     Download { to: HostBytes, from: Bytes },
     Copy { to: Bytes, from: Bytes },
     Fill { to: Bytes, byte: u8 },
+    Kernel { reads: Vec<Bytes>, writes: Vec<Bytes>, kernel: Kernel },
+}
+
+type Arithmetic = dyn FnOnce(&[&[u8]], &mut [&mut [u8]]) + Send;
+
+/// The caller's code, which takes the bytes of its reads and of its writes.
+pub(crate) struct Kernel(pub Box<Arithmetic>);
+
+impl Kernel {
+    fn run(self, reads: &[Vec<u8>], writes: &mut [Vec<u8>]) -> Result<()> {
+        let reads: Vec<_> = reads.iter().map(Vec::as_slice).collect();
+        let mut writes: Vec<_> = writes.iter_mut().map(Vec::as_mut_slice).collect();
+        catch_unwind(AssertUnwindSafe(|| self.0(&reads, &mut writes))).map_err(|panic| {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            let message = formatted.or_else(|| panic.downcast_ref::<&str>().copied());
+            BackendError::Lost(format!("a kernel panicked: {}", message.unwrap_or("no message")))
+        })
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Kernel")
+    }
 }
 
 #[derive(Debug)]
@@ -44,7 +71,8 @@ impl Contents {
         self.backings.remove(&backing);
     }
 
-    pub fn run(&mut self, effect: Effect, memory: &Memory) {
+    /// Fails if a kernel panics.
+    pub fn run(&mut self, effect: Effect, memory: &Memory) -> Result<()> {
         let mut buffer = Vec::new();
         match effect {
             Effect::Upload { to, from } => {
@@ -77,6 +105,31 @@ impl Contents {
                 for piece in self.pieces(&to) {
                     self.fill(&piece, byte, memory);
                 }
+            }
+            Effect::Kernel { reads, writes, kernel } => {
+                let mut results = self.load(&writes, memory);
+                kernel.run(&self.load(&reads, memory), &mut results)?;
+                for (to, result) in writes.iter().zip(results) {
+                    self.store(to, &result, memory);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&self, operands: &[Bytes], memory: &Memory) -> Vec<Vec<u8>> {
+        let load = |operand| {
+            let mut bytes = Vec::new();
+            self.read(operand, memory, &mut bytes);
+            bytes
+        };
+        operands.iter().map(load).collect()
+    }
+
+    fn store(&mut self, to: &Bytes, bytes: &[u8], memory: &Memory) {
+        for piece in self.pieces(to) {
+            if let Some(target) = self.bytes_mut(&piece, memory) {
+                target.copy_from_slice(&bytes[(piece.start - to.start) as usize..][..target.len()]);
             }
         }
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use devheap_backend::{BackendError, DeviceInfo, Result, Span, StreamHandle};
 
 use crate::builder::Settings;
+use crate::contents::Kernel;
 use crate::hazard::Checked;
 use crate::machine::Machine;
 use crate::order::{Past, StreamId};
@@ -15,7 +16,8 @@ use crate::{Call, Hazard, HazardKind, Outstanding, SimBuilder, SimGraph};
 ///
 /// Work and markers end 64 ticks after they were queued, at the next [`drain`](Self::drain), or when the
 /// host waits for them, and never before what they follow. If more than 65,536 pieces are queued, the next
-/// due ends early, so only stalled work can pile up.
+/// due ends early, so only stalled work can pile up. In [timed mode](SimBuilder::link_speed) work takes time
+/// instead.
 ///
 /// Its `unsafe` methods check every rule that they can, and are sound with any arguments but one: with
 /// [contents](SimBuilder::contents), host memory that it did not pin must outlive the copy.
@@ -51,9 +53,14 @@ impl SimDevice {
         self.clock.store(self.clock.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
+    /// The host's time, at a nanosecond a tick.
+    pub fn now(&self) -> Duration {
+        Duration::from_nanos(self.machine().schedule.now())
+    }
+
     /// Ends all work that no stall holds. The host learns nothing by it, and still has to ask.
     pub fn drain(&self) {
-        self.machine().end_due(u64::MAX);
+        self.machine().drain();
     }
 
     /// Holds the stream's unfinished and future work, and whatever waits for it, while the guard lives.
@@ -66,7 +73,28 @@ impl SimDevice {
 
     /// Queues a kernel with these accesses. It changes no contents, and empty spans are ignored.
     pub fn launch(&self, stream: StreamHandle, reads: &[Span], writes: &[Span]) {
-        let _reported = self.check("launch", |machine| machine.launch(stream, reads, writes));
+        self.launch_for(stream, reads, writes, Duration::ZERO);
+    }
+
+    /// As [`launch`](Self::launch), for a kernel that takes `duration` in [timed mode](SimBuilder::link_speed).
+    pub fn launch_for(&self, stream: StreamHandle, reads: &[Span], writes: &[Span], duration: Duration) {
+        let _reported = self.check("launch", |machine| machine.launch(stream, reads, writes, duration));
+    }
+
+    /// As [`launch`](Self::launch), for a kernel that computes. It cannot be captured.
+    ///
+    /// With [contents](SimBuilder::contents), `kernel` runs when the work ends. It gets a copy of the bytes of
+    /// each read and of each write, and the writes are then stored in order. Without contents it is dropped.
+    /// Either happens under the device's lock, so it must not call the device. If it panics, the device is lost.
+    pub fn launch_with(
+        &self,
+        stream: StreamHandle,
+        reads: &[Span],
+        writes: &[Span],
+        kernel: impl FnOnce(&[&[u8]], &mut [&mut [u8]]) + Send + 'static,
+    ) {
+        let kernel = Kernel(Box::new(kernel));
+        let _reported = self.check("launch", |machine| machine.launch_with(stream, reads, writes, kernel));
     }
 
     /// Begins the driver's capture: the stream's kernels, fills and copies are written down and do not run. A
@@ -187,10 +215,10 @@ impl SimDevice {
         let started = Instant::now();
         let mut machine = self.machine();
         loop {
-            machine.faults.check_alive()?;
             if machine.try_wait(past) {
                 return Ok(true);
             }
+            machine.faults.check_alive()?;
             let left = timeout.unwrap_or(Duration::MAX).saturating_sub(started.elapsed());
             if left.is_zero() {
                 return Ok(false);

@@ -45,6 +45,9 @@ calls! {
     WaitOnHost => wait_on_host,
     WaitOnStream => wait_on_stream,
     ReleaseMarker => release_marker,
+    RecordTimestamp => record_timestamp,
+    Elapsed => elapsed,
+    ReleaseTimestamp => release_timestamp,
     Upload => upload,
     Download => download,
     Copy => copy,
@@ -60,7 +63,7 @@ calls! {
 }
 
 /// Counts calls, and decides which of them fail.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Faults {
     pub counts: [u64; Call::ALL.len()],
     /// What every call answers from now on.
@@ -71,6 +74,11 @@ pub(crate) struct Faults {
 }
 
 impl Faults {
+    pub fn new() -> Self {
+        let (by_position, by_kind) = Default::default();
+        Self { counts: [0; Call::ALL.len()], fatal: None, fallible_calls: 0, by_position, by_kind }
+    }
+
     pub fn fail_call(&mut self, from_now: u64, error: BackendError) {
         self.by_position.insert(self.fallible_calls.saturating_add(from_now), error);
     }

@@ -45,6 +45,11 @@ impl History {
         unordered(&self.writes, bytes, &precedes).or_else(|| unordered(&self.reads, bytes, &precedes))
     }
 
+    /// What a read would conflict with.
+    pub fn conflicting_write(&self, bytes: &Bytes, precedes: impl Fn(Point) -> bool) -> Option<Conflict> {
+        unordered(&self.writes, bytes, precedes)
+    }
+
     /// Records a read, and gives what it conflicts with.
     pub fn read(
         &mut self,

@@ -9,6 +9,8 @@
 //!   host having been told that work has ended. It never looks at the schedule, so lucky timing hides no
 //!   [`Hazard`], and one run stands for every timing that gives the same answers.
 //!
+//! With a [link speed](SimBuilder::link_speed) work takes time, and timestamps tell how much.
+//!
 //! A call that comes too early is reported and then carried out, as a driver would. A call that makes no
 //! sense (a dead handle, an unmapped address) is reported and refused.
 //!
@@ -41,6 +43,7 @@ mod faults;
 mod hazard;
 mod history;
 mod intervals;
+mod link;
 mod machine;
 mod memory;
 mod order;

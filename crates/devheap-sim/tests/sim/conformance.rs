@@ -27,6 +27,10 @@ mod reordered {
     devheap_backend::conformance_tests!(super::device().reorder(1).build());
 }
 
+mod timed {
+    devheap_backend::conformance_tests!(super::device().link_speed(50_000_000_000).priorities(true).build());
+}
+
 #[test]
 fn a_correct_caller_raises_no_hazard_and_leaks_nothing() {
     for (seed, check) in (0..).zip(CHECKS) {

@@ -14,4 +14,5 @@ mod misuse;
 mod rig;
 mod shadow;
 mod sharing;
+mod timed;
 mod timing;

@@ -1,9 +1,12 @@
 //! The device's whole state, and what each call does to it.
 
+mod work;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
 use devheap_backend::{
-    HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span, StreamHandle,
+    MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span, StreamHandle, TimestampHandle,
 };
 use smallvec::SmallVec;
 
@@ -13,9 +16,9 @@ use crate::checker::{Checker, Side};
 use crate::contents::{Contents, Effect};
 use crate::faults::Faults;
 use crate::hazard::{Checked, refuse};
-use crate::intervals::Bytes;
+use crate::link::Cost;
 use crate::memory::{Backing, Memory};
-use crate::order::{Past, Point, StreamId};
+use crate::order::{Past, StreamId};
 use crate::pinned::Pinned;
 use crate::schedule::Schedule;
 
@@ -35,6 +38,8 @@ pub struct Outstanding {
     pub streams: usize,
     /// Markers.
     pub markers: usize,
+    /// Timestamps.
+    pub timestamps: usize,
 }
 
 impl Outstanding {
@@ -58,6 +63,7 @@ pub(crate) struct Machine {
     adopted: HashSet<StreamHandle>,
     released_streams: Vec<StreamHandle>,
     markers: HashMap<MarkerHandle, Past>,
+    timestamps: HashMap<TimestampHandle, Past>,
     last_stream: u64,
     last_clock_reading: u64,
     settings: Settings,
@@ -68,15 +74,16 @@ impl Machine {
         Self {
             captures: Captures::default(),
             checker: Checker::default(),
-            faults: Faults::default(),
+            faults: Faults::new(),
             memory: Memory::new(settings),
-            schedule: Schedule::new(settings.reorder_seed),
+            schedule: Schedule::new(settings.reorder_seed, settings.link_speed),
             contents: Contents::new(settings.page_size),
             pinned: Pinned::default(),
             streams: HashMap::new(),
             adopted: HashSet::new(),
             released_streams: Vec::new(),
             markers: HashMap::new(),
+            timestamps: HashMap::new(),
             last_stream: 0,
             last_clock_reading: 0,
             settings,
@@ -91,28 +98,26 @@ impl Machine {
             pinned: self.pinned.len(),
             streams: self.streams.len(),
             markers: self.markers.len() + self.captures.markers.len(),
+            timestamps: self.timestamps.len(),
         }
     }
 
     /// Does what has fallen due since the last call. Threads that race can set the clock back, so only
     /// its rises count: time neither goes back nor stands still until the clock has recovered.
     pub fn catch_up(&mut self, clock_reading: u64) {
-        self.schedule.now += clock_reading.saturating_sub(self.last_clock_reading);
+        let ticks = clock_reading.saturating_sub(self.last_clock_reading);
         self.last_clock_reading = clock_reading;
-        self.end_due(self.schedule.now);
+        self.end_work(|schedule, run| schedule.pass(ticks, run));
         self.checker.sweep_if_grown();
     }
 
-    pub fn end_due(&mut self, tick: u64) {
-        // A caller that has seen a fatal error may have freed the host side of its copies.
-        if self.faults.fatal.is_none() {
-            self.schedule.end_due(tick, |effect| self.contents.run(effect, &self.memory));
-        }
+    pub fn drain(&mut self) {
+        self.end_work(|schedule, run| schedule.drain(run));
     }
 
     /// Ends `past` and tells the host so, unless a stall is in the way.
     pub fn try_wait(&mut self, past: &Past) -> bool {
-        self.schedule.end_through(past.point, |effect| self.contents.run(effect, &self.memory));
+        self.end_work(|schedule, run| schedule.end_through(past.point, run));
         self.tell_if_ended(past)
     }
 
@@ -206,7 +211,9 @@ impl Machine {
                 *branches.entry(captured).or_insert_with(|| self.add_stream(handle, Priority::Normal))
             };
             match step {
-                Step::Kernel { reads, writes } => return self.queue_kernel(stream, reads, writes),
+                Step::Kernel { reads, writes, duration } => {
+                    return self.queue_kernel(stream, reads, writes, *duration, None);
+                }
                 Step::Copy { to, from } => return self.queue_copy(stream, *to, *from),
                 Step::Fill { to, byte } => return self.queue_fill(stream, *to, *byte),
                 Step::Mark(marker) => drop(markers.insert(marker, self.queue_marker(stream))),
@@ -258,6 +265,35 @@ impl Machine {
         Ok(())
     }
 
+    pub fn record_timestamp(&mut self, stream: StreamHandle) -> Checked<TimestampHandle> {
+        let point = self.schedule.push_timestamp(self.uncaptured_stream(stream)?);
+        let timestamp = TimestampHandle(point.operation);
+        self.timestamps.insert(timestamp, self.checker.order.past(point));
+        Ok(timestamp)
+    }
+
+    pub fn timestamp_past(&self, timestamp: TimestampHandle) -> Checked<Past> {
+        let Some(past) = self.timestamps.get(&timestamp) else {
+            refuse!(Misuse, "{timestamp:?} is not a live timestamp")
+        };
+        Ok(past.clone())
+    }
+
+    /// The time of a timestamp that has been waited for.
+    pub fn reading(&self, timestamp: TimestampHandle) -> Checked<Duration> {
+        let Some(&Some(tick)) = self.schedule.readings.get(&timestamp.0) else {
+            refuse!(Misuse, "{timestamp:?} was released during a wait for it")
+        };
+        Ok(Duration::from_nanos(tick))
+    }
+
+    pub fn release_timestamp(&mut self, timestamp: TimestampHandle) -> Checked {
+        self.timestamp_past(timestamp)?;
+        self.timestamps.remove(&timestamp);
+        self.schedule.readings.remove(&timestamp.0);
+        Ok(())
+    }
+
     pub fn wait_on_stream(&mut self, stream: StreamHandle, marker: MarkerHandle) -> Checked {
         let stream = self.stream(stream)?;
         if !self.captures.take_wait(stream, marker)? {
@@ -278,45 +314,6 @@ impl Machine {
         Ok(self.tell_if_ended(&past))
     }
 
-    pub fn upload(&mut self, stream: StreamHandle, to: Span, from: HostSpan) -> Checked {
-        let stream = self.uncaptured_stream(stream)?;
-        let (to, from) = (self.memory.accessible(to)?, self.pinned.accessible(from, to.len)?);
-        let host = from.addresses.clone();
-        let point = self.queue(stream, Effect::Upload { to: to.clone(), from });
-        self.checker.read(Side::Host, &host, point);
-        self.checker.write(Side::Device, &to, point);
-        Ok(())
-    }
-
-    pub fn download(&mut self, stream: StreamHandle, to: HostSpan, from: Span) -> Checked {
-        let stream = self.uncaptured_stream(stream)?;
-        let (from, to) = (self.memory.accessible(from)?, self.pinned.accessible(to, from.len)?);
-        let host = to.addresses.clone();
-        let point = self.queue(stream, Effect::Download { to, from: from.clone() });
-        self.checker.read(Side::Device, &from, point);
-        self.checker.write(Side::Host, &host, point);
-        Ok(())
-    }
-
-    pub fn copy(&mut self, stream: StreamHandle, to: Span, from: Span) -> Checked {
-        let stream = self.stream(stream)?;
-        let is_captured = self.captures.take_work(stream, || Step::Copy { to, from })?;
-        if is_captured { Ok(()) } else { self.queue_copy(stream, to, from) }
-    }
-
-    pub fn fill(&mut self, stream: StreamHandle, to: Span, byte: u8) -> Checked {
-        let stream = self.stream(stream)?;
-        let is_captured = self.captures.take_work(stream, || Step::Fill { to, byte })?;
-        if is_captured { Ok(()) } else { self.queue_fill(stream, to, byte) }
-    }
-
-    pub fn launch(&mut self, stream: StreamHandle, reads: &[Span], writes: &[Span]) -> Checked {
-        let stream = self.stream(stream)?;
-        let kernel = || Step::Kernel { reads: reads.to_vec(), writes: writes.to_vec() };
-        let is_captured = self.captures.take_work(stream, kernel)?;
-        if is_captured { Ok(()) } else { self.queue_kernel(stream, reads, writes) }
-    }
-
     pub fn claim(&mut self, stream: StreamHandle, span: Span) -> Checked {
         let (stream, bytes) = (self.stream(stream)?, self.memory.accessible(span)?);
         self.checker.claim(stream, &bytes);
@@ -329,7 +326,8 @@ impl Machine {
         let bytes = self.memory.accessible(span)?;
         let streams: SmallVec<[_; 4]> =
             streams.iter().map(|&stream| self.stream(stream)).collect::<Checked<_>>()?;
-        let uses: SmallVec<[_; 4]> = streams.iter().map(|&stream| self.schedule.push(stream, None)).collect();
+        let uses: SmallVec<[_; 4]> =
+            streams.iter().map(|&stream| self.schedule.push(stream, Cost::NOTHING, None)).collect();
         self.checker.record_uses(&bytes, &uses);
         Ok(())
     }
@@ -365,33 +363,8 @@ impl Machine {
         self.checker.order.release_stream(stream);
     }
 
-    fn operands(&self, spans: &[Span]) -> Checked<SmallVec<[Bytes; 4]>> {
-        spans.iter().filter(|span| span.len > 0).map(|&span| self.memory.accessible(span)).collect()
-    }
-
-    fn queue_copy(&mut self, stream: StreamId, to: Span, from: Span) -> Checked {
-        if to.len != from.len {
-            refuse!(Misuse, "a copy of {} bytes has a target of {}", from.len, to.len);
-        }
-        let (to, from) = (self.memory.accessible(to)?, self.memory.accessible(from)?);
-        if to.start < from.end && from.start < to.end {
-            refuse!(Misuse, "the source {from:#x?} overlaps the target {to:#x?}");
-        }
-        let point = self.queue(stream, Effect::Copy { to: to.clone(), from: from.clone() });
-        self.checker.read(Side::Device, &from, point);
-        self.checker.write(Side::Device, &to, point);
-        Ok(())
-    }
-
-    fn queue_fill(&mut self, stream: StreamId, to: Span, byte: u8) -> Checked {
-        let to = self.memory.accessible(to)?;
-        let point = self.queue(stream, Effect::Fill { to: to.clone(), byte });
-        self.checker.write(Side::Device, &to, point);
-        Ok(())
-    }
-
     fn queue_marker(&mut self, stream: StreamId) -> Past {
-        self.checker.order.past(self.schedule.push(stream, None))
+        self.checker.order.past(self.schedule.push(stream, Cost::NOTHING, None))
     }
 
     fn queue_wait(&mut self, stream: StreamId, past: &Past) {
@@ -399,32 +372,28 @@ impl Machine {
         self.checker.order.stream_waits(stream, past);
     }
 
-    fn queue_kernel(&mut self, stream: StreamId, reads: &[Span], writes: &[Span]) -> Checked {
-        let (reads, writes) = (self.operands(reads)?, self.operands(writes)?);
-        let point = self.schedule.push(stream, None);
-        for bytes in &reads {
-            self.checker.read(Side::Device, bytes, point);
-        }
-        for bytes in &writes {
-            self.checker.write(Side::Device, bytes, point);
-        }
-        Ok(())
-    }
-
-    fn queue(&mut self, stream: StreamId, effect: Effect) -> Point {
-        self.schedule.push(stream, self.settings.contents.then_some(effect))
-    }
-
     fn spend_query_tick(&mut self) {
         if self.settings.queries_advance_clock {
-            self.schedule.now += 1;
-            self.end_due(self.schedule.now);
+            self.end_work(|schedule, run| schedule.pass(1, run));
+        }
+    }
+
+    /// Moves the schedule on with `end`, and carries out the work that ends.
+    fn end_work(&mut self, end: impl FnOnce(&mut Schedule, &mut dyn FnMut(Effect))) {
+        // A caller that has seen a fatal error may have freed the host side of its copies.
+        let fatal = &mut self.faults.fatal;
+        if fatal.is_none() {
+            end(&mut self.schedule, &mut |effect| {
+                if fatal.is_none() {
+                    *fatal = self.contents.run(effect, &self.memory).err();
+                }
+            });
         }
     }
 
     /// The only way from the schedule to the checker: an answer that the host is given.
     fn tell_if_ended(&mut self, past: &Past) -> bool {
-        let ended = self.schedule.has_ended(past.point);
+        let ended = self.faults.fatal.is_none() && self.schedule.has_ended(past.point);
         if ended {
             self.checker.order.tell_host(past);
         }
