@@ -1,4 +1,4 @@
-//! Allocation traces: what a program asked of its allocator, in order.
+//! Allocation traces, which say what a program asked of its allocator, and [op graphs](graph).
 //!
 //! A trace has two forms. An [`Event`] is what a file says, with the program's own ids. A [`Row`] is
 //! the same event ready to replay, with ids turned into small indices. Every [`Trace`] comes from a
@@ -18,8 +18,10 @@
 
 mod builder;
 mod error;
+pub mod graph;
 pub mod limits;
 mod read;
+mod text;
 mod trace;
 mod write;
 mod writer;

@@ -1,4 +1,5 @@
-//! The largest traces that are accepted. A few training steps of a large model take 200,000 rows.
+//! The largest files that are accepted. A few training steps of a large model make a trace of 200,000 rows,
+//! and one step makes a graph of 5,000 ops.
 
 /// Rows in a trace, and lines in a file, empty ones included.
 pub const MAX_ROWS: u64 = 50_000_000;
@@ -6,7 +7,7 @@ pub const MAX_ROWS: u64 = 50_000_000;
 /// Streams in a trace, with stream 0 always among them: as many as a heap allows.
 pub const MAX_STREAMS: usize = 4096;
 
-/// Bytes of text in a file, after decompression.
+/// Bytes of text in a trace, after decompression.
 pub const MAX_TEXT_BYTES: u64 = 2 << 30;
 
 /// Bytes of text in one row.
@@ -14,3 +15,18 @@ pub const MAX_ROW_BYTES: usize = 64 << 10;
 
 /// Lines of text above the header.
 pub const MAX_TITLE_LINES: usize = 100;
+
+/// Bytes of text in a graph, after decompression.
+pub const MAX_GRAPH_TEXT_BYTES: u64 = 256 << 20;
+
+/// Ops in a graph, and also tensors.
+pub const MAX_GRAPH_ITEMS: usize = 1_000_000;
+
+/// Entries in one of an op's lists of tensors.
+pub const MAX_OPERANDS: usize = 100_000;
+
+/// The sum of the sizes of a graph's tensors.
+pub const MAX_GRAPH_BYTES: u64 = 1 << 60;
+
+/// The duration of an op, in microseconds: ten minutes.
+pub const MAX_OP_MICROS: f64 = 600e6;

@@ -4,18 +4,15 @@ mod cells;
 mod header;
 mod lines;
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, Read};
 
 use csv::ByteRecord;
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 
 use self::header::Header;
 use self::lines::Lines;
 use crate::error::Problem;
+use crate::text::text_of;
 use crate::{ReadError, Trace, TraceBuilder};
-
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 impl Trace {
     /// Reads a CSV trace, plain or gzipped, within the [limits](crate::limits).
@@ -30,15 +27,6 @@ impl Trace {
         read_rows(&mut rows, &header)
             .map_err(|problem| ReadError { line: rows.get_ref().row_line(), problem })
     }
-}
-
-fn text_of<'a>(mut file: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
-    let mut start = Vec::new();
-    file.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start)?;
-    let gzipped = start == GZIP_MAGIC;
-    let file = Cursor::new(start).chain(file);
-    let bytes: Box<dyn Read> = if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)))
 }
 
 fn read_rows(rows: &mut csv::Reader<Lines<impl BufRead>>, header: &Header) -> Result<Trace, Problem> {

@@ -1,5 +1,6 @@
-//! The trace format, through the public API.
+//! The file formats, through the public API.
 
 mod building;
+mod graphs;
 mod refusals;
 mod spellings;
