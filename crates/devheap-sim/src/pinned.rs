@@ -1,43 +1,35 @@
 //! The host's side of copies.
 
-use std::alloc::{self, Layout};
 use std::collections::HashMap;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use devheap_backend::{BackendError, HostSpan, PinnedHandle, PinnedRegion};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::hazard::{Checked, refuse};
 use crate::intervals::Bytes;
 
-const ALIGNMENT: usize = 256;
-
-/// Owns the memory of a pinned region.
+/// Owns the memory of a pinned region. It is mapped without a reserve, so that it costs nothing until it is
+/// touched, and a simulation can pin more than the machine has.
 #[derive(Debug)]
 struct Allocation {
     region: PinnedRegion,
-    /// From the start of the allocation to that of the region.
-    padding: usize,
-    layout: Layout,
 }
 
 impl Allocation {
     fn new(handle: PinnedHandle, size: u64) -> Option<Self> {
-        // Aligned by hand: asked for an alignment, the system allocator zeroes, and so commits, every byte.
-        let layout = Layout::array::<u8>(usize::try_from(size).ok()?.checked_add(ALIGNMENT)?).ok()?;
-        // SAFETY: the layout is not empty.
-        let base = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        let padding = base.addr().get().wrapping_neg() % ALIGNMENT;
-        // SAFETY: the allocation has `ALIGNMENT` bytes to spare.
-        let start = unsafe { base.add(padding) };
-        Some(Self { region: PinnedRegion { handle, start, size }, padding, layout })
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses addresses that are not in use.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size as usize, access, flags) }.ok()?;
+        Some(Self { region: PinnedRegion { handle, start: NonNull::new(start.cast())?, size } })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: this is the pointer that `new` allocated with this layout.
-        unsafe { alloc::dealloc(self.region.start.as_ptr().sub(self.padding), self.layout) }
+        // SAFETY: this is what `new` mapped, and no queued copy holds it.
+        let _ = unsafe { mm::munmap(self.region.start.as_ptr().cast(), self.region.size as usize) };
     }
 }
 
