@@ -93,6 +93,20 @@ functions! {
     }
 }
 
+/// `cuEventElapsedTime`. cudarc binds one version or the other, so the compiler cannot compare this one.
+pub(crate) type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> Status;
+
+/// Finds the second version, which came with CUDA 12.8, or else the first.
+///
+/// # Safety
+///
+/// The library is a CUDA driver, and is never unloaded.
+pub(crate) unsafe fn find_elapsed_time(library: &Library) -> Option<ElapsedTime> {
+    // SAFETY: both versions have this signature.
+    let find = |name| unsafe { library.get(name) }.ok().map(|function| *function);
+    find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime"))
+}
+
 /// What cudarc calls besides, on behalf of the contexts and streams that the backend hands out.
 pub(crate) const CALLED_BY_CUDARC: [&str; 2] = ["cuCtxSetCurrent", "cuCtxSynchronize"];
 

@@ -7,7 +7,8 @@ use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUipcMemHandle};
 use cudarc::driver::{CudaContext, CudaStream};
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, Meter,
-    PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, VirtualMemory,
+    PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, TimestampHandle,
+    VirtualMemory,
 };
 
 use crate::CudaDeviceBuilder;
@@ -17,6 +18,7 @@ use crate::library::Driver;
 use crate::markers::{self, EventPool};
 use crate::paging::Paging;
 use crate::streams::{Lingering, Stream};
+use crate::timestamps::{self, Timestamps};
 
 /// The driver takes memory from the device in these units, whatever it is asked for.
 const SEGMENT_GRANULARITY: u64 = 2 << 20;
@@ -32,6 +34,7 @@ pub struct CudaDevice {
     meter: Arc<Meter>,
     paging: Option<Paging>,
     events: EventPool,
+    timestamps: Timestamps,
     lingering: Lingering,
     /// The driver's numbers for the least and the most urgent streams.
     priorities: (c_int, c_int),
@@ -84,11 +87,21 @@ impl CudaDevice {
         info.driver_version = format!("{}.{}", version / 1000, version % 1000 / 10);
         info.is_emulated = driver.is_standin;
         info.segment_granularity = SEGMENT_GRANULARITY;
+        info.chained_copies = true;
         info.stream_priorities = priorities.0 != priorities.1;
         let paging = if virtual_memory { Paging::new(&context, &meter)? } else { None };
         drop(driver);
         let (events, lingering) = Default::default();
-        Ok(Arc::new(Self { context, info, meter, paging, events, lingering, priorities }))
+        Ok(Arc::new(Self {
+            context,
+            info,
+            meter,
+            paging,
+            events,
+            timestamps: Timestamps::new(),
+            lingering,
+            priorities,
+        }))
     }
 
     /// The context, to load modules into. Its `cu_ctx` and `ordinal` give the raw handle and the device's
@@ -121,6 +134,7 @@ impl Drop for CudaDevice {
     fn drop(&mut self) {
         if let Ok(driver) = self.context.enter() {
             self.events.destroy_all(&driver);
+            self.timestamps.destroy_all(&driver);
             self.lingering.destroy_unused(&driver);
         }
     }
@@ -293,6 +307,22 @@ unsafe impl DeviceBackend for CudaDevice {
     unsafe fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.events.release(&self.context, marker) }
+    }
+
+    unsafe fn record_timestamp(&self, stream: StreamHandle) -> Result<TimestampHandle> {
+        let driver = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.timestamps.record(&driver, Stream::of(stream)) }
+    }
+
+    unsafe fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Result<Duration> {
+        // SAFETY: the caller's promise.
+        unsafe { timestamps::elapsed(&self.context.enter()?, from, to) }
+    }
+
+    unsafe fn release_timestamp(&self, timestamp: TimestampHandle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.timestamps.release(&self.context, timestamp) }
     }
 
     // The driver knows pinned memory by its address, whoever pinned it, and stages any other by itself.

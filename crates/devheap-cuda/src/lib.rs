@@ -20,6 +20,7 @@ mod markers;
 mod paging;
 mod status;
 mod streams;
+mod timestamps;
 
 pub use builder::CudaDeviceBuilder;
 pub use cudarc;

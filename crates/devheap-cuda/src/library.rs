@@ -12,7 +12,7 @@ use cudarc::driver::sys::CUdevice;
 use devheap_backend::{BackendError, ForkWatch, Result};
 use libloading::Library;
 
-use crate::api::{Api, CALLED_BY_CUDARC, PagingApi, call};
+use crate::api::{Api, CALLED_BY_CUDARC, ElapsedTime, PagingApi, call, find_elapsed_time};
 use crate::status::Status;
 
 /// In cudarc's order, so that both find the same library.
@@ -26,6 +26,7 @@ static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct Driver {
     pub api: Api,
     pub paging: Option<PagingApi>,
+    pub elapsed_time: Option<ElapsedTime>,
     pub is_standin: bool,
     pub fork: ForkWatch,
     fatal: OnceLock<BackendError>,
@@ -46,11 +47,14 @@ impl Driver {
         let lacks = |function| refuse(&format!("lacks {function}: it is too old, or not NVIDIA's driver"));
         // SAFETY: the library goes by the driver's name, and is never unloaded.
         let (api, paging) = unsafe { (Api::find(&library).map_err(lacks)?, PagingApi::find(&library).ok()) };
+        // SAFETY: as above.
+        let elapsed_time = unsafe { find_elapsed_time(&library) };
         if let Some(function) = CALLED_BY_CUDARC.into_iter().find(|function| !exports(function)) {
             return Err(lacks(function));
         }
         let is_standin = exports("devheap_standin");
-        let driver = Self { api, paging, is_standin, fork: ForkWatch::new(), fatal: OnceLock::new() };
+        let driver =
+            Self { api, paging, elapsed_time, is_standin, fork: ForkWatch::new(), fatal: OnceLock::new() };
 
         // SAFETY: the flags must be 0.
         match unsafe { (api.cuInit)(0) } {

@@ -26,11 +26,17 @@ pub(crate) fn event(marker: MarkerHandle) -> CUevent {
 
 #[derive(Debug, Default)]
 pub(crate) struct EventPool {
+    is_timed: bool,
     spare: Mutex<Vec<MarkerHandle>>,
     captured: Mutex<HashSet<MarkerHandle>>,
 }
 
 impl EventPool {
+    /// A pool of events that note the time.
+    pub fn timed() -> Self {
+        Self { is_timed: true, ..Self::default() }
+    }
+
     /// # Safety
     ///
     /// The stream is in the entered context.
@@ -38,7 +44,7 @@ impl EventPool {
         let is_captured = stream.is_in_declared_capture(driver)?;
         let stream = stream.for_work(driver, "cuEventRecord")?;
         let spare = self.spare().pop();
-        let marker = spare.map_or_else(|| create(driver), Ok)?;
+        let marker = spare.map_or_else(|| create(driver, self.is_timed), Ok)?;
         // SAFETY: the event is ours alone. It may be pending, but waits that were queued for its former
         // recording keep to that one.
         unsafe { call!(driver, cuEventRecord(event(marker), stream)) }
@@ -101,10 +107,12 @@ impl EventPool {
     }
 }
 
-fn create(driver: &Entered<'_>) -> Result<MarkerHandle> {
+fn create(driver: &Entered<'_>, is_timed: bool) -> Result<MarkerHandle> {
+    let flags =
+        if is_timed { CUevent_flags::CU_EVENT_DEFAULT } else { CUevent_flags::CU_EVENT_DISABLE_TIMING };
     let mut event = ptr::null_mut();
     // SAFETY: it only writes the event.
-    unsafe { call!(driver, cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+    unsafe { call!(driver, cuEventCreate(&mut event, flags as u32)) }?;
     Ok(MarkerHandle(event as u64))
 }
 

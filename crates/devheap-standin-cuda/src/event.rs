@@ -66,13 +66,19 @@ fn record(state: &mut State, handle: u64, stream_handle: u64) -> Outcome {
 }
 
 fn elapsed(state: &mut State, out: Out<f32>, start: u64, end: u64) -> Outcome {
-    let mut reached_at = |handle| match state.vendor.events.get(handle)? {
-        Event { is_timed: true, record: Record::Queued(_), reached_at, .. } => {
-            reached_at.get().copied().ok_or(Failure::Code(NOT_READY))
+    context::current(state)?;
+    let mut reached_at = |handle| {
+        awaited(state, handle)?;
+        match state.vendor.events.get(handle)? {
+            Event { is_timed: true, record: Record::Queued(_), reached_at, .. } => {
+                Ok(reached_at.get().copied())
+            }
+            _ => Err(violation(INVALID_HANDLE, "the event is untimed or was never recorded")),
         }
-        _ => Err(violation(INVALID_HANDLE, "the event is untimed or was never recorded")),
     };
-    out.set((reached_at(end)? - reached_at(start)?).as_secs_f32() * 1e3)
+    let (start, end) = reached_at(start)?.zip(reached_at(end)?).ok_or(Failure::Code(NOT_READY))?;
+    // One of the two differences is zero.
+    out.set(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
 }
 
 entry_points! {

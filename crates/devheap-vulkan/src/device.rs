@@ -5,7 +5,7 @@ use std::time::Duration;
 use ash::vk;
 use devheap_backend::{
     DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PinnedHandle, PinnedRegion,
-    Priority, Region, Result, Span, StreamHandle, VirtualMemory,
+    Priority, Region, Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 use crate::adoption::unsuitable;
@@ -19,6 +19,7 @@ use crate::queue::Roles;
 use crate::sparse::Sparse;
 use crate::streams::{Stream, Streams};
 use crate::table::Table;
+use crate::timestamps::Timestamps;
 use crate::transfer::{Direction, fill_words};
 use crate::{Adoption, TimelinePoint, VulkanBuilder};
 
@@ -34,6 +35,7 @@ pub struct VulkanDevice {
     pub(crate) physical_device: vk::PhysicalDevice,
     pub(crate) context: Arc<Context>,
     pub(crate) streams: Streams,
+    pub(crate) timestamps: Timestamps,
     pub(crate) landings: Landings,
     pub(crate) memory: Arc<Memory>,
     pub(crate) pinned: Table<HostBuffer>,
@@ -91,6 +93,9 @@ impl VulkanDevice {
         };
         let streams = Streams::new(context.clone(), queues, Roles::assign(&queue_flags, sparse.is_some()));
 
+        // SAFETY: the caller's promise.
+        let timestamps = unsafe { Timestamps::new(&adoption, context.clone()) };
+
         let mut info = survey.info;
         info.capacity = memory.capacity;
         info.alignment = ALIGNMENT;
@@ -98,6 +103,8 @@ impl VulkanDevice {
         info.max_segment_size = memory.largest_buffer();
         info.max_segments = memory.limits.device_allocations;
         info.asynchronous_copies = !settings.stage_all_transfers;
+        // Staging, flushing and invalidating are the host's work, which does not wait for a copy's turn.
+        info.chained_copies = !settings.stage_all_transfers && memory.is_host_coherent();
         info.stream_priorities = streams.have_priorities();
         Ok(Self {
             info,
@@ -107,6 +114,7 @@ impl VulkanDevice {
             physical_device: adoption.physical_device,
             context,
             streams,
+            timestamps,
             landings: Landings::default(),
             pinned: Table::new(),
             fill_words: fill_words(&memory)?,
@@ -275,6 +283,18 @@ unsafe impl DeviceBackend for VulkanDevice {
 
     unsafe fn release_marker(&self, _: MarkerHandle) -> Result<()> {
         self.context.ensure_alive()
+    }
+
+    unsafe fn record_timestamp(&self, stream: StreamHandle) -> Result<TimestampHandle> {
+        self.queue_timestamp(self.streams.get(stream)?)
+    }
+
+    unsafe fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Result<Duration> {
+        self.time_between(from, to)
+    }
+
+    unsafe fn release_timestamp(&self, timestamp: TimestampHandle) -> Result<()> {
+        self.timestamps.release(timestamp)
     }
 
     unsafe fn upload(&self, stream: StreamHandle, to: Span, from: HostSpan) -> Result<()> {

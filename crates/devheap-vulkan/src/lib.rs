@@ -7,6 +7,7 @@
 //! | pinned memory | a mapped `VkDeviceMemory`, cached on the host if the device has such a type |
 //! | stream | a timeline semaphore and one of the queues |
 //! | marker | a value of that semaphore |
+//! | timestamp | a timestamp query |
 //!
 //! Submission order alone is no memory dependency in Vulkan. So every submission on a stream waits for the
 //! semaphore's last value, at all stages, and signals the next. That is the barrier which reuse needs, and it
@@ -32,6 +33,7 @@ mod staging;
 mod streams;
 mod table;
 mod timeline;
+mod timestamps;
 mod transfer;
 
 pub use adoption::Adoption;

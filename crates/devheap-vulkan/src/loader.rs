@@ -1,5 +1,6 @@
 //! Finding devices, and creating one for a caller who has none.
 
+use std::ffi::CStr;
 use std::sync::{Arc, OnceLock};
 
 use ash::vk;
@@ -97,10 +98,14 @@ impl Instance {
         // SAFETY: the device is this instance's.
         let extensions = unsafe { self.raw.enumerate_device_extension_properties(physical) }
             .map_err(|code| translate("vkEnumerateDeviceExtensionProperties", code))?;
-        let exports = ash::khr::external_memory_fd::NAME;
-        let can_export =
-            extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(exports));
-        let extensions = can_export.then_some(exports.as_ptr());
+        let is_offered =
+            |name: &&CStr| extensions.iter().any(|offer| offer.extension_name_as_c_str() == Ok(*name));
+        let exports = Some(ash::khr::external_memory_fd::NAME).filter(is_offered);
+        // Only with one of these does Vulkan promise that timestamps of different submissions share a clock.
+        let one_clock = [ash::khr::calibrated_timestamps::NAME, ash::ext::calibrated_timestamps::NAME]
+            .into_iter()
+            .find(is_offered);
+        let extensions: Vec<_> = exports.into_iter().chain(one_clock).map(CStr::as_ptr).collect();
 
         let plan = plan_queues(&self.families(physical));
         let weights: Vec<Vec<_>> =
@@ -112,7 +117,7 @@ impl Instance {
             .collect();
         let info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queue_infos)
-            .enabled_extension_names(extensions.as_slice())
+            .enabled_extension_names(&extensions)
             .enabled_features(&core)
             .push_next(&mut features_1_2);
         // SAFETY: the info asks only for what the device offers.

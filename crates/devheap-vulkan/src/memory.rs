@@ -185,6 +185,10 @@ impl Memory {
         }
     }
 
+    pub fn is_host_coherent(&self) -> bool {
+        self.host.kind.has(vk::MemoryPropertyFlags::HOST_COHERENT)
+    }
+
     /// The largest buffer that one allocation can back.
     pub fn largest_buffer(&self) -> u64 {
         let largest = self.limits.max_allocation_size.min(self.limits.max_buffer_size);
@@ -220,7 +224,7 @@ impl Memory {
             NonNull::new(start.cast::<u8>()).ok_or(vk::Result::ERROR_MEMORY_MAP_FAILED)
         })?;
         ensure_aligned("vkMapMemory", start.addr().get() as u64)?;
-        let atom = (!self.host.kind.has(vk::MemoryPropertyFlags::HOST_COHERENT)).then_some(self.limits.atom);
+        let atom = (!self.is_host_coherent()).then_some(self.limits.atom);
         Ok(HostBuffer { buffer, memory, start, len, atom })
     }
 

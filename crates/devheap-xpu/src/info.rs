@@ -34,6 +34,8 @@ pub fn describe(runtime: &Runtime) -> Result<DeviceInfo> {
     (info.alignment, info.segment_granularity) = (ALIGNMENT, ALIGNMENT);
     info.max_segment_size = max_segment_size;
     info.asynchronous_copies = api.xpu_memcpy_async.is_some();
+    // A blocking copy is made in its turn. Nothing says when XRE5's queued copy reads the host's bytes.
+    info.chained_copies = !info.asynchronous_copies;
     Ok(info)
 }
 

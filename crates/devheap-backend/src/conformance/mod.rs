@@ -26,6 +26,7 @@ mod paging;
 mod rig;
 mod streams;
 mod threads;
+mod timestamps;
 mod transfers;
 mod verdict;
 
@@ -36,6 +37,7 @@ use self::paging::*;
 use self::rig::Rig;
 use self::streams::*;
 use self::threads::*;
+use self::timestamps::*;
 use self::transfers::*;
 pub use self::verdict::{Failure, Outcome};
 use self::verdict::{Stop, Verdict, ensure_eq};
@@ -69,6 +71,9 @@ macro_rules! __with_conformance_checks {
             progress_covers_what_a_stream_waited_for
             work_and_markers_outlive_their_stream
             a_released_marker_still_holds_its_waiters
+            chained_copies_need_no_host_wait
+            timestamps_rise_along_a_stream_and_across_a_wait
+            timestamps_outlive_their_stream_and_may_be_released_untaken
             threads_use_the_device_at_once
             threads_share_streams_and_markers
             paging_limits_are_consistent

@@ -12,8 +12,8 @@ use std::{mem, ptr, slice};
 
 use super::verdict::{Stop, Verdict, ensure, ensure_bytes};
 use crate::{
-    DeviceBackend, HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span, StreamHandle,
-    VirtualMemory,
+    BackendError, DeviceBackend, HostSpan, MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span,
+    StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 pub(super) const KIB: u64 = 1 << 10;
@@ -86,6 +86,7 @@ struct Held {
     markers: Vec<MarkerHandle>,
     /// One marker behind the work of each released stream.
     farewells: Vec<MarkerHandle>,
+    timestamps: Vec<TimestampHandle>,
     segments: Vec<Region>,
     pinned: Vec<PinnedRegion>,
     ordinary: Vec<*mut [u8]>,
@@ -122,6 +123,9 @@ impl<'a> Rig<'a> {
         let held = mem::take(&mut self.held);
         for marker in held.markers.into_iter().chain(held.farewells) {
             call!(self.device, release_marker(marker))?;
+        }
+        for timestamp in held.timestamps {
+            call!(self.device, release_timestamp(timestamp))?;
         }
         for (at, page) in held.mappings {
             call!(self.paging()?, unmap(at, &[page]))?;
@@ -250,6 +254,29 @@ impl Rig<'_> {
 
     pub fn wait_on_stream(&self, stream: StreamHandle, marker: MarkerHandle) -> Verdict {
         call!(self.device, wait_on_stream(stream, marker))
+    }
+}
+
+/// Timestamps.
+impl Rig<'_> {
+    pub fn timestamp(&mut self, stream: StreamHandle) -> Verdict<TimestampHandle> {
+        // SAFETY: the suite's rules.
+        let timestamp = unsafe { self.device.record_timestamp(stream) }.map_err(|error| match error {
+            BackendError::Unsupported(_) => Stop::Skip("the device has no timestamps"),
+            error => Stop::call("record_timestamp")(error),
+        })?;
+        ensure(!self.held.timestamps.contains(&timestamp), "two live timestamps have one handle")?;
+        self.held.timestamps.push(timestamp);
+        Ok(timestamp)
+    }
+
+    pub fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Verdict<Duration> {
+        call!(self.device, elapsed(from, to))
+    }
+
+    pub fn release_timestamp(&mut self, timestamp: TimestampHandle) -> Verdict {
+        self.held.timestamps.retain(|&held| held != timestamp);
+        call!(self.device, release_timestamp(timestamp))
     }
 }
 

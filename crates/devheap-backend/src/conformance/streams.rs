@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::rig::{HostBuffer, HostMemory, KIB, MIB, PATIENCE, Rig, pattern};
-use super::verdict::{Verdict, ensure};
+use super::verdict::{Stop, Verdict, ensure};
 use crate::{Priority, Span, StreamHandle};
 
 /// A result that a stream produces only after a backlog, so that whoever looks too early misses it.
@@ -54,7 +54,7 @@ impl SlowJob {
 }
 
 /// Asks until the answer is yes, or the time is up.
-fn poll(limit: Duration, mut ask: impl FnMut() -> Verdict<bool>) -> Verdict<bool> {
+pub(super) fn poll(limit: Duration, mut ask: impl FnMut() -> Verdict<bool>) -> Verdict<bool> {
     let start = Instant::now();
     while !ask()? {
         if start.elapsed() > limit {
@@ -237,4 +237,26 @@ pub(super) fn a_released_marker_still_holds_its_waiters(rig: &mut Rig) -> Verdic
     job.fetch(rig, consumer)?;
     rig.synchronize(consumer)?;
     job.ensure_arrived("behind a released marker")
+}
+
+pub(super) fn chained_copies_need_no_host_wait(rig: &mut Rig) -> Verdict {
+    const ROUNDS: u64 = 3;
+    if !rig.device.info().chained_copies {
+        return Err(Stop::Skip("the device does not chain copies"));
+    }
+    let (down, up, mut job) = (rig.stream()?, rig.stream()?, SlowJob::new(rig)?);
+    let (len, mut expected) = (job.result.len, Vec::new());
+    let target = rig.span(ROUNDS * len)?;
+    // Each upload reads what a download has yet to write, and the next download overwrites it.
+    for round in 0..ROUNDS {
+        job.produce_and_fetch(rig, down)?;
+        let fetched = rig.marker(down)?;
+        rig.wait_on_stream(up, fetched)?;
+        rig.upload(up, target.part(round * len, len), job.landing.at(0))?;
+        let uploaded = rig.marker(up)?;
+        rig.wait_on_stream(down, uploaded)?;
+        expected.resize(expected.len() + len as usize, job.round);
+    }
+    rig.marker(up).and_then(|last| rig.wait(last))?;
+    rig.ensure_holds(up, target, &expected, "bytes that went through pinned memory unseen")
 }

@@ -7,6 +7,7 @@ mod conformance;
 mod failures;
 mod loading;
 mod streams;
+mod timestamps;
 
 use devheap_standin::Standin;
 

@@ -23,6 +23,9 @@ enum Fault {
     PagesMappedInFileOrder,
     PagesLeak,
     FillPanics,
+    UploadsJumpTheQueue,
+    TimestampsJumpTheQueue,
+    TimeRunsBackwards,
 }
 
 /// A host device with one fault. Where that is one of timing, fills are held back until the host
@@ -59,6 +62,7 @@ unsafe impl DeviceBackend for Broken {
         release_stream(stream: StreamHandle) -> ();
         record_marker(stream: StreamHandle) -> MarkerHandle;
         release_marker(marker: MarkerHandle) -> ();
+        release_timestamp(timestamp: TimestampHandle) -> ();
         download(stream: StreamHandle, to: HostSpan, from: Span) -> ();
     }
 
@@ -123,7 +127,23 @@ unsafe impl DeviceBackend for Broken {
         unsafe { self.inner.wait_on_stream(stream, marker) }
     }
 
+    unsafe fn record_timestamp(&self, mut stream: StreamHandle) -> Result<TimestampHandle> {
+        if self.has(Fault::TimestampsJumpTheQueue) {
+            stream = self.create_stream(Priority::Normal)?;
+        }
+        unsafe { self.inner.record_timestamp(stream) }
+    }
+
+    unsafe fn elapsed(&self, from: TimestampHandle, to: TimestampHandle) -> Result<Duration> {
+        let (from, to) = if self.has(Fault::TimeRunsBackwards) { (to, from) } else { (from, to) };
+        unsafe { self.inner.elapsed(from, to) }
+    }
+
     unsafe fn upload(&self, stream: StreamHandle, to: Span, mut from: HostSpan) -> Result<()> {
+        if self.has(Fault::UploadsJumpTheQueue) {
+            let idle = self.create_stream(Priority::Normal)?;
+            return unsafe { self.inner.upload(idle, to, from).and_then(|()| self.inner.synchronize(idle)) };
+        }
         if let (Fault::PinnedOffsetIgnored, Some((_, offset))) = (self.fault, from.pinned) {
             from.start = from.start.wrapping_sub(offset as usize);
         }
@@ -142,6 +162,8 @@ unsafe impl DeviceBackend for Broken {
             Fault::MarkersPassEarly
             | Fault::AlwaysIdle
             | Fault::TimeoutsReadAsPassed
+            | Fault::UploadsJumpTheQueue
+            | Fault::TimestampsJumpTheQueue
             | Fault::StreamWaitsIgnored => {
                 self.holds.lock().unwrap().push((stream, self.inner.hold(stream)?));
             }
@@ -207,6 +229,9 @@ fn each_planted_fault_fails_a_check_that_passes_without_it() {
         (Fault::PagesMappedInFileOrder, "pages_keep_their_contents_when_moved", "in the order [2, 0, 1]"),
         (Fault::PagesLeak, "transfers_cross_page_boundaries", "once everything is released"),
         (Fault::PagesLeak, "a_device_full_of_pages_recovers", "filled and emptied"),
+        (Fault::UploadsJumpTheQueue, "chained_copies_need_no_host_wait", "through pinned memory"),
+        (Fault::TimestampsJumpTheQueue, "timestamps_rise_along_a_stream_and_across_a_wait", "timestamp"),
+        (Fault::TimeRunsBackwards, "timestamps_rise_along_a_stream_and_across_a_wait", "the time back"),
         (Fault::FillPanics, "threads_share_streams_and_markers", "panicked"),
     ] {
         assert_eq!(run(check, Fault::None), Ok(Outcome::Passed), "{check}");

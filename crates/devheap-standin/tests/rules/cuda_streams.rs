@@ -145,3 +145,23 @@ fn a_kernel_that_strays_loses_the_device() {
         assert_eq!(call!(cuMemFree_v2(address)), 700);
     });
 }
+
+#[test]
+fn only_timed_events_that_have_completed_have_a_time_between_them() {
+    const INVALID_HANDLE: i32 = 400;
+    with_cuda(|driver| {
+        let (stream, mut time) = (cuda_stream(), 0_f32);
+        let [first, second, unrecorded] = [(); 3].map(|()| get!(cuEventCreate(0)));
+        ok!(cuEventRecord(first, stream));
+        let hold = driver.hold(stream);
+        ok!(cuEventRecord(second, stream));
+        assert_eq!(call!(cuEventElapsedTime(&raw mut time, first, second)), NOT_READY);
+        for unfit in [cuda_event(stream), unrecorded] {
+            refused!(cuEventElapsedTime_v2(&raw mut time, unfit, second), INVALID_HANDLE, "untimed");
+        }
+        drop(hold);
+        ok!(cuEventSynchronize(second));
+        ok!(cuEventElapsedTime_v2(&raw mut time, second, first));
+        assert!(time < 0.0);
+    });
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use devheap::backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, HostSpan, MarkerHandle, PageHandle, PinnedRegion,
-    Priority, Region, Result, Span, StreamHandle, VirtualMemory,
+    Priority, Region, Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 #[derive(Debug)]
@@ -99,6 +99,9 @@ unsafe impl DeviceBackend for Faulty {
         fn wait_on_host(marker: MarkerHandle, timeout: Option<Duration>) -> bool;
         fn wait_on_stream(stream: StreamHandle, marker: MarkerHandle) -> ();
         fn release_marker(marker: MarkerHandle) -> ();
+        fn record_timestamp(stream: StreamHandle) -> TimestampHandle;
+        fn elapsed(from: TimestampHandle, to: TimestampHandle) -> Duration;
+        fn release_timestamp(timestamp: TimestampHandle) -> ();
         fn upload(stream: StreamHandle, to: Span, from: HostSpan) -> ();
         fn download(stream: StreamHandle, to: HostSpan, from: Span) -> ();
         fn copy(stream: StreamHandle, to: Span, from: Span) -> ();

@@ -8,8 +8,12 @@ use crate::rig::{MIB, Rig, Setup, assert_filled, read, segments, sparse};
 use crate::spy::Disguise;
 
 fn small_card(max_allocations: u32, is_sparse: bool) -> Rig {
-    let disguise =
-        Disguise { heap_size: Some(256 * MIB), max_allocations: Some(max_allocations), atom: Some(256) };
+    let disguise = Disguise {
+        heap_size: Some(256 * MIB),
+        max_allocations: Some(max_allocations),
+        atom: Some(256),
+        ..Disguise::default()
+    };
     let rig = Rig::new(Setup { sparse: is_sparse, disguise, ..Setup::default() }, VulkanDevice::builder());
     assert_eq!(rig.virtual_memory().is_some(), is_sparse);
     rig

@@ -11,6 +11,7 @@ mod ordering;
 mod own_device;
 mod rig;
 mod spy;
+mod timestamps;
 mod transfers;
 
 mod conformance {

@@ -21,6 +21,8 @@ pub struct Disguise {
     pub max_allocations: Option<u32>,
     /// Makes the memory non-coherent.
     pub atom: Option<u64>,
+    pub timestamp_bits: Option<u32>,
+    pub timestamp_period: Option<f32>,
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +63,7 @@ pub struct Spy {
     /// Calls of the functions that are intercepted.
     pub calls: AtomicU64,
     pub command_pools: AtomicU64,
+    pub query_pools: AtomicU64,
     /// Makes the next allocation report a lost device.
     pub is_lost: AtomicBool,
     /// Makes every semaphore read as the largest value, with no error.
@@ -83,6 +86,7 @@ impl Spy {
             notes: Mutex::default(),
             calls: 0.into(),
             command_pools: 0.into(),
+            query_pools: 0.into(),
             is_lost: false.into(),
             is_silently_lost: false.into(),
         });
@@ -104,6 +108,8 @@ impl Spy {
         let load = |name: &CStr, real: vk::PFN_vkVoidFunction| match name.to_bytes() {
             b"vkGetPhysicalDeviceProperties" => properties as *const c_void,
             b"vkGetPhysicalDeviceMemoryProperties" => memory_properties as _,
+            b"vkGetPhysicalDeviceQueueFamilyProperties" => families as _,
+            b"vkCreateQueryPool" => create_query_pool as _,
             b"vkAllocateMemory" => allocate as _,
             b"vkFreeMemory" => free as _,
             b"vkMapMemory" => map as _,
@@ -167,7 +173,20 @@ unsafe extern "system" fn properties(physical: vk::PhysicalDevice, out: *mut vk:
     limits.max_memory_allocation_count =
         spy.disguise.max_allocations.unwrap_or(limits.max_memory_allocation_count);
     limits.non_coherent_atom_size = spy.disguise.atom.unwrap_or(limits.non_coherent_atom_size);
+    limits.timestamp_period = spy.disguise.timestamp_period.unwrap_or(limits.timestamp_period);
     unsafe { out.write(properties) };
+}
+
+unsafe extern "system" fn families(
+    physical: vk::PhysicalDevice,
+    count: *mut u32,
+    out: *mut vk::QueueFamilyProperties,
+) {
+    let spy = Spy::find(|spy| spy.physical == physical);
+    unsafe { (spy.instance.fp_v1_0().get_physical_device_queue_family_properties)(physical, count, out) };
+    if let Some(first) = unsafe { out.as_mut() } {
+        first.timestamp_valid_bits = spy.disguise.timestamp_bits.unwrap_or(first.timestamp_valid_bits);
+    }
 }
 
 unsafe extern "system" fn memory_properties(
@@ -268,6 +287,17 @@ unsafe extern "system" fn create_command_pool(
     let spy = Spy::of(device);
     spy.command_pools.fetch_add(1, SeqCst);
     unsafe { (spy.device.fp_v1_0().create_command_pool)(device, info, callbacks, out) }
+}
+
+unsafe extern "system" fn create_query_pool(
+    device: vk::Device,
+    info: *const vk::QueryPoolCreateInfo<'_>,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+    out: *mut vk::QueryPool,
+) -> vk::Result {
+    let spy = Spy::of(device);
+    spy.query_pools.fetch_add(1, SeqCst);
+    unsafe { (spy.device.fp_v1_0().create_query_pool)(device, info, callbacks, out) }
 }
 
 unsafe extern "system" fn counter_value(

@@ -1,3 +1,4 @@
+use devheap::backend::DeviceBackend;
 use devheap::backend::conformance::{CHECKS, Outcome};
 use devheap::xpu::XpuDevice;
 
@@ -13,11 +14,16 @@ fn the_backend_conforms(rig: Rig) {
     rig.driver.set_capacity(64 * MIB);
     for check in CHECKS {
         // Not the device that threads start on, so that a call that fails to select it is a violation.
-        match check.run(&*XpuDevice::open(1).unwrap()) {
+        let device = XpuDevice::open(1).unwrap();
+        match check.run(&*device) {
             Ok(Outcome::Passed) => {}
-            Ok(Outcome::Skipped(reason)) if reason.contains("virtual memory") => {}
+            Ok(Outcome::Skipped(reason))
+                if reason.contains("virtual memory") || reason.contains("timestamps") => {}
+            Ok(Outcome::Skipped(reason)) if reason.contains("chain") && device.info().asynchronous_copies => {
+            }
             outcome => panic!("{}: {outcome:?}", check.name()),
         }
+        drop(device);
         rig.driver.assert_no_violations();
         rig.assert_nothing_is_held();
     }
