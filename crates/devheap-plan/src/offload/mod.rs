@@ -1,57 +1,74 @@
 //! Runs a step in less memory than it needs, by moving idle tensors to the host.
 //!
+//! [`plan`] decides what leaves, when each copy is queued and where every resident tensor sits. It
+//! succeeds whenever each op's own tensors fit, so a plan cannot fail from fragmentation.
+//!
+//! ```
+//! use std::time::Duration;
+//! use devheap_plan::offload::{Action, Kind, Limits, Op, Step, Tensor, plan};
+//!
+//! // Three weights take turns in room for two.
+//! let weight = Tensor { size: 1 << 20, kind: Kind::Persistent, kept_through: None, offload: false };
+//! let layer = |index| Op { reads: vec![index], writes: vec![], duration: Duration::from_millis(1) };
+//! let step = Step { tensors: vec![weight; 3], ops: (0..3).map(layer).collect() };
+//! let limits = Limits {
+//!     budget: 2 << 20,
+//!     alignment: 256,
+//!     max_range: u64::MAX,
+//!     upload_bytes_per_second: 50e9,
+//!     download_bytes_per_second: 50e9,
+//!     copies_overlap: true,
+//! };
+//! let plan = plan(&step, &limits)?;
+//! assert!(plan.height <= limits.budget);
+//! assert!(!plan.actions.iter().any(|action| matches!(action, Action::Download(_))));
+//! # Ok::<(), devheap_plan::offload::PlanError>(())
+//! ```
+//!
 //! # Timing model
 //!
-//! Ops, uploads and downloads have a stream each.
+//! The host takes no time. Ops, uploads and downloads have a stream each, or share one if copies do not
+//! overlap. A copy starts after the last op that precedes it in the list. The first use of placed bytes
+//! waits for every op and copy that used them before. An op waits for the uploads of its tensors, and a
+//! write or an upload for the tensor's earlier download.
+//!
+//! # Algorithm
+//!
+//! A tensor's life is cut into *stays* on the device, at some of the *gaps* between its uses.
+//!
+//! 1. **Select.** Gaps are spent on the device, shortest first, while the bytes fit at every op.
+//! 2. **Pace.** A rehearsal that counts bytes finds how long before and after its ops each stay needs its
+//!    memory, if its copies are to cost no more time than they must.
+//! 3. **Place.** Stays are packed by first fit, largest first, with those margins where there is room. One
+//!    that finds no room is cut again; one that cannot be cut displaces others.
+//! 4. **Schedule.** Offsets fix who waits for whom. A second rehearsal gives each direction of the link the
+//!    most urgent copy that is ready, and notes the op that it follows.
+//!
+//! This is tried with a bounded number of settings, and the timing model picks the best.
 
 mod arrange;
+mod owners;
+mod pace;
+mod place;
 mod problem;
+mod program;
+mod repair;
+mod schedule;
+mod search;
+mod select;
+mod stay;
+mod timing;
 mod types;
 
-use std::time::Duration;
-
-use problem::Problem;
 pub use types::{Action, Kind, Limits, Op, Placement, Plan, PlanError, Step, Tensor};
 
-/// Plans a step.
+/// Plans a step within the limits.
+///
+/// # Errors
+///
+/// If some op's own tensors do not fit, the step has no ops, an index is unknown or a limit makes no sense.
 pub fn plan(step: &Step, limits: &Limits) -> Result<Plan, PlanError> {
-    let problem = Problem::new(step, limits)?;
+    let problem = problem::Problem::new(step, limits)?;
     arrange::check_budget(&problem)?;
-    let (mut start, mut actions, mut height, mut seconds) = (Vec::new(), Vec::new(), 0, 0.0);
-    let last = problem.ops() - 1;
-    for op in 0..=last {
-        let before = op.checked_sub(1).unwrap_or(last);
-        for &tensor in &problem.operands[before] {
-            let persistent = problem.kind(tensor) == Kind::Persistent;
-            let end = problem.uses[tensor].last().copied().max(step.tensors[tensor].kept_through);
-            if (persistent || end > Some(before)) && problem.writes[tensor].contains(&before) {
-                actions.push(Action::Download(tensor));
-                seconds += problem.download_seconds(tensor);
-            }
-            if persistent || op > 0 {
-                actions.push(Action::Evict(tensor));
-            }
-        }
-        let offsets = arrange::arrange(&problem, op).unwrap_or_default().offsets;
-        for (&tensor, offset) in problem.operands[op].iter().zip(offsets) {
-            actions.push(Action::Place(Placement { tensor, offset }));
-            height = height.max(offset + problem.sizes[tensor]);
-            if problem.kind(tensor) != Kind::Temporary || problem.uses[tensor][0] != op {
-                actions.push(Action::Upload(tensor));
-                seconds += problem.upload_seconds(tensor);
-            }
-            if op == last && problem.kind(tensor) == Kind::Persistent {
-                start.push(Placement { tensor, offset });
-            }
-        }
-        actions.push(Action::Run(op));
-        seconds += problem.op_seconds(op);
-    }
-    start.sort_by_key(|it: &Placement| problem.uses[it.tensor][0]);
-    Ok(Plan {
-        start,
-        actions,
-        height,
-        estimate: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
-    })
+    Ok(search::search(&problem))
 }

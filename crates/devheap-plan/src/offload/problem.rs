@@ -19,7 +19,7 @@ pub(super) struct Problem<'a> {
     pub operands: Vec<Vec<usize>>,
 }
 
-pub(super) fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), PlanError> {
+fn require(holds: bool, reason: impl FnOnce() -> String) -> Result<(), PlanError> {
     if holds { Ok(()) } else { Err(PlanError::Invalid(reason())) }
 }
 
@@ -65,6 +65,10 @@ impl<'a> Problem<'a> {
 
     pub fn kind(&self, tensor: usize) -> Kind {
         self.step.tensors[tensor].kind
+    }
+
+    pub fn is_marked(&self, tensor: usize) -> bool {
+        self.step.tensors[tensor].offload
     }
 
     pub fn op_seconds(&self, op: usize) -> f64 {

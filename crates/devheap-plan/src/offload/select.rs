@@ -1,0 +1,107 @@
+//! Chooses the gaps during which tensors leave, by counting bytes.
+
+use std::ops::Range;
+
+use super::problem::Problem;
+use super::stay::Stay;
+
+/// About what a copy costs whatever its size. The timing model leaves it out, but it is a reason to keep
+/// small tensors resident.
+const COPY_LATENCY_SECONDS: f64 = 10e-6;
+
+/// Lets tensors spend their gaps on the device while every op stays within `capacity`.
+pub(super) fn select(problem: &Problem, capacity: u64, clean_weight: f64) -> Vec<Stay> {
+    let lives: Vec<Stay> = (0..problem.sizes.len()).filter_map(|tensor| problem.whole_life(tensor)).collect();
+    let mut load = Load::new(problem.ops());
+    for (op, tensors) in problem.operands.iter().enumerate() {
+        load.add(op..op + 1, tensors.iter().map(|&tensor| problem.sizes[tensor]).sum());
+    }
+    let mut absences = vec![Vec::new(); problem.sizes.len()];
+    for (tensor, gap) in ranked_gaps(problem, &lives, clean_weight) {
+        let (size, runs) = (problem.sizes[tensor], || problem.wrap(gap.start, gap.len()));
+        if !problem.is_marked(tensor) && runs().all(|ops| size <= capacity.saturating_sub(load.peak(ops))) {
+            runs().for_each(|ops| load.add(ops, size));
+        } else {
+            absences[tensor].push(gap);
+        }
+    }
+    absences.iter_mut().for_each(|gaps| gaps.sort_by_key(|gap| gap.start));
+    lives.into_iter().flat_map(|life| problem.cut(life, absences[life.tensor].iter().cloned())).collect()
+}
+
+/// Gaps with their tensors, those first that are cheapest to keep for the copying that it saves.
+fn ranked_gaps(
+    problem: &Problem,
+    lives: &[Stay],
+    clean_weight: f64,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let mut clock = vec![0.0];
+    for op in 0..2 * problem.ops() {
+        clock.push(clock[op] + problem.op_seconds(op).max(1e-9));
+    }
+    let mut gaps = Vec::new();
+    for life in lives {
+        let bytes_share =
+            1.0 - COPY_LATENCY_SECONDS / (COPY_LATENCY_SECONDS + problem.upload_seconds(life.tensor));
+        for gap in problem.gaps(life).filter(|gap| !gap.is_empty()) {
+            let is_clean = problem.writes[life.tensor].first().is_none_or(|&write| write >= gap.start);
+            let weight = if is_clean { clean_weight } else { 1.0 };
+            // Multiples of the golden ratio spread those of equal rank that leave evenly over the step.
+            let tie_break = 1.0 + 1e-3 * (gaps.len() as f64 * 0.618_033_988_749_895).fract();
+            gaps.push((
+                (clock[gap.end] - clock[gap.start]) * weight * bytes_share * tie_break,
+                life.tensor,
+                gap,
+            ));
+        }
+    }
+    gaps.sort_by(|a, b| a.0.total_cmp(&b.0));
+    gaps.into_iter().map(|(_, tensor, gap)| (tensor, gap))
+}
+
+/// Resident bytes at each op, as a segment tree.
+struct Load {
+    /// Bytes that are resident during all of a node's ops, and counted at no node above.
+    own: Vec<u64>,
+    /// A node's own bytes plus the higher peak of its children.
+    peak: Vec<u64>,
+}
+
+impl Load {
+    fn new(ops: usize) -> Self {
+        let nodes = vec![0; 2 * ops.next_power_of_two()];
+        Self { own: nodes.clone(), peak: nodes }
+    }
+
+    fn add(&mut self, ops: Range<usize>, bytes: u64) {
+        self.add_below(1, 0..self.own.len() / 2, &ops, bytes);
+    }
+
+    fn peak(&self, ops: Range<usize>) -> u64 {
+        self.peak_below(1, 0..self.own.len() / 2, &ops)
+    }
+
+    fn add_below(&mut self, node: usize, span: Range<usize>, ops: &Range<usize>, bytes: u64) {
+        if ops.start <= span.start && span.end <= ops.end {
+            self.own[node] += bytes;
+            self.peak[node] += bytes;
+        } else if ops.start < span.end && span.start < ops.end {
+            let middle = span.start.midpoint(span.end);
+            self.add_below(2 * node, span.start..middle, ops, bytes);
+            self.add_below(2 * node + 1, middle..span.end, ops, bytes);
+            self.peak[node] = self.own[node] + self.peak[2 * node].max(self.peak[2 * node + 1]);
+        }
+    }
+
+    fn peak_below(&self, node: usize, span: Range<usize>, ops: &Range<usize>) -> u64 {
+        if ops.start <= span.start && span.end <= ops.end {
+            self.peak[node]
+        } else if ops.start < span.end && span.start < ops.end {
+            let middle = span.start.midpoint(span.end);
+            let left = self.peak_below(2 * node, span.start..middle, ops);
+            self.own[node] + left.max(self.peak_below(2 * node + 1, middle..span.end, ops))
+        } else {
+            0
+        }
+    }
+}
