@@ -21,8 +21,8 @@ impl Stream {
         from: &impl Readable,
     ) -> Result<()> {
         let (mut to, from) = (ViewMut(to.bytes()), from.bytes());
-        self.ensure_owns(to.0.buffer.shared())?;
-        from_stream.ensure_owns(from.buffer.shared())?;
+        self.ensure_owns(to.0.shared())?;
+        from_stream.ensure_owns(from.shared())?;
         ensure_same_length(from.len(), to.0.len())?;
         if self.ensure_owns(from_stream.shared()).is_ok() {
             return self.copy(&mut to, &from);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, Export, ForkWatch, MarkerHandle, PageHandle, Priority, Region,
-    Result, Span, StreamHandle, VirtualMemory,
+    Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 
 #[derive(Debug)]
@@ -265,14 +265,21 @@ impl DeviceStream {
         self.driver.call(|backend| unsafe { backend.declare_capture(self.handle, is_capturing) })
     }
 
-    pub fn record_marker(&self) -> Result<Arc<Marker>> {
+    pub fn record_marker(&self) -> Result<Arc<DeviceMarker>> {
         // SAFETY: the handle lives as long as `self`.
         let handle = self.driver.call(|backend| unsafe { backend.record_marker(self.handle) })?;
-        Ok(Arc::new(Marker { driver: self.driver.clone(), handle }))
+        Ok(Arc::new(DeviceMarker { driver: self.driver.clone(), handle }))
     }
 
-    pub fn wait_for(&self, marker: &Marker) -> Result<()> {
-        assert!(Arc::ptr_eq(&self.driver, &marker.driver));
+    /// The stream must not be captured.
+    pub fn record_timestamp(&self) -> Result<DeviceTimestamp> {
+        // SAFETY: the handle lives as long as `self`, and the one caller holds the lock under which it saw no capture.
+        let handle = self.driver.call(|backend| unsafe { backend.record_timestamp(self.handle) })?;
+        Ok(DeviceTimestamp { driver: self.driver.clone(), handle })
+    }
+
+    pub fn wait_for(&self, marker: &DeviceMarker) -> Result<()> {
+        assert!(marker.is_of(&self.driver));
         // SAFETY: both handles are this backend's, and live as long as their owners.
         self.driver.call(|backend| unsafe { backend.wait_on_stream(self.handle, marker.handle) })
     }
@@ -287,12 +294,16 @@ impl Drop for DeviceStream {
 
 /// A marker of the backend, released on drop. It is shared so that the host can wait without the lock.
 #[derive(Debug)]
-pub(crate) struct Marker {
+pub(crate) struct DeviceMarker {
     driver: Arc<Driver>,
     handle: MarkerHandle,
 }
 
-impl Marker {
+impl DeviceMarker {
+    pub fn is_of(&self, driver: &Arc<Driver>) -> bool {
+        Arc::ptr_eq(&self.driver, driver)
+    }
+
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: the handle lives as long as `self`.
         self.driver.call(|backend| unsafe { backend.has_passed(self.handle) })
@@ -309,9 +320,33 @@ impl Marker {
     }
 }
 
-impl Drop for Marker {
+impl Drop for DeviceMarker {
     fn drop(&mut self) {
         // SAFETY: every use of the handle borrows `self`.
         self.driver.release("a marker", |backend| unsafe { backend.release_marker(self.handle) });
+    }
+}
+
+/// A timestamp of the backend, released on drop.
+#[derive(Debug)]
+pub(crate) struct DeviceTimestamp {
+    driver: Arc<Driver>,
+    handle: TimestampHandle,
+}
+
+impl DeviceTimestamp {
+    /// `None` if the two are of different heaps.
+    pub fn since(&self, earlier: &Self) -> Option<Result<Duration>> {
+        Arc::ptr_eq(&self.driver, &earlier.driver).then(|| {
+            // SAFETY: both handles are this backend's, and live as long as their owners.
+            self.driver.call(|backend| unsafe { backend.elapsed(earlier.handle, self.handle) })
+        })
+    }
+}
+
+impl Drop for DeviceTimestamp {
+    fn drop(&mut self) {
+        // SAFETY: every use of the handle borrows `self`.
+        self.driver.release("a timestamp", |backend| unsafe { backend.release_timestamp(self.handle) });
     }
 }

@@ -46,6 +46,23 @@ pub enum InvalidRequest {
         /// How many bytes there are.
         len: u64,
     },
+    /// A part's offset is not a multiple of the device's alignment.
+    #[error("the offset {offset} is not a multiple of {alignment}")]
+    Misaligned {
+        /// The offset asked for.
+        offset: u64,
+        /// The device's alignment.
+        alignment: u64,
+    },
+    /// A part would overlap a live one.
+    #[error("the byte at offset {offset} belongs to a live part")]
+    Occupied {
+        /// A byte that both would have.
+        offset: u64,
+    },
+    /// Only a buffer's uses can be recorded by hand.
+    #[error("work on a part of a workspace must go through `submit`")]
+    Untracked,
     /// The two sides of a copy differ in length.
     #[error("cannot copy {from} bytes into {to} bytes")]
     LengthMismatch {

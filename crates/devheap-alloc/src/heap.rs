@@ -94,6 +94,17 @@ impl Heap {
         self.shared.settings.budget
     }
 
+    /// What the heap takes from the driver in multiples of: a page, or the granularity of segments.
+    pub fn granularity(&self) -> u64 {
+        self.shared.settings.granularity
+    }
+
+    /// The longest buffer that the device's limits allow, whatever the budget.
+    pub fn largest_buffer(&self) -> u64 {
+        let settings = &self.shared.settings;
+        if settings.is_dedicated() { settings.largest_segment } else { settings.largest_region }
+    }
+
     /// Creates a stream.
     pub fn stream(&self) -> Result<Stream> {
         self.stream_with(StreamOptions::new())
@@ -173,6 +184,15 @@ impl Heap {
         self.shared.lock()?.check()
     }
 }
+
+/// Clones of one heap are equal.
+impl PartialEq for Heap {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+}
+
+impl Eq for Heap {}
 
 impl fmt::Debug for Heap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

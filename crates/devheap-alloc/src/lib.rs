@@ -24,6 +24,7 @@ mod heap;
 mod interleavings;
 #[cfg_attr(test, path = "lock_model.rs")]
 mod lock;
+mod marker;
 mod options;
 mod out_of_memory;
 mod outbox;
@@ -44,6 +45,7 @@ mod tether;
 #[allow(unsafe_code)]
 mod transfer;
 mod view;
+mod workspace;
 
 pub use buffer::Buffer;
 pub use builder::HeapBuilder;
@@ -53,6 +55,7 @@ pub use dump::{Dump, Holder, Labelled, Leaks, Piece};
 pub use error::{Error, InvalidRequest, Result};
 pub use growable::Growable;
 pub use heap::Heap;
+pub use marker::{Marker, Timestamp};
 pub use options::AllocOptions;
 pub use out_of_memory::{Cause, OutOfMemory, PendingBytes};
 pub use outbox::DriverEvent;
@@ -67,3 +70,4 @@ pub use stream::{Stream, StreamId, StreamOptions};
 pub use submit::Job;
 pub use transfer::{Ticket, TransferError};
 pub use view::{Readable, View, ViewMut, Writable};
+pub use workspace::{Part, Workspace};

@@ -32,6 +32,11 @@ impl Settings {
         matches!(self.strategy, Strategy::Fixed(_))
     }
 
+    /// Whether every buffer gets a segment of its own.
+    pub fn is_dedicated(&self) -> bool {
+        matches!(self.strategy, Strategy::Lru(..) | Strategy::PassThrough)
+    }
+
     pub fn ensure_pages(&self) -> Result<()> {
         self.page_size
             .map(drop)

@@ -4,6 +4,7 @@ use devheap_backend::{DeviceBackend, RegionHandle, Span, StreamHandle};
 use smallvec::SmallVec;
 
 use crate::state::Access;
+use crate::view::Owner;
 use crate::{Readable, Result, Stream, View, Writable};
 
 /// Where the bytes of an empty buffer are.
@@ -17,7 +18,13 @@ pub struct Job<'a> {
     writes: &'a [Span],
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    /// A job for code that declares its work in two steps: one `submit` before the work is queued, to order it, and
+    /// one after, to protect it. The job itself does neither.
+    pub fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
+        Self { stream, reads, writes }
+    }
+
     /// The stream to queue the work on.
     pub fn stream(&self) -> StreamHandle {
         self.stream.handle()
@@ -80,12 +87,23 @@ impl Stream {
 
     fn order(&self, uses: &[(View<'_>, Access)]) -> Result<SmallVec<[Span; 8]>> {
         self.shared().driver.ensure_alive()?;
-        uses.iter().try_for_each(|(view, _)| self.ensure_owns(view.buffer.shared()))?;
+        uses.iter().try_for_each(|(view, _)| self.ensure_owns(view.shared()))?;
         let mut state = self.shared().lock()?;
         let spans = uses.iter().map(|(view, access)| {
-            let Some(lease) = view.buffer.lease() else { return Ok(NOWHERE) };
-            state.order_use(lease, self.slot(), *access)?;
-            Ok(state.span(lease, view.buffer.len()).part(view.offset, view.len()))
+            let whole = match view.owner {
+                Owner::Buffer(buffer) => {
+                    let Some(lease) = buffer.lease() else { return Ok(NOWHERE) };
+                    state.order_use(lease, self.slot(), *access)?;
+                    state.span(lease, buffer.len())
+                }
+                Owner::Part(part) => {
+                    let Some(key) = part.key else { return Ok(NOWHERE) };
+                    state.ensure_not_captured(self.slot(), "work on a part of a workspace")?;
+                    state.order_real_use(key.uses, self.slot(), *access)?;
+                    part.span
+                }
+            };
+            Ok(whole.part(view.offset, view.len()))
         });
         let spans = spans.collect();
         // The work may block, and must not end up under the marker of what was freed before it.
@@ -107,9 +125,10 @@ impl Drop for NoteUses<'_> {
     fn drop(&mut self) {
         let (Ok(mut state), slot) = (self.stream.shared().lock(), self.stream.slot()) else { return };
         for (view, access) in self.uses {
-            if let Some(lease) = view.buffer.lease() {
-                state.note_use(lease, slot, *access);
-            }
+            match view.owner {
+                Owner::Buffer(buffer) => buffer.lease().map(|lease| state.note_use(lease, slot, *access)),
+                Owner::Part(part) => part.key.map(|key| state.note_real_use(key.uses, slot, *access)),
+            };
         }
         // Whoever needs these results must not be tied to later work, which may be waiting for them.
         if state.timelines[slot].options.may_block {

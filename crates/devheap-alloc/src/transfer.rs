@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use devheap_backend::{DeviceBackend, HostSpan};
 
-use crate::driver::Marker;
+use crate::driver::DeviceMarker;
+use crate::state::Fence;
 use crate::{Error, InvalidRequest, Job, Pinned, Readable, Result, Stream, Writable};
 
 impl Stream {
@@ -30,12 +31,16 @@ impl Stream {
     }
 
     /// Queues a copy from the host, of one length on both sides. The ticket gives the pinned memory back.
-    pub fn upload(&self, to: &mut impl Writable, from: Pinned) -> Result<Ticket, TransferError> {
-        let lengths = ensure_same_length(from.len() as u64, to.bytes().len());
+    ///
+    /// The source is [`Pinned`] memory, or the [`Ticket`] of an earlier copy, which this one then
+    /// [follows](Self::wait_for_copy).
+    pub fn upload(&self, to: &mut impl Writable, from: impl Into<Ticket>) -> Result<Ticket, TransferError> {
+        let from = from.into();
+        let lengths = ensure_same_length(from.len(), to.bytes().len());
         self.transfer(from, |host, is_empty| {
             lengths?;
             self.submit(&[], &mut [to], |job: &Job<'_>| {
-                // SAFETY: see the module. `transfer` keeps the host bytes untouched until the copy has ended.
+                // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
                 self.call_unless(is_empty, |backend| unsafe {
                     backend.upload(job.stream(), job.write(0), host)
                 })
@@ -44,12 +49,15 @@ impl Stream {
     }
 
     /// Queues a copy to the host, of one length on both sides. The ticket gives the pinned memory back, filled.
-    pub fn download(&self, from: &impl Readable, to: Pinned) -> Result<Ticket, TransferError> {
-        let lengths = ensure_same_length(from.bytes().len(), to.len() as u64);
+    ///
+    /// As in [`Self::upload`], the host side may be the ticket of an earlier copy.
+    pub fn download(&self, from: &impl Readable, to: impl Into<Ticket>) -> Result<Ticket, TransferError> {
+        let to = to.into();
+        let lengths = ensure_same_length(from.bytes().len(), to.len());
         self.transfer(to, |host, is_empty| {
             lengths?;
             self.submit(&[from], &mut [], |job: &Job<'_>| {
-                // SAFETY: see the module. `transfer` keeps the host bytes untouched until the copy has ended.
+                // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
                 self.call_unless(is_empty, |backend| unsafe {
                     backend.download(job.stream(), host, job.read(0))
                 })
@@ -57,29 +65,45 @@ impl Stream {
         })
     }
 
+    /// Holds this stream's later work behind a copy. It blocks the host only if the copy is another heap's, or the
+    /// device cannot [chain](devheap_backend::DeviceInfo::chained_copies) copies through that memory.
+    pub fn wait_for_copy(&self, ticket: &Ticket) -> Result<()> {
+        let Some((fence, marker)) = &ticket.end else { return Ok(()) };
+        let driver = &self.shared().driver;
+        let can_chain =
+            driver.info().chained_copies && ticket.pinned().host_span_for(driver).pinned.is_some();
+        if marker.is_of(driver) && (can_chain || ticket.is_empty()) {
+            self.wait_for_fence(*fence)
+        } else {
+            ticket.block()
+        }
+    }
+
     /// Holds on to pinned memory for a copy. An outer error from `queue` means that nothing was queued.
     fn transfer(
         &self,
-        pinned: Pinned,
+        mut earlier: Ticket,
         queue: impl FnOnce(HostSpan, bool) -> Result<Result<()>>,
     ) -> Result<Ticket, TransferError> {
         let allowed = self
             .shared()
             .lock()
-            .and_then(|state| state.ensure_not_captured(self.slot(), "an upload or download"));
-        let queued = match allowed
-            .and_then(|()| queue(pinned.host_span_for(&self.shared().driver), pinned.is_empty()))
-        {
+            .and_then(|state| state.ensure_not_captured(self.slot(), "an upload or download"))
+            .and_then(|()| self.wait_for_copy(&earlier));
+        let host = earlier.pinned().host_span_for(&self.shared().driver);
+        let queued = match allowed.and_then(|()| queue(host, earlier.is_empty())) {
             Ok(queued) => queued,
-            Err(error) => return Err(TransferError { error, pinned: Some(pinned) }),
+            Err(error) => return Err(TransferError { error, pinned: earlier.wait().ok() }),
         };
-        let marker = queued.and_then(|()| {
-            let timeline = &mut self.shared().lock()?.timelines[self.slot()];
-            let now = timeline.now();
-            Ok(timeline.marker_for(now)?)
+        // The stream is behind the earlier copy, so its markers stand for that too.
+        let pinned = earlier.pinned.take().expect(HELD);
+        let end = queued.and_then(|()| {
+            let timelines = &mut self.shared().lock()?.timelines;
+            let fence = timelines.now(self.slot());
+            Ok(timelines[self.slot()].marker_for(fence.tick)?.map(|(_, marker)| (fence, marker)))
         });
-        match marker {
-            Ok(marker) => Ok(Ticket { marker: marker.map(|(_, marker)| marker), pinned: Some(pinned) }),
+        match end {
+            Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
             // Part of the copy may be queued.
             Err(error) if self.synchronize().or_else(|_| self.synchronize()).is_ok() => {
                 Err(TransferError { error, pinned: Some(pinned) })
@@ -109,29 +133,64 @@ pub(crate) fn ensure_same_length(from: u64, to: u64) -> Result<()> {
 /// Dropping it does not wait: the memory is released once the copy has ended.
 #[derive(Debug)]
 pub struct Ticket {
-    /// `None` once the copy is known to have ended.
-    marker: Option<Arc<Marker>>,
+    /// `None` if the copy is known to have ended.
+    end: Option<(Fence, Arc<DeviceMarker>)>,
     pinned: Option<Pinned>,
 }
 
+const HELD: &str = "the pinned memory leaves only a ticket that is used up";
+
 impl Ticket {
+    /// The number of bytes.
+    pub fn len(&self) -> u64 {
+        self.pinned().byte_count() as u64
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// Whether the copy has ended. It does not block.
     pub fn is_done(&self) -> Result<bool> {
-        Ok(self.marker.as_ref().map_or(Ok(true), |marker| marker.has_passed())?)
+        Ok(self.end.as_ref().map_or(Ok(true), |(_, marker)| marker.has_passed())?)
     }
 
     /// Blocks until the copy has ended, and gives the pinned memory back.
     pub fn wait(mut self) -> Result<Pinned> {
-        while let Some(marker) = &self.marker
+        self.block()?;
+        Ok(self.pinned.take().expect(HELD))
+    }
+
+    /// Blocks until the copy has ended, and lends the pinned memory. An error loses nothing.
+    pub fn wait_mut(&mut self) -> Result<&mut [u8]> {
+        self.block()?;
+        self.end = None;
+        Ok(self.pinned.as_mut().expect(HELD))
+    }
+
+    fn block(&self) -> Result<()> {
+        while let Some((_, marker)) = &self.end
             && !marker.wait(None)?
         {}
-        Ok(self.pinned.take().expect("only this and drop take it"))
+        Ok(())
+    }
+
+    fn pinned(&self) -> &Pinned {
+        self.pinned.as_ref().expect(HELD)
+    }
+}
+
+/// A ticket with nothing to wait for.
+impl From<Pinned> for Ticket {
+    fn from(pinned: Pinned) -> Self {
+        Self { end: None, pinned: Some(pinned) }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let (Some(pinned), Some(marker)) = (self.pinned.take(), self.marker.take()) {
+        if let (Some(pinned), Some((_, marker))) = (self.pinned.take(), self.end.take()) {
             pinned.drop_after(marker);
         }
     }

@@ -1,20 +1,38 @@
-//! Borrowed parts of buffers.
+//! Borrowed bytes of buffers and parts.
 
 use std::ops::{Bound, RangeBounds};
 
-use crate::{Buffer, InvalidRequest, Result, Stream};
+use crate::heap::Shared;
+use crate::{Buffer, InvalidRequest, Part, Result, Stream};
 
-/// Part of a [`Buffer`], to read.
+/// Bytes of a [`Buffer`] or a [`Part`], to read.
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
-    pub(crate) buffer: &'a Buffer,
+    pub(crate) owner: Owner<'a>,
     pub(crate) offset: u64,
     len: u64,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Owner<'a> {
+    Buffer(&'a Buffer),
+    Part(&'a Part),
+}
+
 impl<'a> View<'a> {
     pub(crate) fn whole(buffer: &'a Buffer) -> Self {
-        Self { buffer, offset: 0, len: buffer.len() }
+        Self { owner: Owner::Buffer(buffer), offset: 0, len: buffer.len() }
+    }
+
+    pub(crate) fn of_part(part: &'a Part) -> Self {
+        Self { owner: Owner::Part(part), offset: 0, len: part.span.len }
+    }
+
+    pub(crate) fn shared(&self) -> &'a Shared {
+        match self.owner {
+            Owner::Buffer(buffer) => buffer.shared(),
+            Owner::Part(part) => &part.shared,
+        }
     }
 
     /// The number of bytes.
@@ -29,7 +47,10 @@ impl<'a> View<'a> {
 
     /// The device address of the first byte.
     pub fn address(&self) -> u64 {
-        self.buffer.address() + self.offset
+        match self.owner {
+            Owner::Buffer(buffer) => buffer.address() + self.offset,
+            Owner::Part(part) => part.span.address + self.offset,
+        }
     }
 
     /// Part of this view.
@@ -47,16 +68,19 @@ impl<'a> View<'a> {
         if start > end || end > self.len {
             return Err(InvalidRequest::OutOfBounds { start, end, len: self.len }.into());
         }
-        Ok(Self { buffer: self.buffer, offset: self.offset + start, len: end - start })
+        Ok(Self { owner: self.owner, offset: self.offset + start, len: end - start })
     }
 
-    /// [`Buffer::record_use`] for the buffer that this is a view of.
+    /// [`Buffer::record_use`] for the buffer that this is a view of. A [`Part`] refuses it.
     pub fn record_use(&self, stream: &Stream) -> Result<()> {
-        self.buffer.record_use(stream)
+        match self.owner {
+            Owner::Buffer(buffer) => buffer.record_use(stream),
+            Owner::Part(_) => Err(InvalidRequest::Untracked.into()),
+        }
     }
 }
 
-/// Part of a [`Buffer`], to write. It borrows the whole buffer exclusively.
+/// Bytes of a [`Buffer`] or a [`Part`], to write. It borrows the whole exclusively.
 #[derive(Debug)]
 pub struct ViewMut<'a>(pub(crate) View<'a>);
 
@@ -78,15 +102,21 @@ pub(crate) mod sealed {
     }
 }
 
-/// Device bytes that work can read: a [`Buffer`], a [`View`] or a [`ViewMut`].
+/// Device bytes that work can read: a [`Buffer`], a [`Part`], a [`View`] or a [`ViewMut`].
 pub trait Readable: sealed::Sealed {}
 
-/// Device bytes that work can write: a [`Buffer`] or a [`ViewMut`].
+/// Device bytes that work can write: a [`Buffer`], a [`Part`] or a [`ViewMut`].
 pub trait Writable: Readable {}
 
 impl sealed::Sealed for Buffer {
     fn bytes(&self) -> View<'_> {
         View::whole(self)
+    }
+}
+
+impl sealed::Sealed for Part {
+    fn bytes(&self) -> View<'_> {
+        View::of_part(self)
     }
 }
 
@@ -103,7 +133,9 @@ impl sealed::Sealed for ViewMut<'_> {
 }
 
 impl Readable for Buffer {}
+impl Readable for Part {}
 impl Readable for View<'_> {}
 impl Readable for ViewMut<'_> {}
 impl Writable for Buffer {}
+impl Writable for Part {}
 impl Writable for ViewMut<'_> {}

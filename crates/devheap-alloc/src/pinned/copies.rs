@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::regions::{PinnedBlock, Regions};
-use crate::driver::Marker;
+use crate::driver::DeviceMarker;
 
 /// Asking about this many copies costs nothing beside pinning a region.
 const FEW: usize = 16;
@@ -20,18 +20,18 @@ pub(super) enum Poll {
 #[derive(Debug, Default)]
 pub(super) struct Copies {
     /// Oldest first.
-    queue: VecDeque<(Arc<Marker>, PinnedBlock)>,
+    queue: VecDeque<(Arc<DeviceMarker>, PinnedBlock)>,
     /// The fewest there have been since all were last asked about.
     low_count: usize,
 }
 
 impl Copies {
-    pub fn push(&mut self, marker: Arc<Marker>, block: PinnedBlock) {
+    pub fn push(&mut self, marker: Arc<DeviceMarker>, block: PinnedBlock) {
         self.queue.push_back((marker, block));
     }
 
     /// The copies take turns, from the oldest, since any of them may be stalled.
-    pub fn marker_to_wait_for(&self, turn: usize) -> Option<Arc<Marker>> {
+    pub fn marker_to_wait_for(&self, turn: usize) -> Option<Arc<DeviceMarker>> {
         self.queue.get(turn.checked_rem(self.queue.len())?).map(|(marker, _)| marker.clone())
     }
 
@@ -46,7 +46,7 @@ impl Copies {
 
     /// Frees the blocks whose copies have ended, and leaks those whose device is gone. Returns the markers of
     /// both, to be dropped with no lock held: the last marker of another heap drops its backend.
-    pub fn poll(&mut self, which: Poll, regions: &mut Regions) -> Vec<Arc<Marker>> {
+    pub fn poll(&mut self, which: Poll, regions: &mut Regions) -> Vec<Arc<DeviceMarker>> {
         let mut spent = Vec::new();
         for _ in 0..self.queue.len() {
             let Some((marker, block)) = self.queue.pop_front() else { break };

@@ -17,7 +17,7 @@ use devheap_backend::HostSpan;
 
 use self::regions::PinnedBlock;
 pub(crate) use self::store::PinnedStore;
-use crate::driver::{Driver, Marker};
+use crate::driver::{DeviceMarker, Driver};
 
 /// Host memory that a device can copy to and from while the host goes on. It derefs to its bytes.
 ///
@@ -50,7 +50,7 @@ impl Pinned {
     }
 
     /// Gives the memory up, to be reused once the marker has passed.
-    pub(crate) fn drop_after(mut self, marker: Arc<Marker>) {
+    pub(crate) fn drop_after(mut self, marker: Arc<DeviceMarker>) {
         if let Some(block) = self.block.take() {
             self.store.free_after(block, marker);
         }
@@ -63,7 +63,7 @@ impl Pinned {
         }
     }
 
-    fn byte_count(&self) -> usize {
+    pub(crate) fn byte_count(&self) -> usize {
         self.block.as_ref().map_or(0, |block| block.len as usize)
     }
 }

@@ -8,7 +8,7 @@ use devheap_backend::{BackendError, PinnedRegion};
 use super::Pinned;
 use super::copies::{Copies, Poll};
 use super::regions::{ALIGNMENT, Kind, PinnedBlock, Regions};
-use crate::driver::{Driver, Marker};
+use crate::driver::{DeviceMarker, Driver};
 use crate::{Error, Result};
 
 /// The size of the regions that small blocks share.
@@ -120,7 +120,7 @@ impl PinnedStore {
         }
     }
 
-    pub(super) fn free_after(&self, block: PinnedBlock, marker: Arc<Marker>) {
+    pub(super) fn free_after(&self, block: PinnedBlock, marker: Arc<DeviceMarker>) {
         if let Ok(mut books) = self.books() {
             books.live_bytes -= block.len;
             books.copies.push(marker, block);

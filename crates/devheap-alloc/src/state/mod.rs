@@ -7,6 +7,7 @@
 //! Nothing here blocks or calls the user: the lock is held throughout.
 
 mod arena;
+mod awaited;
 mod census;
 mod check;
 mod dedicated;
@@ -24,6 +25,7 @@ mod segments;
 mod timeline;
 mod uses;
 mod watchers;
+mod workspaces;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,6 +43,7 @@ pub(crate) use request::{Place, Request, Wanted};
 pub(crate) use runs::Search;
 pub(crate) use timeline::{Fence, Slot, Tick};
 pub(crate) use uses::Access;
+pub(crate) use workspaces::{PartKey, WorkspaceKey};
 
 use crate::driver::{Driver, Page};
 use crate::lock::Thread;
@@ -56,6 +59,7 @@ use pending::{Pending, PendingKey};
 use pools::PoolBooks;
 use timeline::Timelines;
 use uses::UseTable;
+use workspaces::Workspaces;
 
 /// Blocks below this size go to the small arena.
 const SMALL_BLOCK: u64 = 1 << 20;
@@ -72,6 +76,7 @@ pub(crate) struct State {
     spare_pages: Vec<Page>,
     segment_count: u64,
     uses: UseTable,
+    workspaces: Workspaces,
     pending: Pending,
     /// By slot, the tick up to which the stream's holes have been made idle.
     swept: Vec<Tick>,
@@ -118,6 +123,7 @@ impl State {
             spare_pages: Vec::new(),
             segment_count: 0,
             uses: UseTable::default(),
+            workspaces: Workspaces::default(),
             pending: Pending::default(),
             swept: Vec::new(),
             stats: Stats::default(),

@@ -75,12 +75,11 @@ impl State {
         let settings = &self.settings;
         let alignment = wanted.alignment.max(settings.alignment);
         let kept = self.capture_arena(slot).or_else(|| self.pools[wanted.pool?.0].arena);
-        let is_dedicated = matches!(settings.strategy, Strategy::Lru(..) | Strategy::PassThrough);
         let (place, size) = if let Some(max_len) = wanted.max_len {
             (Place::NewRange(round_up(max_len, settings.granularity)), round_up(size, settings.granularity))
         } else if wanted.exportable && settings.is_fixed() {
             return Err(BackendError::Unsupported("exportable memory in a fixed reservation").into());
-        } else if wanted.exportable || is_dedicated && kept.is_none() {
+        } else if wanted.exportable || settings.is_dedicated() && kept.is_none() {
             let size = round_up(size, settings.segment_granularity);
             let is_plain = !wanted.exportable && !wanted.is_group && alignment == settings.alignment;
             let class = match settings.strategy {
@@ -160,6 +159,14 @@ impl State {
             // For its bytes' former owners in the same capture.
             self.note_use(lease, lease.home, Access::Write);
         }
+    }
+
+    /// Undoes [`Self::admit`] for a block that is in no pool, and forgets its uses.
+    pub(super) fn dismiss(&mut self, lease: &Lease, len: u64) {
+        self.count_freed(lease.home, len);
+        self.outbox.record(Event::Free { id: lease.id() });
+        self.reclaimers.note_change(i128::from(len));
+        self.uses.remove(&self.arenas[lease.arena.index()], &lease.block);
     }
 
     fn record_alloc(&mut self, lease: &Lease, size: u64) {

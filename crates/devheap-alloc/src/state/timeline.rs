@@ -14,7 +14,8 @@ use devheap_core::Class;
 
 use super::CaptureId;
 use super::arena::lane;
-use crate::driver::{DeviceStream, Marker};
+use super::awaited::Awaited;
+use crate::driver::{DeviceMarker, DeviceStream};
 use crate::{InvalidRequest, StreamId, StreamOptions, Usage};
 
 /// Tick 0 stands for no work, and has always passed.
@@ -60,9 +61,8 @@ pub(crate) struct Timeline {
     needed: Tick,
     passed: Tick,
     /// The closed ticks that are not known to have passed, oldest first.
-    markers: VecDeque<(Tick, Arc<Marker>)>,
-    /// By slot, the latest tick that this stream was told to wait for.
-    awaited: Vec<Tick>,
+    markers: VecDeque<(Tick, Arc<DeviceMarker>)>,
+    awaited: Awaited,
     /// The first and last ticks at which this stream waited for work that may block, until they pass.
     entangled: Option<(Tick, Tick)>,
 }
@@ -96,7 +96,7 @@ impl Timeline {
     }
 
     /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
-    pub fn marker_for(&mut self, tick: Tick) -> Result<Option<(Tick, Arc<Marker>)>> {
+    pub fn marker_for(&mut self, tick: Tick) -> Result<Option<(Tick, Arc<DeviceMarker>)>> {
         if self.markers.len() >= MARKERS_BEFORE_POLLING {
             self.poll_markers()?;
         }
@@ -152,13 +152,14 @@ impl Timeline {
         while self.markers.front().is_some_and(|&(closed, _)| closed <= tick) {
             self.markers.pop_front();
         }
+        self.awaited.forget_before(self.passed);
         if self.entangled.take_if(|&mut (_, last)| last <= tick).is_some() {
             self.absorb_limit = absorb_limit(self.options.may_block);
         }
     }
 
     /// The marker with `skip` older ones before it, or the newest if there are not that many.
-    pub fn marker_after(&self, skip: usize) -> Option<(Tick, Arc<Marker>)> {
+    pub fn marker_after(&self, skip: usize) -> Option<(Tick, Arc<DeviceMarker>)> {
         self.markers.get(skip).or(self.markers.back()).cloned()
     }
 
@@ -210,7 +211,7 @@ impl Timeline {
             .and_then(|stream| stream.declare_capture(false).or_else(|_| stream.declare_capture(false)));
     }
 
-    fn device_stream(&self) -> Result<&DeviceStream> {
+    pub fn device_stream(&self) -> Result<&DeviceStream> {
         self.stream.as_ref().ok_or_else(untraceable)
     }
 
@@ -270,7 +271,7 @@ impl Timelines {
             needed: passed,
             passed,
             markers: VecDeque::new(),
-            awaited: Vec::new(),
+            awaited: Awaited::default(),
             entangled: None,
         };
         self.streams_made += 1;
@@ -316,7 +317,7 @@ impl Timelines {
         if slot == other {
             return Tick(u64::MAX);
         }
-        self[slot].awaited.get(usize::from(other.0)).copied().unwrap_or_default().max(self[other].passed)
+        self[slot].awaited.latest(other).max(self[other].passed)
     }
 
     pub fn is_ordered_after(&self, slot: Slot, fence: Fence) -> bool {
@@ -330,15 +331,14 @@ impl Timelines {
         }
         let Some((tick, marker)) = self[fence.slot].marker_for(fence.tick)? else { return Ok(()) };
         let entangles = !self[fence.slot].is_safe_to_wait_for(tick);
+        let implied = self[fence.slot].awaited.by(tick);
         let waiter = &mut self[slot];
         if entangles {
             // Its earlier work stays safe to wait for only under a marker of its own.
             waiter.marker_for(waiter.needed)?;
         }
         waiter.device_stream()?.wait_for(&marker)?;
-        let other = usize::from(fence.slot.0);
-        waiter.awaited.resize(waiter.awaited.len().max(other + 1), Tick(0));
-        waiter.awaited[other] = tick;
+        waiter.awaited.add(waiter.current, Fence { slot: fence.slot, tick }, &implied);
         if entangles {
             let now = waiter.now();
             waiter.entangled = Some((waiter.entangled.map_or(now, |(first, _)| first), now));

@@ -39,9 +39,31 @@ pub(super) type Uses = SmallVec<[Use; 2]>;
 /// [`UseTable`], which most never do, the stamp is the entry's key with this bit set.
 const HAS_USES: u64 = 1 << 63;
 
+/// Names an entry of the [`UseTable`].
+pub(super) type UsesKey = usize;
+
 #[inline(always)]
-pub(super) fn key_of(arena: &Arena, block: ExtentId) -> Option<usize> {
+pub(super) fn key_of(arena: &Arena, block: ExtentId) -> Option<UsesKey> {
     arena.fit.stamp(block).filter(|stamp| stamp & HAS_USES != 0).map(|stamp| (stamp ^ HAS_USES) as usize)
+}
+
+/// The latest tick of each of some streams.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Fences(SmallVec<[Fence; 3]>);
+
+impl Fences {
+    pub fn iter(&self) -> impl Iterator<Item = Fence> {
+        self.0.iter().copied()
+    }
+
+    pub fn extend(&mut self, fences: impl Iterator<Item = Fence>) {
+        for fence in fences {
+            match self.0.iter_mut().find(|other| other.slot == fence.slot) {
+                Some(other) => other.tick = other.tick.max(fence.tick),
+                None => self.0.push(fence),
+            }
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -80,6 +102,23 @@ impl UseTable {
         key_of(arena, block.id()).map(|key| self.0.remove(key)).unwrap_or_default()
     }
 
+    pub fn remove_key(&mut self, key: UsesKey) {
+        self.0.remove(key);
+    }
+
+    /// A new entry, whose first use has to wait for its bytes' former owners.
+    pub fn insert_after(&mut self, former: &Fences) -> UsesKey {
+        let uses = former.iter().map(|Fence { slot, tick }| Use { tick, slot, access: Access::Write });
+        self.0.insert(Entry { uses: uses.collect(), notes: None })
+    }
+
+    /// The work on an entry that has no recorded use.
+    pub fn fences(&self, key: UsesKey) -> Fences {
+        let mut fences = Fences::default();
+        fences.extend(self.0[key].uses.iter().map(Use::fence));
+        fences
+    }
+
     /// A capture may use every block that is recorded on one of its streams.
     pub fn give_recorded_to(&mut self, slot: Slot, pool: GraphKey) {
         for (_, entry) in &mut self.0 {
@@ -113,7 +152,12 @@ impl State {
                 false => Ok(()),
             });
         }
-        let mut earlier = entry.uses.iter().filter(|earlier| conflict(earlier.access, access));
+        self.order_real_use(key, slot, access)
+    }
+
+    /// As [`Self::order_use`], on a stream that is not captured.
+    pub fn order_real_use(&mut self, key: UsesKey, slot: Slot, access: Access) -> Result<()> {
+        let mut earlier = self.uses.0[key].uses.iter().filter(|earlier| conflict(earlier.access, access));
         earlier.try_for_each(|earlier| self.timelines.order_after(slot, earlier.fence()))
     }
 
@@ -128,12 +172,17 @@ impl State {
         if (slot, access) == (lease.home, Access::Recorded) {
             return;
         }
-        let tick = if access == Access::Recorded { Tick(0) } else { self.timelines[slot].now() };
-        let key = self.entry_key(lease);
-        let uses = &mut self.uses.0[key].uses;
         if self.outbox.is_recording && slot != lease.home {
             self.outbox.record(Event::Record { id: lease.id(), stream: self.timelines[slot].id.0 });
         }
+        let key = self.entry_key(lease);
+        self.note_real_use(key, slot, access);
+    }
+
+    /// As [`Self::note_use`], for work that was not captured.
+    pub fn note_real_use(&mut self, key: UsesKey, slot: Slot, access: Access) {
+        let tick = if access == Access::Recorded { Tick(0) } else { self.timelines[slot].now() };
+        let uses = &mut self.uses.0[key].uses;
         // A write has waited for every earlier read and write, so it stands for them from now on.
         uses.retain(|earlier| match access {
             Access::Write => earlier.access == Access::Recorded,
@@ -167,17 +216,18 @@ impl State {
 
     /// A block's first use is a write for its bytes' former owners, whose work may still be queued on
     /// its home stream.
-    fn entry_key(&mut self, lease: &Lease) -> usize {
-        let arena = &mut self.arenas[lease.arena.index()];
-        key_of(arena, lease.block.id()).unwrap_or_else(|| {
-            let former = Use {
-                tick: Tick(arena.extent_of(&lease.block).stamp),
-                slot: lease.home,
-                access: Access::Write,
-            };
-            let key = self.uses.0.insert(Entry { uses: Uses::from_slice(&[former]), notes: None });
-            arena.fit.restamp(&lease.block, key as u64 | HAS_USES).expect(IN_BOOKS);
-            key
-        })
+    pub(super) fn entry_key(&mut self, lease: &Lease) -> UsesKey {
+        let arena = &self.arenas[lease.arena.index()];
+        if let Some(key) = key_of(arena, lease.block.id()) {
+            return key;
+        }
+        let former = Fence { slot: lease.home, tick: Tick(arena.extent_of(&lease.block).stamp) };
+        let key = self.uses.insert_after(&Fences(SmallVec::from_slice(&[former])));
+        self.attach_entry(lease, key);
+        key
+    }
+
+    pub(super) fn attach_entry(&mut self, lease: &Lease, key: UsesKey) {
+        self.arenas[lease.arena.index()].fit.restamp(&lease.block, key as u64 | HAS_USES).expect(IN_BOOKS);
     }
 }
