@@ -32,6 +32,8 @@ mod trace_file;
 
 pub use devheap_alloc::*;
 pub use devheap_backend as backend;
+#[cfg(feature = "exec")]
+pub use devheap_exec as exec;
 #[cfg(feature = "host")]
 pub use devheap_host as host;
 #[cfg(feature = "sim")]

@@ -48,7 +48,7 @@ fn empty_buffers_own_no_bytes_and_work_everywhere() {
     b.fill(&mut first, 1).unwrap();
     b.copy(&mut first, &second).unwrap();
     second.record_use(&b).unwrap();
-    assert_eq!(contents(&b, &first, 0), []);
+    assert_eq!(contents(&b, &first, 0), [0u8; 0]);
     drop((first, second));
     assert_eq!((rig.stats().allocations, rig.device.usage().driver_calls), (0, 0));
 }

@@ -1,0 +1,127 @@
+use std::fmt;
+
+use devheap_alloc::{Heap, Marker, Stream};
+
+use super::instruction::Work;
+use super::program::Program;
+use super::{Graph, dispatch};
+use crate::runtime::{Runtime, Slot};
+use crate::tensor::Kind;
+use crate::{Activity, Error, Options, Result, Stats, TensorId};
+
+/// Runs a [`Graph`], step after step.
+///
+/// With a budget it follows a plan. Without one, a tensor takes memory from the heap at its first use and gives it
+/// back after its last. Either way it is one of the heap's reclaimers, and moves tensors to the host when an
+/// allocation would fail.
+pub struct Executor<'a> {
+    runtime: Runtime,
+    program: Program,
+    works: Vec<Work<'a>>,
+    markers: Vec<Option<Marker>>,
+    outputs: Vec<Slot>,
+    /// By tensor, what it was declared as.
+    kinds: Vec<Kind>,
+}
+
+impl<'a> Executor<'a> {
+    pub(super) fn new(graph: Graph<'a>, order: &[usize], heap: &Heap, options: &Options) -> Result<Self> {
+        let mut outlines = graph.instructions.iter().map(|instruction| &instruction.outline);
+        let may_block =
+            outlines.any(|outline| outline.communicator.is_some() && outline.is_on_compute_stream);
+        let runtime = Runtime::new(heap, options, may_block)?;
+        let kinds = graph.tensors.iter().map(|tensor| tensor.kind).collect();
+        let (program, works) = Program::new(graph, order, &runtime.streams);
+        let mut state = runtime.lock();
+        for (slot, tensor) in program.storage.iter().enumerate() {
+            state.store.add(TensorId(slot as u64), tensor.clone());
+        }
+        if options.budget.is_some() && !works.is_empty() {
+            state.set_course(program.course(options.link_speed))?;
+        }
+        drop(state);
+        let outputs =
+            (0..program.storage.len()).filter(|&slot| program.storage[slot].kind == Kind::Output).collect();
+        Ok(Self { runtime, markers: vec![None; works.len()], program, works, outputs, kinds })
+    }
+
+    /// Copies in the contents of a persistent tensor, or of an input for the next step.
+    pub fn set(&mut self, tensor: TensorId, bytes: &[u8]) -> Result<()> {
+        self.runtime.set(self.slot(tensor, Kind::Input, "set")?, bytes)
+    }
+
+    /// As [`Self::set`], with no copy: `fill` writes straight into pinned memory, which holds anything at first.
+    pub fn set_with(&mut self, tensor: TensorId, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        self.runtime.set_with(self.slot(tensor, Kind::Input, "set")?, fill)
+    }
+
+    /// Waits for the contents of a persistent tensor, or of an output of the last step.
+    pub fn get(&mut self, tensor: TensorId) -> Result<Vec<u8>> {
+        self.runtime.get(self.slot(tensor, Kind::Output, "got")?)
+    }
+
+    /// Dispatches one step, and returns while the device works on it.
+    ///
+    /// If an instruction fails, those after it do not run. The step's inputs, temporaries and outputs are then
+    /// released, and persistent tensors hold what the instructions so far made of them.
+    pub fn run(&mut self) -> Result<()> {
+        let mut state = self.runtime.lock();
+        self.program.needed.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
+        self.outputs.iter().for_each(|&slot| state.store.release_at_end(slot));
+        drop(state);
+        self.runtime.start_step(true)?;
+        let outcome = dispatch::run(&self.runtime, &self.program, &mut self.works, &mut self.markers);
+        let mut state = self.runtime.lock();
+        if outcome.is_err() {
+            state.store.release_step();
+        }
+        state.end_step();
+        outcome
+    }
+
+    /// Blocks until the work of every step so far has ended.
+    pub fn synchronize(&self) -> Result<()> {
+        self.program.streams.iter().try_for_each(Stream::synchronize)?;
+        self.runtime.synchronize()
+    }
+
+    /// The default stream.
+    pub fn stream(&self) -> &Stream {
+        &self.runtime.streams.default
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> Stats {
+        self.runtime.lock().store.stats
+    }
+
+    /// Waits for the work so far, and from then on times every device op and copy. Not every device can.
+    pub fn start_profile(&mut self) -> Result<()> {
+        self.synchronize()?;
+        self.runtime.start_profile()
+    }
+
+    /// Waits for the work so far, and returns what the device did since the profile was started.
+    pub fn finish_profile(&mut self) -> Result<Vec<Activity>> {
+        self.runtime.finish_profile()
+    }
+
+    fn slot(&self, tensor: TensorId, allowed: Kind, verb: &str) -> Result<Slot> {
+        match self.kinds.get(tensor.index()) {
+            Some(&kind) if kind == allowed || kind == Kind::Persistent => {
+                Ok(self.program.slots[tensor.index()])
+            }
+            Some(kind) => {
+                let tensor = self.program.storage[tensor.index()].describe(tensor);
+                Err(Error::Invalid(format!("{tensor} cannot be {verb}, because its kind is {kind:?}")))
+            }
+            None => Err(Error::Invalid(format!("tensor {} is another graph's", tensor.0))),
+        }
+    }
+}
+
+impl fmt::Debug for Executor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Executor").field("instructions", &self.works.len()).finish_non_exhaustive()
+    }
+}

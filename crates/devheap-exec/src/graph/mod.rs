@@ -1,0 +1,65 @@
+//! A step that is described in advance. `check` refuses what makes no sense, `order` chooses the order of dispatch,
+//! `program` works out storage and streams, `waits` what must wait for what, and `dispatch` runs the result.
+
+mod check;
+mod dispatch;
+mod executor;
+mod hazards;
+mod host;
+mod instruction;
+mod order;
+mod program;
+mod waits;
+
+use devheap_alloc::Heap;
+
+pub use self::executor::Executor;
+pub use self::host::HostOp;
+pub use self::instruction::{Communicator, Instruction, InstructionId};
+use crate::{Options, Result, Tensor, TensorId};
+
+/// The tensors and instructions of one step.
+///
+/// Its results are those of running the instructions one after the other, in the order in which they were pushed.
+#[derive(Debug, Default)]
+pub struct Graph<'a> {
+    tensors: Vec<Tensor>,
+    instructions: Vec<Instruction<'a>>,
+    /// Pairs of an earlier and a later instruction.
+    orders: Vec<(InstructionId, InstructionId)>,
+}
+
+impl<'a> Graph<'a> {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor.
+    pub fn tensor(&mut self, tensor: Tensor) -> TensorId {
+        self.tensors.push(tensor);
+        TensorId(self.tensors.len() as u64 - 1)
+    }
+
+    /// Adds an instruction.
+    pub fn push(&mut self, instruction: Instruction<'a>) -> InstructionId {
+        self.instructions.push(instruction);
+        InstructionId(self.instructions.len() - 1)
+    }
+
+    /// As [`Instruction::after`], for two instructions that were pushed in any order.
+    pub fn order(&mut self, earlier: InstructionId, later: InstructionId) {
+        self.orders.push((earlier, later));
+    }
+
+    /// Checks the graph, and works out how to run it. With a [budget](Options::budget) that includes a plan. It takes
+    /// no device memory yet.
+    pub fn build(mut self, heap: &Heap, options: Options) -> Result<Executor<'a>> {
+        self.check(heap)?;
+        for (earlier, later) in self.orders.drain(..) {
+            self.instructions[later.0].outline.after.push(earlier);
+        }
+        let order = self.dispatch_order()?;
+        Executor::new(self, &order, heap, &options)
+    }
+}

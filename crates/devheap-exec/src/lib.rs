@@ -1,0 +1,24 @@
+//! Runs a step over many streams, and in less memory than it needs.
+//!
+//! An engine that has a graph describes it as a [`Graph`] and gets an [`Executor`]. One that has only a loop
+//! tells a [`Scheduler`] about each op as it comes. Both keep their tensors in one runtime, which follows a plan
+//! while it can and otherwise fetches and evicts on demand.
+//!
+//! The plan is only advice. The runtime never drops the last copy of live data, and the heap orders every use and
+//! reuse of memory, so this crate needs no `unsafe` code.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod graph;
+mod options;
+mod runtime;
+mod scheduler;
+mod tensor;
+
+pub use error::{BoxError, Error, Result};
+pub use graph::{Communicator, Executor, Graph, HostOp, Instruction, InstructionId};
+pub use options::Options;
+pub use runtime::{Activity, Op, Stats, What};
+pub use scheduler::{Scheduler, Schedulers, Script};
+pub use tensor::{Tensor, TensorId};

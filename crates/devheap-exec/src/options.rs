@@ -1,0 +1,40 @@
+use devheap_alloc::Stream;
+
+/// The settings of an [`Executor`](crate::Executor) or a [`Scheduler`](crate::Scheduler).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) budget: Option<u64>,
+    pub(crate) link_speed: u64,
+    pub(crate) stream: Option<Stream>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { budget: None, link_speed: 25_000_000_000, stream: None }
+    }
+}
+
+impl Options {
+    /// No budget but the heap's, and a stream of its own.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most device memory that the tensors may take. It comes out of the heap's budget.
+    pub fn budget(self, bytes: u64) -> Self {
+        Self { budget: Some(bytes), ..self }
+    }
+
+    /// The bytes a second that the plan expects each direction of the host link to move, until that is measured.
+    /// The default is 25 GB/s, as on PCIe 4.
+    pub fn link_speed(self, bytes_per_second: u64) -> Self {
+        Self { link_speed: bytes_per_second, ..self }
+    }
+
+    /// The default stream for ops. If collectives run on it, it must be one that
+    /// [may block](devheap_alloc::StreamOptions::may_block).
+    pub fn stream(self, stream: &Stream) -> Self {
+        Self { stream: Some(stream.clone()), ..self }
+    }
+}

@@ -1,0 +1,60 @@
+use devheap_alloc::{Buffer, Part, Readable, Result, View, ViewMut, Writable};
+use devheap_backend::{RegionHandle, Span};
+use devheap_plan::offload::Placement;
+
+/// The device bytes of a resident tensor.
+#[derive(Debug)]
+pub(super) enum Memory {
+    Planned(Part, Placement),
+    OnDemand(Buffer, Span),
+}
+
+impl Memory {
+    pub fn on_demand(buffer: Buffer) -> Self {
+        let nowhere = Span { region: RegionHandle(0), offset: 0, address: 0, len: 0 };
+        let span = buffer.span().unwrap_or(nowhere);
+        Self::OnDemand(buffer, span)
+    }
+
+    pub fn placement(&self) -> Option<Placement> {
+        match self {
+            Self::Planned(_, placement) => Some(*placement),
+            Self::OnDemand(..) => None,
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        match self {
+            Self::Planned(part, _) => part.span(),
+            Self::OnDemand(_, span) => *span,
+        }
+    }
+
+    pub fn readable(&self) -> &dyn Readable {
+        match self {
+            Self::Planned(part, _) => part,
+            Self::OnDemand(buffer, _) => buffer,
+        }
+    }
+
+    pub fn writable(&mut self) -> &mut dyn Writable {
+        match self {
+            Self::Planned(part, _) => part,
+            Self::OnDemand(buffer, _) => buffer,
+        }
+    }
+
+    pub fn view(&self) -> Result<View<'_>> {
+        match self {
+            Self::Planned(part, _) => part.view(..),
+            Self::OnDemand(buffer, _) => buffer.view(..),
+        }
+    }
+
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        match self {
+            Self::Planned(part, _) => part.view_mut(..),
+            Self::OnDemand(buffer, _) => buffer.view_mut(..),
+        }
+    }
+}

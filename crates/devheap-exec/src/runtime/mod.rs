@@ -1,0 +1,195 @@
+//! What the executor and the scheduler share: tensors that move between the device and the host.
+//!
+//! All of it is behind one lock, which the heap's recovery takes to reclaim memory. So device memory is never
+//! allocated, and the caller's code never runs, while the lock is held.
+
+mod course;
+mod memory;
+mod op;
+mod pilot;
+mod profile;
+mod staging;
+mod state;
+mod store;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use devheap_alloc::{Error as HeapError, Heap, InvalidRequest, Reclaimer, Stream, StreamOptions};
+
+pub(crate) use self::course::{Course, guess_duration};
+pub use self::op::Op;
+pub(crate) use self::op::Uses;
+use self::profile::Profiler;
+pub use self::profile::{Activity, What};
+use self::state::State;
+use self::store::Store;
+pub(crate) use self::store::{Slot, keep};
+use crate::{Error, Options, Result};
+
+/// How many ever smaller plans are tried before a step runs on demand.
+const ATTEMPTS: usize = 3;
+
+/// The counters of an executor or a scheduler.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The tensors that have device memory now, with their padding.
+    pub resident_bytes: u64,
+    /// The most that `resident_bytes` has been.
+    pub peak_resident_bytes: u64,
+    /// All that was brought to the device, but for a graph's own copy instructions.
+    pub uploaded_bytes: u64,
+    /// All that was copied to the host, likewise.
+    pub downloaded_bytes: u64,
+    /// How many plans were made.
+    pub plans: u64,
+    /// How often a plan was left, because a step departed from it or the heap needed its memory.
+    pub plans_left: u64,
+    /// The time that all planning took.
+    pub planning_time: Duration,
+    /// The device memory that the latest plan lays out.
+    pub planned_bytes: u64,
+    /// How long the latest plan expects a step to take.
+    pub planned_step_time: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Streams {
+    pub default: Stream,
+    pub upload: Stream,
+    pub download: Stream,
+}
+
+#[derive(Debug)]
+pub(crate) struct Runtime {
+    /// Dropped first.
+    _reclaimer: Reclaimer,
+    state: Arc<Mutex<State>>,
+    pub streams: Streams,
+}
+
+/// No caller's code runs under the lock, so poison marks nothing half done.
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Runtime {
+    /// `may_block` is for a default stream of the runtime's own.
+    pub fn new(heap: &Heap, options: &Options, may_block: bool) -> Result<Self> {
+        if options.link_speed == 0 {
+            return Err(Error::Invalid("the link's speed is 0".into()));
+        }
+        let own = || heap.stream_with(StreamOptions::new().may_block(may_block));
+        let default = options.stream.clone().map_or_else(own, Ok)?;
+        ensure_owns(heap, &default)?;
+        let for_copies =
+            || if heap.backend().info().asynchronous_copies { heap.stream() } else { Ok(default.clone()) };
+        let streams = Streams { upload: for_copies()?, download: for_copies()?, default };
+        let state = State::new(Store::new(heap, streams.clone()), options.budget.unwrap_or(u64::MAX));
+        let state = Arc::new(Mutex::new(state));
+        let weak = Arc::downgrade(&state);
+        let reclaim =
+            move |lacking| weak.upgrade().into_iter().for_each(|state| lock(&state).reclaim(lacking));
+        Ok(Self { _reclaimer: heap.add_reclaimer(reclaim)?, state, streams })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// For a caller that no op can be borrowing from. If one still holds tensors, it was forgotten.
+    pub fn lock_between_ops(&self) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        state.store.write_off_lent();
+        state
+    }
+
+    /// Takes up the plan, if there is one and `follow` says so, and the heap has room for it.
+    pub fn start_step(&self, follow: bool) -> Result<()> {
+        let mut attempts = if follow { ATTEMPTS } else { 0 };
+        while attempts > 0 && !self.take_up_plan()? {
+            attempts -= 1;
+        }
+        self.lock().start_step(follow);
+        Ok(())
+    }
+
+    /// Returns `false` if the heap had no room, and a smaller plan should be tried.
+    fn take_up_plan(&self) -> Result<bool> {
+        let mut state = self.lock();
+        state.fit_plan();
+        let Some(pilot) = &state.pilot else { return Ok(true) };
+        if pilot.workspaces.is_empty() {
+            let (ranges, height) = (pilot.ranges(), pilot.plan.height);
+            state.store.evict_unless(|_, _| false)?;
+            drop(state);
+            let workspaces =
+                ranges.iter().map(|&len| self.streams.default.alloc_workspace(len, "offload plan"));
+            let workspaces = workspaces.collect();
+            state = self.lock();
+            match workspaces {
+                Ok(workspaces) => {
+                    state.pilot.as_mut().expect("only its owner drops a plan").workspaces = workspaces
+                }
+                Err(HeapError::OutOfMemory(_)) => {
+                    state.shrink_below(height);
+                    return Ok(false);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        state.rewind()?;
+        Ok(true)
+    }
+
+    /// Gives a tensor new contents, which `fill` writes. After an error it has its old ones.
+    pub fn set_with(&self, slot: Slot, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut ticket = self.lock_between_ops().store.new_host_memory(slot)?;
+        fill(ticket.wait_mut()?);
+        self.lock().store.set(slot, ticket);
+        Ok(())
+    }
+
+    pub fn set(&self, slot: Slot, bytes: &[u8]) -> Result<()> {
+        self.lock().store.ensure_len(slot, bytes.len() as u64)?;
+        self.set_with(slot, |to| to.copy_from_slice(bytes))
+    }
+
+    /// Blocks until the host has a tensor's contents.
+    pub fn get(&self, slot: Slot) -> Result<Vec<u8>> {
+        let mut state = self.lock_between_ops();
+        state.store.ensure_contents(slot)?;
+        state.store.download(slot)?;
+        let entry = &mut state.store.entries[slot];
+        let missing = entry.no_contents();
+        let contents = entry.host.as_mut().ok_or(missing)?.wait_mut()?;
+        let mut bytes = Vec::new();
+        bytes
+            .try_reserve_exact(contents.len())
+            .map_err(|_| HeapError::OutOfHostMemory(contents.len() as u64))?;
+        bytes.extend_from_slice(contents);
+        Ok(bytes)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let Streams { default, upload, download } = &self.streams;
+        Ok([default, upload, download].into_iter().try_for_each(Stream::synchronize)?)
+    }
+
+    /// The work so far must have ended.
+    pub fn start_profile(&self) -> Result<()> {
+        let profiler = Profiler::started(&self.streams.default)?;
+        self.lock().store.start_profile(profiler);
+        Ok(())
+    }
+
+    pub fn finish_profile(&self) -> Result<Vec<Activity>> {
+        let profiler = std::mem::take(&mut self.lock().store.profiler);
+        profiler.finish()
+    }
+}
+
+pub(crate) fn ensure_owns(heap: &Heap, stream: &Stream) -> Result<()> {
+    if stream.heap() == *heap { Ok(()) } else { Err(HeapError::from(InvalidRequest::ForeignHeap).into()) }
+}

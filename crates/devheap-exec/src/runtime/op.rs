@@ -1,0 +1,235 @@
+//! One op's hold on its tensors.
+
+use devheap_alloc::{Error as HeapError, Job, Readable, Stream, Timestamp, View, ViewMut, Writable};
+use devheap_backend::{DeviceBackend, Span};
+use smallvec::SmallVec;
+
+use super::memory::Memory;
+use super::store::{Device, Slot, Store};
+use super::{Runtime, What};
+use crate::{Error, Result};
+
+/// What an op is and uses.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Uses<'a> {
+    pub index: usize,
+    pub name: &'a str,
+    pub reads: &'a [Slot],
+    pub writes: &'a [Slot],
+}
+
+/// An op whose tensors are resident, and whose stream has waited for all that conflicts with it. Queue its work on
+/// [that stream](Self::stream), and keep no address for longer than this lives.
+///
+/// Dropping it is the hook after the op: the work is then protected, and the tensors may move again.
+#[derive(Debug)]
+#[must_use = "the op ends when this is dropped"]
+pub struct Op<'a> {
+    runtime: &'a Runtime,
+    stream: &'a Stream,
+    index: usize,
+    shapes: &'a [u64],
+    /// Each tensor once.
+    held: SmallVec<[Held; 4]>,
+    /// For each declared read and then each write, its place in `held` and its bytes.
+    places: SmallVec<[usize; 6]>,
+    spans: SmallVec<[Span; 6]>,
+    read_count: usize,
+    has_begun: bool,
+    started: Option<Timestamp>,
+}
+
+#[derive(Debug)]
+struct Held {
+    slot: Slot,
+    is_written: bool,
+    memory: Memory,
+}
+
+impl<'a> Op<'a> {
+    /// The stream to queue the work on.
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&'a B> {
+        self.stream.backend_as()
+    }
+
+    /// The op as a job, which the backends' extension traits launch kernels through.
+    pub fn job(&self) -> Job<'_> {
+        Job::new(self.stream, self.read_spans(), self.write_spans())
+    }
+
+    /// The bytes of each declared read, in order.
+    pub fn read_spans(&self) -> &[Span] {
+        &self.spans[..self.read_count]
+    }
+
+    /// The bytes of each declared write, in order. They hold the tensor's contents, if it has any.
+    pub fn write_spans(&self) -> &[Span] {
+        &self.spans[self.read_count..]
+    }
+
+    /// The length of each shape-only input, in order.
+    pub fn shapes(&self) -> &[u64] {
+        self.shapes
+    }
+
+    /// One declared read, for copies on the op's stream.
+    pub fn read(&self, index: usize) -> Result<View<'_>> {
+        Ok(self.held[self.place_of_read(index)?].memory.view()?)
+    }
+
+    /// One declared write, for fills and copies on the op's stream.
+    pub fn write(&mut self, index: usize) -> Result<ViewMut<'_>> {
+        let place = self.place_of_write(index)?;
+        Ok(self.held[place].memory.view_mut()?)
+    }
+
+    /// Queues a copy from a declared read to a declared write of the same length, unless they share their memory.
+    pub fn copy(&mut self, write: usize, read: usize) -> Result<()> {
+        let places = [self.place_of_write(write)?, self.place_of_read(read)?];
+        let Ok([to, from]) = self.held.get_disjoint_mut(places) else { return Ok(()) };
+        Ok(self.stream.copy(&mut to.memory.view_mut()?, &from.memory.view()?)?)
+    }
+
+    fn place_of_read(&self, index: usize) -> Result<usize> {
+        declared(&self.places[..self.read_count], "read", index)
+    }
+
+    fn place_of_write(&self, index: usize) -> Result<usize> {
+        declared(&self.places[self.read_count..], "write", index)
+    }
+
+    /// Declares the op's uses to the heap: before its work to order it, and after to protect it.
+    fn submit(&mut self) -> devheap_alloc::Result<()> {
+        let mut reads = SmallVec::<[&dyn Readable; 8]>::new();
+        let mut writes = SmallVec::<[&mut dyn Writable; 8]>::new();
+        for Held { is_written, memory, .. } in &mut self.held {
+            if *is_written { writes.push(memory.writable()) } else { reads.push(memory.readable()) }
+        }
+        self.stream.submit(&reads, &mut writes, |_| ())
+    }
+
+    /// Takes hold of those of the tensors that are resident, and says whether all are.
+    fn hold(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<bool> {
+        let mut has_all = true;
+        for &slot in uses.reads.iter().chain(uses.writes) {
+            if !store.entries[slot].is_on_device {
+                store.upload(slot)?;
+            }
+            let device = &mut store.entries[slot].device;
+            match std::mem::replace(device, Device::Lent(self.held.len())) {
+                Device::Resident(memory) => self.held.push(Held { slot, is_written: false, memory }),
+                Device::Absent => (*device, has_all) = (Device::Absent, false),
+                lent => *device = lent,
+            }
+        }
+        Ok(has_all)
+    }
+
+    fn begin(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<()> {
+        for (at, &slot) in uses.reads.iter().chain(uses.writes).enumerate() {
+            let Device::Lent(place) = store.entries[slot].device else { unreachable!("all are held") };
+            self.held[place].is_written |= at >= self.read_count;
+            self.places.push(place);
+            self.spans.push(self.held[place].memory.span());
+        }
+        self.submit()?;
+        for &slot in uses.writes {
+            store.entries[slot].is_on_device = true;
+            store.drop_host_copy(slot);
+        }
+        (self.has_begun, self.started) = (true, store.profiler.start(self.stream));
+        Ok(())
+    }
+}
+
+fn declared(places: &[usize], kind: &str, index: usize) -> Result<usize> {
+    let missing = || Error::Invalid(format!("there is no {kind} {index} among the op's {}", places.len()));
+    places.get(index).copied().ok_or_else(missing)
+}
+
+impl Drop for Op<'_> {
+    fn drop(&mut self) {
+        let is_protected = !self.has_begun || self.submit().or_else(|_| self.stream.synchronize()).is_ok();
+        let store = &mut self.runtime.lock().store;
+        let tensors = self.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
+        store.profiler.end(self.stream, self.started.take(), What::Op(self.index), tensors);
+        store.is_lending = false;
+        for Held { slot, memory, .. } in self.held.drain(..) {
+            if is_protected {
+                store.put_back(slot, memory);
+            } else {
+                std::mem::forget(memory);
+                store.vacate(slot);
+            }
+        }
+    }
+}
+
+impl Runtime {
+    /// Makes the op's tensors resident: where the plan says if `planned` is its place there, or else on demand.
+    pub fn begin_op<'a>(
+        &'a self,
+        stream: &'a Stream,
+        uses: Uses<'_>,
+        shapes: &'a [u64],
+        planned: Option<usize>,
+    ) -> Result<Op<'a>> {
+        match self.try_op(stream, uses, shapes, planned) {
+            Err(Error::Heap(HeapError::OutOfMemory(_))) => {
+                // The op's own tensors may be what splits the free memory.
+                self.lock().store.evict_unless(|_, _| false)?;
+                self.try_op(stream, uses, shapes, None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn try_op<'a>(
+        &'a self,
+        stream: &'a Stream,
+        uses: Uses<'_>,
+        shapes: &'a [u64],
+        planned: Option<usize>,
+    ) -> Result<Op<'a>> {
+        let mut op = Op {
+            runtime: self,
+            stream,
+            index: uses.index,
+            shapes,
+            held: SmallVec::new(),
+            places: SmallVec::new(),
+            spans: SmallVec::new(),
+            read_count: uses.reads.len(),
+            has_begun: false,
+            started: None,
+        };
+        // Declared after the op, whose drop takes the lock.
+        let mut state = self.lock_between_ops();
+        uses.reads.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
+        state.advance(planned)?;
+        state.store.is_lending = true;
+        if !op.hold(&mut state.store, uses)? {
+            state.leave_plan();
+            let absent = state.make_room(uses)?;
+            state.is_allocating = true;
+            // The heap may call on any reclaimer, and this runtime is one.
+            drop(state);
+            let buffers: Result<SmallVec<[_; 4]>, _> =
+                absent.iter().map(|&(_, len)| stream.alloc(len)).collect();
+            state = self.lock();
+            state.is_allocating = false;
+            for (&(slot, _), buffer) in absent.iter().zip(buffers?) {
+                state.store.admit(slot, Memory::on_demand(buffer));
+            }
+            op.hold(&mut state.store, uses)?;
+        }
+        op.begin(&mut state.store, uses)?;
+        drop(state);
+        Ok(op)
+    }
+}

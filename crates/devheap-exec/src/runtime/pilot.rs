@@ -1,0 +1,102 @@
+//! Following a plan, action by action.
+
+use devheap_alloc::Workspace;
+use devheap_plan::offload::{Action, Placement, Plan};
+
+use super::memory::Memory;
+use super::store::{Device, Slot, Store};
+use crate::Result;
+
+/// A plan, with the memory that it lays out.
+#[derive(Debug)]
+pub(super) struct Pilot {
+    pub plan: Plan,
+    /// The slot and the length of each of the plan's tensors.
+    pub tensors: Vec<(Slot, u64)>,
+    pub range_len: u64,
+    /// One for each range. There are none while the plan is not followed.
+    pub workspaces: Vec<Workspace>,
+    /// The next action.
+    pub next: usize,
+}
+
+impl Pilot {
+    /// The length of each workspace.
+    pub fn ranges(&self) -> Vec<u64> {
+        let height = self.plan.height.max(1);
+        (0..height.div_ceil(self.range_len))
+            .map(|at| self.range_len.min(height - at * self.range_len))
+            .collect()
+    }
+
+    /// Puts the tensors where the plan expects them at the start of a step. Says whether that could be done.
+    pub fn rewind(&mut self, store: &mut Store) -> Result<bool> {
+        let has_come_round = std::mem::take(&mut self.next) == self.plan.actions.len();
+        if has_come_round {
+            return Ok(true);
+        }
+        let mut start = vec![None; self.tensors.len()];
+        self.plan.start.iter().for_each(|placement| start[placement.tensor] = Some(*placement));
+        store.evict_unless(|_, memory| memory.placement().is_some_and(|it| start[it.tensor] == Some(it)))?;
+        for &placement in &self.plan.start {
+            if self.resident(store, placement.tensor).is_none() && !self.place(store, placement)? {
+                return Ok(false);
+            }
+            store.upload(self.tensors[placement.tensor].0)?;
+        }
+        Ok(true)
+    }
+
+    /// Carries out the actions that lead up to an op. Says whether the plan still holds. After an error, another
+    /// call goes on from the action that failed.
+    pub fn advance(&mut self, store: &mut Store, op: usize) -> Result<bool> {
+        let mut is_paced = false;
+        // An op that failed to begin is tried again.
+        if self.next.checked_sub(1).is_some_and(|last| self.plan.actions[last] == Action::Run(op)) {
+            return Ok(true);
+        }
+        while let Some(&action) = self.plan.actions.get(self.next) {
+            match action {
+                Action::Place(placement) if !self.place(store, placement)? => return Ok(false),
+                Action::Place(_) => {}
+                Action::Upload(tensor) => {
+                    // The plan has it start after the ops so far. Any earlier, a tensor could be in two places.
+                    if !std::mem::replace(&mut is_paced, true) {
+                        store.streams.upload.wait_for(&store.streams.default)?;
+                    }
+                    self.resident(store, tensor).map_or(Ok(()), |slot| store.upload(slot))?;
+                }
+                Action::Download(tensor) => {
+                    self.resident(store, tensor).map_or(Ok(()), |slot| store.download(slot))?
+                }
+                Action::Evict(tensor) => {
+                    self.resident(store, tensor).map_or(Ok(()), |slot| store.evict(slot))?
+                }
+                Action::Run(next) => {
+                    self.next += 1;
+                    return Ok(next == op);
+                }
+            }
+            self.next += 1;
+        }
+        Ok(false)
+    }
+
+    /// The slot of one of the plan's tensors, if it is resident as that tensor.
+    fn resident(&self, store: &Store, tensor: usize) -> Option<Slot> {
+        let slot = self.tensors[tensor].0;
+        (store.entries[slot].memory()?.placement()?.tensor == tensor).then_some(slot)
+    }
+
+    fn place(&self, store: &mut Store, placement: Placement) -> Result<bool> {
+        let (slot, len) = self.tensors[placement.tensor];
+        let entry = &store.entries[slot];
+        if entry.tensor.len != len || !matches!(entry.device, Device::Absent) {
+            return Ok(false);
+        }
+        let workspace = &self.workspaces[(placement.offset / self.range_len) as usize];
+        let part = workspace.place(placement.offset % self.range_len, len)?;
+        store.admit(slot, Memory::Planned(part, placement));
+        Ok(true)
+    }
+}

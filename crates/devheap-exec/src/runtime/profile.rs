@@ -1,0 +1,176 @@
+//! What the device did and when, by its own clock.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use devheap_alloc::{Readable, Stream, Ticket, Timestamp, Writable};
+use smallvec::SmallVec;
+
+use super::memory::Memory;
+use crate::{Error, Result, TensorId};
+
+/// Something that the device did, with times from the start of the profile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Activity {
+    /// What it was.
+    pub what: What,
+    /// When it began, after all its waits.
+    pub start: Duration,
+    /// When it ended.
+    pub end: Duration,
+    /// The lengths of its tensors.
+    pub bytes: u64,
+}
+
+/// The kinds of [`Activity`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum What {
+    /// An op, by its index in the graph or the step.
+    Op(usize),
+    /// A tensor came to the device.
+    Upload(TensorId),
+    /// A tensor was copied to the host.
+    Download(TensorId),
+    /// A tensor had device memory, from the first work on it there to the last.
+    Resident {
+        /// The tensor. Tensors that share memory in place go by the first of them.
+        tensor: TensorId,
+        /// Where inside the budget a plan put it.
+        offset: Option<u64>,
+    },
+}
+
+/// Does nothing until it is started. A failure to read the clock stops no work, and is reported at the finish.
+#[derive(Debug, Default)]
+pub(super) struct Profiler(Option<Box<Log>>);
+
+#[derive(Debug)]
+struct Log {
+    origin: Timestamp,
+    records: Vec<Record>,
+    failure: Option<devheap_alloc::Error>,
+}
+
+#[derive(Debug)]
+enum Record {
+    Arrived { tensor: TensorId, offset: Option<u64>, bytes: u64, was_there: bool },
+    Left(TensorId),
+    Touched(TensorId, Timestamp),
+    Work { what: What, tensors: SmallVec<[(TensorId, u64); 3]>, start: Timestamp, end: Timestamp },
+}
+
+impl Profiler {
+    pub fn started(stream: &Stream) -> Result<Self> {
+        let origin = stream.timestamp()?;
+        // No other stream's work may come before the origin.
+        stream.synchronize()?;
+        Ok(Self(Some(Box::new(Log { origin, records: Vec::new(), failure: None }))))
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn start(&mut self, stream: &Stream) -> Option<Timestamp> {
+        self.0.as_mut()?.unless_failed(stream.timestamp())
+    }
+
+    /// Queues a copy's waits early, so that its time leaves them out.
+    pub fn start_copy(
+        &mut self,
+        stream: &Stream,
+        host: &Ticket,
+        reads: &[&dyn Readable],
+        writes: &mut [&mut dyn Writable],
+    ) -> Option<Timestamp> {
+        let log = self.0.as_mut()?;
+        log.unless_failed(
+            stream.wait_for_copy(host).and_then(|()| stream.submit(reads, writes, |_| stream.timestamp())?),
+        )
+    }
+
+    pub fn end(
+        &mut self,
+        stream: &Stream,
+        start: Option<Timestamp>,
+        what: What,
+        tensors: impl IntoIterator<Item = (TensorId, u64)>,
+    ) {
+        if let Some(start) = start
+            && let Some(end) = self.start(stream)
+        {
+            self.push(|| Record::Work { what, tensors: tensors.into_iter().collect(), start, end });
+        }
+    }
+
+    pub fn touch(&mut self, tensor: TensorId, at: Option<Timestamp>) {
+        at.into_iter().for_each(|at| self.push(|| Record::Touched(tensor, at)));
+    }
+
+    pub fn arrive(&mut self, tensor: TensorId, memory: &Memory, was_there: bool) {
+        self.push(|| {
+            let offset = memory.placement().map(|placement| placement.offset);
+            Record::Arrived { tensor, offset, bytes: memory.span().len, was_there }
+        });
+    }
+
+    pub fn leave(&mut self, tensor: TensorId) {
+        self.push(|| Record::Left(tensor));
+    }
+
+    fn push(&mut self, record: impl FnOnce() -> Record) {
+        if let Some(log) = &mut self.0 {
+            log.records.push(record());
+        }
+    }
+
+    /// Blocks until all the work has ended. The activities are in the order of their starts.
+    pub fn finish(self) -> Result<Vec<Activity>> {
+        let log = self.0.ok_or_else(|| Error::Invalid("no profile was started".into()))?;
+        log.failure.map_or(Ok(()), Err)?;
+        let (mut activities, mut stays) = (Vec::new(), BTreeMap::<TensorId, Activity>::new());
+        let mut last_end = Duration::ZERO;
+        for record in log.records {
+            let mut stretch = |tensor, start: Duration, end: Duration| {
+                last_end = last_end.max(end);
+                stays
+                    .entry(tensor)
+                    .and_modify(|stay| (stay.start, stay.end) = (stay.start.min(start), stay.end.max(end)));
+            };
+            match record {
+                Record::Arrived { tensor, offset, bytes, was_there } => {
+                    let start = if was_there { Duration::ZERO } else { Duration::MAX };
+                    let what = What::Resident { tensor, offset };
+                    stays.insert(tensor, Activity { what, start, end: Duration::ZERO, bytes });
+                }
+                Record::Left(tensor) => activities.extend(stays.remove(&tensor)),
+                Record::Touched(tensor, at) => {
+                    let at = at.since(&log.origin)?;
+                    stretch(tensor, at, at);
+                }
+                Record::Work { what, tensors, start, end } => {
+                    let (start, end) = (start.since(&log.origin)?, end.since(&log.origin)?);
+                    tensors.iter().for_each(|&(tensor, _)| stretch(tensor, start, end));
+                    activities.push(Activity {
+                        what,
+                        start,
+                        end,
+                        bytes: tensors.iter().map(|it| it.1).sum(),
+                    });
+                }
+            }
+        }
+        activities.extend(stays.into_values().map(|stay| Activity { end: last_end, ..stay }));
+        activities.retain(|activity| activity.start != Duration::MAX);
+        activities.sort_by_key(|activity| activity.start);
+        Ok(activities)
+    }
+}
+
+impl Log {
+    fn unless_failed(&mut self, timestamp: devheap_alloc::Result<Timestamp>) -> Option<Timestamp> {
+        timestamp.map_err(|error| self.failure = Some(error)).ok()
+    }
+}

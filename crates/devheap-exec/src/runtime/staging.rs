@@ -1,0 +1,50 @@
+//! Pinned memory for the host's copies of tensors.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use devheap_alloc::{Heap, Result, Ticket};
+
+/// Blocks whose contents are no longer needed, by length.
+///
+/// The heap's pool can reuse a block only once the host has seen its last copy end, and the host runs whole steps
+/// ahead. A ticket can be reused at once, behind that copy. So there are never more blocks of a length than tensors of
+/// that length have been on the host together.
+#[derive(Debug, Default)]
+pub(super) struct Staging(BTreeMap<u64, Spares>);
+
+#[derive(Debug, Default)]
+struct Spares {
+    /// Oldest first, since their copies are the likeliest to have ended.
+    tickets: VecDeque<Ticket>,
+    was_used: bool,
+}
+
+impl Staging {
+    pub fn take(&mut self, heap: &Heap, len: u64) -> Result<Ticket> {
+        let spares = self.0.entry(len).or_default();
+        spares.was_used = true;
+        if let Some(ticket) = spares.tickets.pop_front() {
+            return Ok(ticket);
+        }
+        let pinned = heap.pinned(len).or_else(|_| {
+            self.clear();
+            heap.pinned(len)
+        });
+        pinned.map(Ticket::from)
+    }
+
+    pub fn put(&mut self, ticket: Ticket) {
+        let spares = self.0.entry(ticket.len()).or_default();
+        spares.was_used = true;
+        spares.tickets.push_back(ticket);
+    }
+
+    /// Gives the heap back the lengths that a whole step had no use for.
+    pub fn end_step(&mut self) {
+        self.0.retain(|_, spares| std::mem::take(&mut spares.was_used));
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}

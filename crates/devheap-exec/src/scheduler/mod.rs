@@ -1,0 +1,274 @@
+//! Offloading for an engine that has a loop and no graph.
+
+mod keys;
+mod recorder;
+mod registry;
+mod script;
+
+use std::collections::hash_map::Entry;
+
+use devheap_alloc::{Heap, Stream};
+use smallvec::SmallVec;
+
+use self::keys::{Keys, Known};
+use self::recorder::{Recorder, Verdict};
+pub use self::registry::Schedulers;
+pub use self::script::Script;
+use crate::runtime::{Runtime, Slot, Uses};
+use crate::{Activity, Error, Op, Options, Result, Stats, Tensor, TensorId, What};
+
+/// Keeps a loop's tensors within a budget, by moving them to the host while they are idle.
+///
+/// The engine names each tensor by a key, and calls [`before`](Self::before) for each op and
+/// [`end_step`](Self::end_step) after the last. The first step fetches and evicts on demand, and is recorded and
+/// timed. Later steps follow a plan, which hides the copies behind the ops.
+///
+/// A step may depart from the recording in any way, and then goes on on demand. Two that depart alike, one after the
+/// other, become the new recording. For the same reason the scheduler never guesses that data is dead: all that is not
+/// persistent lives until it is [released](Self::release), or else to the end of its step.
+///
+/// It is one of the heap's reclaimers. An allocation that would fail, inside an op too, takes memory from it, and its
+/// next plan leaves that much room.
+#[derive(Debug)]
+pub struct Scheduler {
+    runtime: Runtime,
+    keys: Keys,
+    recorder: Recorder,
+    /// Bytes a second, up and down.
+    link_speeds: [f64; 2],
+    is_in_step: bool,
+    /// Whether the script or its tensors have changed since it was planned.
+    needs_plan: bool,
+    should_measure: bool,
+    is_measuring: bool,
+    profile: Vec<Activity>,
+}
+
+impl Scheduler {
+    /// A scheduler with no tensors, which will record its first step.
+    pub fn new(heap: &Heap, options: Options) -> Result<Self> {
+        Ok(Self {
+            runtime: Runtime::new(heap, &options, false)?,
+            keys: Keys::default(),
+            recorder: Recorder::default(),
+            link_speeds: [options.link_speed as f64; 2],
+            is_in_step: false,
+            needs_plan: false,
+            should_measure: true,
+            is_measuring: false,
+            profile: Vec::new(),
+        })
+    }
+
+    /// Describes a key's tensor, for this step and later ones. Another length or kind ends its old contents.
+    pub fn declare(&mut self, key: u64, tensor: Tensor) -> Result<()> {
+        if tensor.is_on_host {
+            return Err(Error::Invalid(format!(
+                "{} is a host tensor, which only a graph can have",
+                tensor.describe(TensorId(key))
+            )));
+        }
+        let store = &mut self.runtime.lock_between_ops().store;
+        match self.keys.0.entry(key) {
+            Entry::Vacant(entry) => {
+                entry.insert(Known {
+                    slot: store.add(TensorId(key), tensor.clone()),
+                    tensor,
+                    is_planned: false,
+                });
+            }
+            Entry::Occupied(entry) => {
+                let known = entry.into_mut();
+                self.needs_plan |= known.is_planned
+                    && (known.tensor.kind, known.tensor.offload) != (tensor.kind, tensor.offload);
+                store.replace(known.slot, tensor.clone());
+                known.tensor = tensor;
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets a key, with its contents.
+    pub fn remove(&mut self, key: u64) -> Result<()> {
+        let &Known { slot, is_planned, .. } = self.keys.get(key)?;
+        self.recorder.note_release(key);
+        let mut state = self.runtime.lock_between_ops();
+        if is_planned {
+            state.drop_course();
+            self.needs_plan = true;
+        }
+        state.store.remove(slot);
+        self.keys.0.remove(&key);
+        Ok(())
+    }
+
+    /// Copies in a tensor's contents.
+    pub fn set(&mut self, key: u64, bytes: &[u8]) -> Result<()> {
+        self.runtime.set(self.slot(key)?, bytes)
+    }
+
+    /// As [`Self::set`], with no copy: `fill` writes straight into pinned memory, which holds anything at first.
+    pub fn set_with(&mut self, key: u64, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        self.runtime.set_with(self.slot(key)?, fill)
+    }
+
+    /// Waits for a tensor's contents.
+    pub fn get(&mut self, key: u64) -> Result<Vec<u8>> {
+        self.runtime.get(self.slot(key)?)
+    }
+
+    /// Says that a tensor's contents are no longer needed. Its memory is reused behind the ops so far, with no host wait.
+    pub fn release(&mut self, key: u64) -> Result<()> {
+        let slot = self.keys.get(key)?.slot;
+        self.runtime.lock_between_ops().store.release(slot);
+        self.recorder.note_release(key);
+        Ok(())
+    }
+
+    /// The hook before an op: makes its tensors resident. Dropping the result is the hook after it.
+    ///
+    /// A tensor that is written keeps the contents that it has, so it may be updated in part. After an error the op
+    /// has not begun, and may be tried again.
+    pub fn before<'a>(&'a mut self, name: &str, reads: &[u64], writes: &[u64]) -> Result<Op<'a>> {
+        let (mut slots, mut lens) = (SmallVec::<[Slot; 8]>::new(), SmallVec::<[u64; 8]>::new());
+        for &key in reads.iter().chain(writes) {
+            let known = self.keys.get(key)?;
+            slots.push(known.slot);
+            lens.push(known.tensor.len);
+        }
+        if !self.is_in_step {
+            self.start_step()?;
+        }
+        let (place, index) = (self.recorder.place_of(name, reads, writes, &lens), self.recorder.position);
+        let (read_slots, write_slots) = slots.split_at(reads.len());
+        let uses = Uses { index, name, reads: read_slots, writes: write_slots };
+        let op = self.runtime.begin_op(&self.runtime.streams.default, uses, &[], place)?;
+        self.recorder.note_op(place, name, reads, writes, &lens);
+        Ok(op)
+    }
+
+    /// Ends the step, and releases all that is not persistent. It blocks only if the step was measured.
+    pub fn end_step(&mut self) -> Result<()> {
+        let mut state = self.runtime.lock_between_ops();
+        state.store.release_step();
+        if !std::mem::take(&mut self.is_in_step) {
+            return Ok(());
+        }
+        state.end_step();
+        drop(state);
+        let verdict = self.recorder.end_step();
+        self.needs_plan |= verdict == Verdict::Recorded;
+        if std::mem::take(&mut self.is_measuring) {
+            self.profile = self.runtime.finish_profile()?;
+            if verdict != Verdict::Departed {
+                self.learn_from_profile();
+            }
+        } else {
+            self.should_measure |= verdict == Verdict::Recorded;
+        }
+        Ok(())
+    }
+
+    /// Plans for a step that has not run, so that the very first can follow the plan. Its keys must be declared.
+    pub fn set_script(&mut self, mut script: Script) -> Result<()> {
+        self.ensure_between_steps()?;
+        script.size(&self.keys)?;
+        self.plan(&script)?;
+        (self.recorder, self.should_measure) = (Recorder::with(script), false);
+        Ok(())
+    }
+
+    /// Changes the budget, and plans for it. The scheduler also forgets how much room others have needed.
+    pub fn set_budget(&mut self, bytes: u64) -> Result<()> {
+        self.runtime.lock_between_ops().set_budget(bytes)
+    }
+
+    /// Has the next step timed on the device, and the plan made anew from its ops' durations and its copies' speed.
+    /// Where the device cannot time its work, nothing happens.
+    pub fn measure(&mut self) {
+        self.should_measure = true;
+    }
+
+    /// What the device did in the last step that was measured.
+    pub fn profile(&self) -> &[Activity] {
+        &self.profile
+    }
+
+    /// Whether there is no recording yet.
+    pub fn is_recording(&self) -> bool {
+        self.recorder.script.lines.is_empty()
+    }
+
+    /// Forgets every key and the recording, and gives all device and pinned memory back to the heap.
+    pub fn clear(&mut self) {
+        self.runtime.lock().clear();
+        (self.keys, self.recorder, self.profile) = Default::default();
+        (self.is_in_step, self.needs_plan, self.should_measure, self.is_measuring) =
+            (false, false, true, false);
+    }
+
+    /// Blocks until all the ops and copies so far have ended.
+    pub fn synchronize(&self) -> Result<()> {
+        self.runtime.synchronize()
+    }
+
+    /// The stream that the ops run on.
+    pub fn stream(&self) -> &Stream {
+        &self.runtime.streams.default
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> Stats {
+        self.runtime.lock().store.stats
+    }
+
+    fn slot(&self, key: u64) -> Result<Slot> {
+        Ok(self.keys.get(key)?.slot)
+    }
+
+    fn ensure_between_steps(&self) -> Result<()> {
+        if self.is_in_step { Err(Error::Invalid("a step is under way".into())) } else { Ok(()) }
+    }
+
+    fn start_step(&mut self) -> Result<()> {
+        // A recording that cannot be planned, say because a key of it is gone, leaves the step to run on demand.
+        if self.needs_plan && self.plan(&self.recorder.script.clone()).is_err() {
+            self.runtime.lock().drop_course();
+            self.needs_plan = false;
+        }
+        self.runtime.start_step(!self.recorder.is_erratic)?;
+        if std::mem::take(&mut self.should_measure) {
+            self.is_measuring =
+                self.runtime.synchronize().and_then(|()| self.runtime.start_profile()).is_ok();
+        }
+        self.is_in_step = true;
+        Ok(())
+    }
+
+    fn plan(&mut self, script: &Script) -> Result<()> {
+        let course = script.course(&self.keys, self.link_speeds)?;
+        self.runtime.lock_between_ops().set_course(course)?;
+        self.keys.0.values_mut().for_each(|known| known.is_planned = false);
+        for key in script.lines.iter().flat_map(|line| line.reads.iter().chain(&line.writes)) {
+            self.keys.0.entry(*key).and_modify(|known| known.is_planned = true);
+        }
+        self.needs_plan = false;
+        Ok(())
+    }
+
+    fn learn_from_profile(&mut self) {
+        self.recorder.script.take_durations(&self.profile);
+        let directions: [fn(What) -> bool; 2] =
+            [|what| matches!(what, What::Upload(_)), |what| matches!(what, What::Download(_))];
+        for (speed, is_copy) in self.link_speeds.iter_mut().zip(directions) {
+            let copies = self.profile.iter().filter(|activity| is_copy(activity.what));
+            let (bytes, seconds) = copies.fold((0.0, 0.0), |(bytes, seconds), copy| {
+                (bytes + copy.bytes as f64, seconds + copy.end.saturating_sub(copy.start).as_secs_f64())
+            });
+            if bytes > 0.0 && seconds > 0.0 {
+                *speed = bytes / seconds;
+            }
+        }
+        self.needs_plan = true;
+    }
+}
