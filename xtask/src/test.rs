@@ -18,7 +18,7 @@ const RELEASE_ARITHMETIC: [&str; 4] = [
 
 #[derive(Args)]
 pub struct Options {
-    /// Run only this backend's tests, example and verified replay
+    /// Run only this backend's tests, example, and verified replay and run
     #[arg(long, value_name = "NAME")]
     backend: Option<Backend>,
 }
@@ -43,8 +43,8 @@ impl Backend {
         match self {
             Self::Cuda => &[&[Library::Cuda]],
             Self::Xpu => &[&[Library::Xre4], &[Library::Xre5]],
-            Self::Vulkan => &[&[]],
-            Self::Host | Self::Sim => &[],
+            Self::Vulkan | Self::Host => &[&[]],
+            Self::Sim => &[],
         }
     }
 }

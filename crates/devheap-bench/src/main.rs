@@ -1,7 +1,9 @@
 //! The in-process measurements behind `cargo xtask bench`. Each prints one JSON object.
 
 mod counting_allocator;
+mod dispatch;
 mod heap;
+mod inert;
 mod peers;
 mod replay;
 mod scaling;
@@ -15,7 +17,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use devheap::exec::Options;
 use devheap_trace::Trace;
+use devheap_trace::graph::OpGraph;
 use serde_json::{Value, json};
 
 use crate::peers::{OffsetAllocator, Peer};
@@ -37,6 +41,8 @@ enum Command {
         #[arg(long)]
         cold_handles: bool,
     },
+    /// The host's time to dispatch an op of a graph: with no executor, with no budget, and at half the peak
+    Dispatch { graph: PathBuf },
     /// Write the generated traces of varying length into a folder
     Varlen {
         folder: PathBuf,
@@ -75,6 +81,7 @@ fn main() -> Result<()> {
             let cost = scaling::measure(pattern, blocks.get(), cold_handles)?;
             json!({ "ns_per_op": cost.ns_per_op, "bookkeeping_bytes_per_block": cost.bytes_per_block })
         }
+        Command::Dispatch { graph } => dispatch(&read_with(&graph, OpGraph::read)?)?,
         Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
     };
     println!("{figures}");
@@ -82,8 +89,20 @@ fn main() -> Result<()> {
 }
 
 fn read(path: &Path) -> Result<Trace> {
-    let read = || anyhow::Ok(Trace::read(File::open(path)?)?);
+    read_with(path, Trace::read)
+}
+
+fn read_with<T, E: Into<anyhow::Error>>(path: &Path, parse: impl FnOnce(File) -> Result<T, E>) -> Result<T> {
+    let read = || parse(File::open(path)?).map_err(E::into);
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn dispatch(graph: &OpGraph) -> Result<Value> {
+    Ok(json!({
+        "submit_ns_per_op": dispatch::submit_ns(graph)?,
+        "whole_ns_per_op": dispatch::executor_ns(graph, Options::new())?,
+        "half_ns_per_op": dispatch::executor_ns(graph, Options::new().budget(graph.peak_live_bytes() / 2))?,
+    }))
 }
 
 fn footprint<P: Peer>(trace: &Trace) -> Result<Value> {

@@ -24,6 +24,9 @@ pub(crate) enum Command {
     /// Replay an allocation trace through the heap, and print what it cost
     #[command(after_help = EXIT_STATUS)]
     Replay(ReplayArgs),
+    /// Run an op graph within a memory budget, and print what a step takes
+    #[command(after_help = EXIT_STATUS)]
+    Run(RunArgs),
     /// List the devices that open, and why the other backends do not
     Devices,
 }
@@ -51,11 +54,75 @@ pub(crate) struct ReplayArgs {
     #[arg(long)]
     pub(crate) verify: bool,
     /// Divide every size in the trace by N, rounding up; --capacity is not divided
-    #[arg(long, value_name = "N", default_value = "1", value_parser = divisor, allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one, allow_negative_numbers = true)]
     pub(crate) scale: NonZeroU64,
     /// Write `id,address` for each allocation, in order
     #[arg(long, value_name = "OUT.csv")]
     pub(crate) placements: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct RunArgs {
+    /// A JSON op graph, plain or gzipped, or - for standard input
+    pub(crate) graph: PathBuf,
+    /// sim, host, cuda, xpu or vulkan, and which of its devices
+    #[arg(long, value_name = "NAME[:N]", default_value = "sim")]
+    pub(crate) backend: DeviceName,
+    /// The most device memory to use: a size such as 20GiB, or a share of the peak such as 50% [default: the device]
+    #[arg(long, value_name = "SIZE|PERCENT", value_parser = budget, allow_hyphen_values = true)]
+    pub(crate) budget: Option<Budget>,
+    /// How many steps to run; the first starts with all data on the host
+    #[arg(long, value_name = "N", default_value = "5", value_parser = at_least_one, allow_negative_numbers = true)]
+    pub(crate) steps: NonZeroU64,
+    /// Bytes a second in each direction between host and device, for the plan and the simulator
+    #[arg(long, value_name = "SIZE[/s]", default_value = "50GB/s", value_parser = speed, allow_hyphen_values = true)]
+    pub(crate) link_speed: u64,
+    /// Put real bytes in every tensor, and have every op check what it reads
+    #[arg(long)]
+    pub(crate) verify: bool,
+    /// Divide every size in the graph by N, rounding up; durations and a --budget in bytes are not divided
+    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one, allow_negative_numbers = true)]
+    pub(crate) scale: NonZeroU64,
+    /// Write what the device did, as `event,id,start,end,offset`
+    #[arg(long, value_name = "OUT.csv")]
+    pub(crate) timeline: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Budget {
+    Bytes(u64),
+    ShareOfPeak(f64),
+}
+
+impl Budget {
+    pub(crate) fn bytes(self, peak_live_bytes: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::ShareOfPeak(share) => (peak_live_bytes as f64 * share) as u64,
+        }
+    }
+}
+
+fn budget(text: &str) -> Result<Budget, &'static str> {
+    let budget = match text.trim().strip_suffix('%') {
+        // Moving the point in the text rounds once, where dividing by 100 would round twice.
+        Some(percent) => format!("{}e-2", percent.trim_end())
+            .parse()
+            .ok()
+            .filter(|&share| share > 0.0)
+            .map(Budget::ShareOfPeak),
+        None => size(text).ok().map(Budget::Bytes),
+    };
+    budget.ok_or("expected a size above 0, such as 20GiB, or a share of the peak above 0, such as 50%")
+}
+
+fn speed(text: &str) -> Result<u64, &'static str> {
+    const SLOWEST: u64 = 1_000_000;
+    let text = text.trim();
+    // The size parser would take a gigabit for a gigabyte.
+    let in_bits = text.trim_end_matches("/s").ends_with('b');
+    let speed = size(text.trim_end_matches("/s")).ok().filter(|&speed| speed >= SLOWEST && !in_bits);
+    speed.ok_or("expected at least 1MB/s, in bytes and not bits, such as 25GB/s")
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -66,6 +133,6 @@ fn size(text: &str) -> Result<u64, &'static str> {
     }
 }
 
-fn divisor(text: &str) -> Result<NonZeroU64, &'static str> {
+fn at_least_one(text: &str) -> Result<NonZeroU64, &'static str> {
     text.parse().map_err(|_| "expected a whole number of at least 1")
 }

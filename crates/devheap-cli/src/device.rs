@@ -1,30 +1,27 @@
 //! Opening the device that `--backend` names.
 
+use std::fmt;
 use std::sync::Arc;
 
-use devheap::backend::DeviceBackend;
-use devheap::sim::SimDevice;
+use devheap::backend::{DeviceBackend, DeviceInfo};
+use devheap::sim::{SimBuilder, SimDevice};
 use devheap::{BackendKind, DeviceName};
+use serde_json::{Value, json};
 
 use crate::status::{Failure, Result};
 use crate::terminal::{self, size};
+use crate::verification::STAGING_BYTES;
 
 /// Every simulated page costs host memory, so a simulated device has a largest size.
-const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
+pub(crate) const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
 
 const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
 
-/// Opens a fresh device. The last two arguments shape only a simulated one.
-pub(crate) fn open(
-    name: DeviceName,
-    capacity: Option<u64>,
-    virtual_memory: bool,
-    contents: bool,
-) -> Result<Device> {
+/// Opens a fresh device. If it is the simulator, `builder` shapes it.
+pub(crate) fn open(name: DeviceName, capacity: Option<u64>, builder: SimBuilder) -> Result<Device> {
     if name != SIMULATOR {
         return open_real(name, capacity).map(Device::Real);
     }
-    let builder = SimDevice::builder().virtual_memory(virtual_memory).contents(contents);
     match capacity {
         None => Ok(Device::Simulated(builder.build())),
         Some(bytes @ ..=MAX_SIMULATED_CAPACITY) => Ok(Device::Simulated(builder.capacity(bytes).build())),
@@ -48,8 +45,25 @@ fn open_real(name: DeviceName, capacity: Option<u64>) -> Result<Arc<dyn DeviceBa
     })
 }
 
+/// Refuses work that would run the machine itself out of memory. It takes `needed` bytes now, and at a larger
+/// scale no more than its share of `uncapped`.
+pub(crate) fn check_host_memory(work: &str, needed: u64, uncapped: u64, scale: u64) -> Result<()> {
+    let available = available_host_memory();
+    let room = available.saturating_sub(STAGING_BYTES).max(1);
+    if needed <= room {
+        return Ok(());
+    }
+    let enough =
+        uncapped.div_ceil(room).saturating_mul(scale).checked_next_power_of_two().unwrap_or(u64::MAX);
+    Err(Failure::BadInput(format!(
+        "{work}, which may take {}, but this machine has {} available; try --scale {enough} or more",
+        size(needed),
+        size(available),
+    )))
+}
+
 /// How many more bytes this machine's own memory can hold.
-pub(crate) fn available_host_memory() -> u64 {
+fn available_host_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // A container's own "free" figure leaves out its page cache, which it would give up.
@@ -76,5 +90,37 @@ impl Device {
             Self::Simulated(simulator) => Some(simulator),
             Self::Real(_) => None,
         }
+    }
+
+    pub(crate) fn identity(&self, name: DeviceName) -> Identity {
+        Identity { name, info: self.backend().info().clone(), simulated: self.simulator().is_some() }
+    }
+}
+
+/// What a report says of the device, so that no figure passes for a GPU's that is not.
+pub(crate) struct Identity {
+    name: DeviceName,
+    info: DeviceInfo,
+    pub(crate) simulated: bool,
+}
+
+impl Identity {
+    pub(crate) fn add_keys(&self, report: &mut Value) {
+        report["backend"] = json!(self.info.backend);
+        report["device"] = json!(self.name.to_string());
+        report["device_name"] = json!(self.info.name);
+        report["driver_version"] = json!(self.info.driver_version);
+        report["emulated"] = json!(self.info.is_emulated);
+        report["simulated"] = json!(self.simulated);
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.simulated {
+            return f.write_str("Figures are the simulator's, not a GPU's");
+        }
+        let emulated = if self.info.is_emulated { ", emulated on the CPU and not a GPU" } else { "" };
+        write!(f, "Device {} ({}){emulated}", self.name, terminal::escaped(&self.info.name))
     }
 }

@@ -3,10 +3,14 @@
 mod args;
 mod device;
 mod devices;
+mod input_file;
 mod output_file;
+mod pattern;
 mod replay;
+mod run;
 mod status;
 mod terminal;
+mod verification;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -35,6 +39,7 @@ pub fn run_into(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, out
     };
     let result = match cli.command {
         Command::Replay(args) => replay::command(&args, cli.json, out),
+        Command::Run(args) => run::command(&args, cli.json, out),
         Command::Devices => devices::command(cli.json, out),
     };
     result.unwrap_or_else(|failure| {

@@ -32,6 +32,8 @@ pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
     #[error("{0}")]
+    DoesNotFit(String),
+    #[error("{0}")]
     BadInput(String),
     #[error("{0}")]
     Broken(String),
@@ -45,6 +47,7 @@ impl Failure {
 
     pub(crate) fn status(&self) -> Status {
         match self {
+            Self::DoesNotFit(_) => Status::DoesNotFit,
             Self::BadInput(_) => Status::BadInput,
             Self::Broken(_) => Status::Broken,
         }
@@ -52,7 +55,7 @@ impl Failure {
 
     /// Says where it happened.
     pub(crate) fn at(mut self, place: impl Display) -> Self {
-        let (Self::BadInput(text) | Self::Broken(text)) = &mut self;
+        let (Self::DoesNotFit(text) | Self::BadInput(text) | Self::Broken(text)) = &mut self;
         *text = format!("{place}: {text}");
         self
     }
@@ -68,6 +71,10 @@ impl From<devheap::Error> for Failure {
     fn from(error: devheap::Error) -> Self {
         match error {
             devheap::Error::InvalidRequest(_) => Self::BadInput(error.to_string()),
+            devheap::Error::OutOfMemory(_) => Self::DoesNotFit(error.to_string()),
+            devheap::Error::OutOfHostMemory(_) => {
+                Self::BadInput(format!("out of host memory: {error}; try a larger --scale"))
+            }
             devheap::Error::Device(error) => error.into(),
             _ => Self::Broken(error.to_string()),
         }

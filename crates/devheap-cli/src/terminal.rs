@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 
 use bytesize::ByteSize;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::status::{Failure, Result};
 
@@ -23,13 +24,22 @@ pub(crate) fn complain(text: impl Display) {
     let _ = writeln!(io::stderr(), "devheap: {text}");
 }
 
-/// Text from a driver, on one line and with nothing that a terminal would act on.
+/// Text from a driver or a file, on one line and with nothing that a terminal would act on.
 pub fn escaped(text: impl Display) -> String {
     text.to_string().escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
 }
 
 pub(crate) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes).display().iec())
+}
+
+pub(crate) fn counted(count: u64, thing: &str) -> String {
+    format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
+/// The last part of a path, as text.
+pub(crate) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().escape_debug().to_string()
 }
 
 /// A bar on standard error that shows only on a terminal, and is wiped when it is dropped.

@@ -63,6 +63,7 @@ fn a_rehearsal_runs_every_check_and_says_what_it_is() {
         "Driver version ",
         "| conformance | passed |",
         "| replay | passed |",
+        "| offload | passed |",
         "as fast as cuMemAllocAsync; the target of 5 is not judged",
         "| Create a page of 2.0 MiB |",
         "| Unmap a page of 2.0 MiB |",

@@ -4,11 +4,11 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use xshell::Shell;
 
-use super::traces::Trace;
+use super::inputs::Input;
 use crate::build;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,9 +53,12 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn build(sh: &Shell) -> Result<Self> {
+    pub fn build(sh: &Shell, with_torch: bool) -> Result<Self> {
         let devheap = build::program(sh, "devheap-cli", "")?;
         let bench = build::program(sh, "devheap-bench", "gpu-allocator")?;
+        if !with_torch {
+            return Ok(Self { devheap, bench, torch_peer: Err(anyhow!("no section needs it")) });
+        }
         eprintln!("Building PyTorch's peer; the first time, this downloads about 550 MB");
         let printed = output_of(Command::new("sh").arg(sh.current_dir().join("xtask/torch-peer/build.sh")));
         Ok(Self { devheap, bench, torch_peer: printed.map(|path| path.trim_end().into()) })
@@ -67,7 +70,7 @@ impl Programs {
     }
 
     /// Measures each contender in turn.
-    pub fn measure(&self, contenders: &[Contender], measure: Measure, trace: &Trace) -> Result<Vec<Figures>> {
+    pub fn measure(&self, contenders: &[Contender], measure: Measure, trace: &Input) -> Result<Vec<Figures>> {
         eprintln!("Measuring {}", trace.name);
         let one = |&contender: &Contender| Figures::of(self.command(contender, measure)?.arg(&trace.path));
         contenders.iter().map(one).collect()

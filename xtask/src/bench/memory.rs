@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::contender::Contender::{self, *};
 use super::contender::{Figures, Measure, Programs};
+use super::inputs::Input;
 use super::table::{Table, geometric_mean};
-use super::traces::Trace;
 
 const GIB: f64 = (1u64 << 30) as f64;
 
@@ -54,7 +54,7 @@ impl Cost {
     }
 }
 
-pub fn report(title: &str, programs: &Programs, traces: &[Trace]) -> Result<()> {
+pub fn report(title: &str, programs: &Programs, traces: &[Input]) -> Result<()> {
     let contenders = programs.available(&[TorchDefault, TorchExpandable, Devheap, DevheapSegments]);
     let measure = |trace| programs.measure(&contenders, Measure::Memory, trace);
     let figures = traces.iter().map(measure).collect::<Result<Vec<_>>>()?;
@@ -79,7 +79,7 @@ pub fn report(title: &str, programs: &Programs, traces: &[Trace]) -> Result<()> 
 }
 
 /// `figures` has a row for each trace and a column for each contender.
-fn costs(run: &Run, contenders: &[Contender], traces: &[Trace], figures: &[Vec<Figures>]) -> Result<Table> {
+fn costs(run: &Run, contenders: &[Contender], traces: &[Input], figures: &[Vec<Figures>]) -> Result<Table> {
     let mut table =
         Table::new(run.heading, ["Peak live, GiB"].into_iter().chain(contenders.iter().map(|c| c.name())));
     let mut columns = vec![Vec::new(); contenders.len()];
@@ -97,7 +97,7 @@ fn costs(run: &Run, contenders: &[Contender], traces: &[Trace], figures: &[Vec<F
     Ok(table)
 }
 
-fn peer_footprints(programs: &Programs, traces: &[Trace]) -> Result<Table> {
+fn peer_footprints(programs: &Programs, traces: &[Input]) -> Result<Table> {
     let peers = [OffsetAllocator, GpuAllocator];
     let mut table = Table::new(UNCAPPED.heading, peers.map(Contender::name));
     let mut rows = Vec::new();

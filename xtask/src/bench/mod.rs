@@ -3,12 +3,13 @@
 //! Contenders take turns on each trace, so that a machine whose speed drifts treats them alike.
 
 mod contender;
+mod inputs;
 mod memory;
+mod offload;
 mod scaling;
 mod speed;
 mod table;
 mod threads;
-mod traces;
 
 use std::path::PathBuf;
 
@@ -17,6 +18,7 @@ use clap::{Args, ValueEnum};
 use xshell::{Shell, cmd};
 
 use self::contender::Programs;
+use self::inputs::{GRAPHS, TRACES};
 
 #[derive(Args)]
 pub struct Options {
@@ -25,6 +27,9 @@ pub struct Options {
     /// Trace files, or folders of them [default: ../shared/data/traces if it exists, else the bundled ones]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     traces: Vec<PathBuf>,
+    /// Gzipped op graphs, or folders of them [default: ../shared/data/graphs if it exists, else the bundled one]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    graphs: Vec<PathBuf>,
     /// The seed of the generated traces
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -42,13 +47,17 @@ enum Section {
     Threads,
     /// Time per operation and bookkeeping with 1,000 and 100,000 live blocks
     Scaling,
+    /// Step time of op graphs below their peak, and the cost of planning and dispatch
+    Offload,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
-    let traces = traces::find(sh, &options.traces)?;
-    let programs = Programs::build(sh)?;
-    print_preamble(sh, &programs)?;
+    let traces = TRACES.find(sh, &options.traces)?;
+    let graphs = GRAPHS.find(sh, &options.graphs)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
+    let with_torch = sections.iter().any(|section| !matches!(section, Section::Scaling | Section::Offload));
+    let programs = Programs::build(sh, with_torch)?;
+    print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
     for section in sections {
         match section {
             Section::Memory => memory::report("Memory", &programs, &traces)?,
@@ -57,17 +66,18 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
                 let (generator, folder) = (&programs.bench, folder.path());
                 cmd!(sh, "{generator} varlen --seed {seed} {folder}").quiet().ignore_stdout().run()?;
                 let title = format!("Memory on generated traces of varying length (seed {seed})");
-                memory::report(&title, &programs, &traces::find(sh, &[folder.into()])?)?;
+                memory::report(&title, &programs, &TRACES.find(sh, &[folder.into()])?)?;
             }
             Section::Speed => speed::report(&programs, &traces)?,
             Section::Threads => threads::report(&programs, &traces[0])?,
             Section::Scaling => scaling::report(&programs)?,
+            Section::Offload => offload::report(sh, &programs, &graphs)?,
         }
     }
     Ok(())
 }
 
-fn print_preamble(sh: &Shell, programs: &Programs) -> Result<()> {
+fn print_preamble(sh: &Shell, why_no_torch: Option<&anyhow::Error>) -> Result<()> {
     let cpu_info = sh.read_file("/proc/cpuinfo").unwrap_or_default();
     let model = cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cpu = model.map_or(std::env::consts::ARCH, |(_, name)| name);
@@ -75,7 +85,7 @@ fn print_preamble(sh: &Shell, programs: &Programs) -> Result<()> {
     println!("# devheap benchmarks\n");
     println!("Measured on {cpu}, {cores} cores, with no GPU. devheap runs on its simulator and the peers on");
     println!("stand-ins for their drivers, so no time inside a real driver is counted.\n");
-    if let Err(reason) = &programs.torch_peer {
+    if let Some(reason) = why_no_torch {
         println!(
             "PyTorch's columns are left out, because its peer cannot be built:\n\n```text\n{reason}\n```\n"
         );

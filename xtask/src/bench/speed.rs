@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::contender::Contender::*;
 use super::contender::{Measure, Programs};
+use super::inputs::Input;
 use super::table::{Table, geometric_mean};
-use super::traces::Trace;
 
 const ROUNDS: usize = 3;
 
@@ -16,7 +16,7 @@ pub fn least_of_rounds(round: impl Fn() -> Result<Vec<f64>>) -> Result<Vec<f64>>
         .try_fold(round()?, |least, _| Ok(least.iter().zip(round()?).map(|(a, b)| b.min(*a)).collect()))
 }
 
-pub fn report(programs: &Programs, traces: &[Trace]) -> Result<()> {
+pub fn report(programs: &Programs, traces: &[Input]) -> Result<()> {
     let contenders =
         programs.available(&[TorchDefault, TorchExpandable, Devheap, OffsetAllocator, GpuAllocator]);
     let mut rows = Vec::new();

@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::contender::Contender::*;
 use super::contender::{Figures, Measure, Programs};
+use super::inputs::Input;
 use super::table::Table;
-use super::traces::Trace;
 
-pub fn report(programs: &Programs, trace: &Trace) -> Result<()> {
+pub fn report(programs: &Programs, trace: &Input) -> Result<()> {
     let contenders = programs.available(&[TorchDefault, TorchExpandable, Devheap, OffsetAllocator]);
     let mut table = Table::new("Threads", contenders.iter().map(|contender| contender.name()));
     for count in [1, 2, 8] {

@@ -9,9 +9,7 @@ mod table;
 mod timing;
 mod work;
 
-use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
 
 use devheap::trace::Trace;
 use devheap::trace::limits::MAX_TEXT_BYTES;
@@ -20,12 +18,12 @@ use self::report::Report;
 use self::rig::{Rig, Settings};
 use crate::args::ReplayArgs;
 use crate::output_file::OutputFile;
-use crate::status::{Failure, Result, Status};
-use crate::terminal;
+use crate::status::{Result, Status};
+use crate::{input_file, terminal};
 
 pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
     let placements = args.placements.as_deref().map(|path| OutputFile::new(path, &args.file)).transpose()?;
-    let mut trace = read(&args.file)?;
+    let mut trace = input_file::read(&args.file, MAX_TEXT_BYTES, |file| Trace::read(file))?;
     trace.scale_down(args.scale);
 
     let settings = Settings {
@@ -67,20 +65,6 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
     }
     draft.map_or(Ok(()), |draft| draft.commit())?;
     Ok(status)
-}
-
-fn read(path: &Path) -> Result<Trace> {
-    if path == Path::new("-") {
-        return Trace::read(io::stdin().lock()).map_err(|error| Failure::in_file(path, error));
-    }
-    let file = File::open(path).map_err(|error| Failure::in_file(path, error))?;
-    let len = file.metadata().map_err(|error| Failure::in_file(path, error))?.len();
-    if len > MAX_TEXT_BYTES {
-        let limit = terminal::size(MAX_TEXT_BYTES);
-        return Err(Failure::in_file(path, format_args!("the file is past the limit of {limit}")));
-    }
-    Trace::read(terminal::progress("Reading", len).wrap_read(file))
-        .map_err(|error| Failure::in_file(path, error))
 }
 
 fn write_placements(out: &mut dyn Write, trace: &Trace, addresses: &[u64]) -> io::Result<()> {

@@ -1,6 +1,5 @@
 //! What a replay found, its exit status, and its form for scripts.
 
-use devheap::backend::DeviceInfo;
 use devheap::trace::Trace;
 use serde_json::{Value, json};
 
@@ -9,13 +8,13 @@ use super::run::{Run, describe};
 use super::search::Search;
 use super::timing::Timing;
 use crate::args::ReplayArgs;
+use crate::device::Identity;
 use crate::status::Status;
 
 pub(super) struct Report<'a> {
     pub(super) args: &'a ReplayArgs,
     pub(super) trace: &'a Trace,
-    pub(super) device: DeviceInfo,
-    pub(super) simulated: bool,
+    pub(super) device: Identity,
     pub(super) virtual_memory: bool,
     pub(super) capacity: u64,
     pub(super) run: Run,
@@ -30,8 +29,7 @@ impl<'a> Report<'a> {
         Self {
             args,
             trace,
-            device: rig.backend().info().clone(),
-            simulated: rig.device.simulator().is_some(),
+            device: rig.device.identity(args.backend),
             virtual_memory: rig.settings.virtual_memory && rig.backend().virtual_memory().is_some(),
             capacity: rig.capacity(),
             run,
@@ -63,12 +61,6 @@ impl<'a> Report<'a> {
     pub(super) fn to_json(&self) -> Value {
         let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory } = &self.run;
         let mut object = json!({
-            "backend": self.device.backend,
-            "device": self.args.backend.to_string(),
-            "device_name": self.device.name,
-            "driver_version": self.device.driver_version,
-            "emulated": self.device.is_emulated,
-            "simulated": self.simulated,
             "virtual_memory": self.virtual_memory,
             "capacity_bytes": self.capacity,
             "scale": self.args.scale,
@@ -86,6 +78,7 @@ impl<'a> Report<'a> {
             "hazards": findings.hazards,
             "out_of_memory": out_of_memory.as_ref().map(|refusal| &refusal.error),
         });
+        self.device.add_keys(&mut object);
         if let Some(refusal) = out_of_memory {
             object["out_of_memory"]["line"] = json!(self.trace.line_of(refusal.row));
         }

@@ -1,4 +1,5 @@
 use devheap::backend::DeviceBackend;
+use devheap::sim::SimDevice;
 use devheap::trace::Trace;
 use devheap::{DeviceName, Heap, Stream};
 
@@ -24,8 +25,9 @@ pub(super) struct Rig {
 
 impl Rig {
     pub(super) fn new(trace: &Trace, settings: Settings) -> Result<Self> {
-        let device =
-            device::open(settings.backend, settings.capacity, settings.virtual_memory, settings.verify)?;
+        let simulator =
+            SimDevice::builder().virtual_memory(settings.virtual_memory).contents(settings.verify);
+        let device = device::open(settings.backend, settings.capacity, simulator)?;
         let mut heap = Heap::builder(device.backend()).virtual_memory(settings.virtual_memory);
         if let Some(capacity) = settings.capacity {
             heap = heap.budget(capacity);

@@ -4,9 +4,10 @@ use devheap::trace::{Row, Trace};
 use devheap::{Error, OutOfMemory};
 
 use super::rig::Rig;
-use super::work::{Block, Findings, Work};
+use super::work::{Block, Work};
 use crate::status::{Failure, Result};
 use crate::terminal;
+use crate::verification::Findings;
 
 const ROWS_PER_PROGRESS_UPDATE: usize = 256;
 

@@ -6,7 +6,7 @@ use indicatif::HumanCount;
 
 use super::report::Report;
 use super::search::Fit;
-use crate::terminal::{Table, escaped, size};
+use crate::terminal::{Table, counted, file_name, size};
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -25,7 +25,7 @@ impl Report<'_> {
         write!(
             f,
             "{}: {}, {}, {}",
-            file.file_name().unwrap_or(file.as_os_str()).to_string_lossy().escape_debug(),
+            file_name(file),
             counted(trace.ops(), "operation"),
             counted(trace.steps(), "step"),
             counted(trace.stream_ids().len() as u64, "stream"),
@@ -33,12 +33,7 @@ impl Report<'_> {
         if self.args.scale.get() > 1 {
             write!(f, ", sizes divided by {}", self.args.scale)?;
         }
-        let device = if self.simulated {
-            "Figures are the simulator's, not a GPU's".into()
-        } else {
-            let emulated = if self.device.is_emulated { ", emulated on the CPU and not a GPU" } else { "" };
-            format!("Device {} ({}){emulated}", self.args.backend, escaped(&self.device.name))
-        };
+        let device = &self.device;
         let growth = if self.virtual_memory { "with" } else { "without" };
         writeln!(f, "\n{device}: capacity {}, {growth} virtual memory", size(self.capacity))
     }
@@ -60,14 +55,7 @@ impl Report<'_> {
         table.row("Stream waits", HumanCount(run.costs.stream_waits), "");
         let last_waits = in_last_step(run.last_step.map(|costs| costs.host_waits));
         table.row("Host waits", HumanCount(run.costs.host_waits), last_waits);
-        let hazards = HumanCount(run.findings.hazards);
-        if self.args.verify {
-            table.row("Hazards", hazards, format!("in {} read back", size(run.findings.verified_bytes)));
-        } else if self.simulated {
-            table.row("Hazards", hazards, "");
-        } else {
-            table.row("Hazards", "-", "not checked without --verify");
-        }
+        run.findings.add_row(table, self.args.verify, self.device.simulated);
     }
 
     fn requested_rows(&self, table: &mut Table) {
@@ -99,8 +87,4 @@ impl Report<'_> {
             live => format!("{:.3} x peak live", bytes as f64 / live as f64),
         }
     }
-}
-
-fn counted(count: u64, thing: &str) -> String {
-    format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }

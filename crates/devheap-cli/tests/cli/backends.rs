@@ -50,6 +50,19 @@ fn keeps_its_bytes(driver: Driver, options: &str, virtual_memory: bool, rows: us
     assert_eq!((&report["emulated"], &report["virtual_memory"]), (&true.into(), &virtual_memory.into()));
 }
 
+fn offloads_its_bytes(driver: Driver, backend: &str) {
+    let job = Job::bundled_graph();
+    let line = format!("run graph.json --verify --scale 2048 --steps 2 --budget 40% --backend {backend}");
+    let report = match driver {
+        Driver::BuiltIn => json_of(&mut job.command(&line), 0),
+        Driver::Standin(library) => json_of(&mut with_standin(&job, library, &line), 0),
+        Driver::Lavapipe => under_validation(&job, &line, true),
+    };
+    let peak = number(&report, "peak_live_bytes");
+    assert_eq!(number(&report, "hazards"), 0);
+    assert!(number(&report, "verified_bytes") > 2 * peak && number(&report, "downloaded_bytes") > peak / 2);
+}
+
 /// The layer's log must say which checks are on, and hold no error or warning.
 fn under_validation(job: &Job, line: &str, synchronization: bool) -> Value {
     let mut command = job.command(line);
@@ -70,8 +83,8 @@ fn under_validation(job: &Job, line: &str, synchronization: bool) -> Value {
     serde_json::from_str(out.lines().find(|line| line.starts_with('{')).unwrap()).unwrap()
 }
 
-macro_rules! verified_replays {
-    ($($name:ident: $driver:expr, $options:literal, virtual_memory = $paged:literal;)*) => {$(
+macro_rules! verified_commands {
+    ($($name:ident: $driver:expr, $options:literal, virtual_memory = $paged:literal $(, run on $run_on:literal)?;)*) => {$(
         mod $name {
             use super::*;
 
@@ -79,6 +92,11 @@ macro_rules! verified_replays {
             fn keeps_the_bytes_of_three_streams() {
                 keeps_its_bytes($driver, $options, $paged, CUT_ROWS);
             }
+
+            $(#[test]
+            fn keeps_the_bytes_of_a_graph_that_it_cannot_hold() {
+                offloads_its_bytes($driver, $run_on);
+            })?
 
             #[test]
             #[ignore = "takes seconds; `cargo xtask test` runs it"]
@@ -89,15 +107,15 @@ macro_rules! verified_replays {
     )*};
 }
 
-verified_replays! {
-    sim: Driver::BuiltIn, "--backend sim", virtual_memory = true;
-    host: Driver::BuiltIn, "--backend host", virtual_memory = true;
-    cuda: Driver::Standin(Library::Cuda), "--backend cuda:1", virtual_memory = true;
+verified_commands! {
+    sim: Driver::BuiltIn, "--backend sim", virtual_memory = true, run on "sim";
+    host: Driver::BuiltIn, "--backend host", virtual_memory = true, run on "host";
+    cuda: Driver::Standin(Library::Cuda), "--backend cuda:1", virtual_memory = true, run on "cuda:1";
     cuda_segments: Driver::Standin(Library::Cuda), "--backend cuda --no-virtual-memory", virtual_memory = false;
-    xpu_xre4: Driver::Standin(Library::Xre4), "--backend xpu", virtual_memory = false;
-    xpu_xre5: Driver::Standin(Library::Xre5), "--backend xpu:1", virtual_memory = false;
+    xpu_xre4: Driver::Standin(Library::Xre4), "--backend xpu", virtual_memory = false, run on "xpu";
+    xpu_xre5: Driver::Standin(Library::Xre5), "--backend xpu:1", virtual_memory = false, run on "xpu:1";
     // Lavapipe has sparse addresses only for a small capacity.
-    vulkan_sparse: Driver::Lavapipe, "--backend vulkan --capacity 512MiB", virtual_memory = true;
+    vulkan_sparse: Driver::Lavapipe, "--backend vulkan --capacity 512MiB", virtual_memory = true, run on "vulkan";
     vulkan_segments: Driver::Lavapipe, "--backend vulkan --no-virtual-memory", virtual_memory = false;
 }
 

@@ -5,6 +5,7 @@ mod backends;
 mod failures;
 mod figures;
 mod files;
+mod run;
 
 use std::fs;
 use std::path::PathBuf;
@@ -15,22 +16,33 @@ use tempfile::TempDir;
 
 const MIB: u64 = 1 << 20;
 
-/// A folder with a trace in it, in which the command runs.
+/// A folder with a trace or a graph in it, in which the command runs.
 struct Job(TempDir);
 
 impl Job {
+    fn empty() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
     /// The rows are separated by spaces.
     fn new(rows: &str) -> Self {
-        let job = Self(TempDir::new().unwrap());
+        let job = Self::empty();
         fs::write(job.path("trace.csv"), format!("action,id,size,stream\n{}\n", rows.replace(' ', "\n")))
             .unwrap();
         job
     }
 
     fn bundled(name: &str) -> Self {
-        let job = Self(TempDir::new().unwrap());
+        let job = Self::empty();
         let bundled = format!("{}/examples/traces/{name}.csv.gz", env!("CARGO_MANIFEST_DIR"));
         fs::copy(bundled, job.path("trace.csv")).unwrap();
+        job
+    }
+
+    fn bundled_graph() -> Self {
+        let job = Self::empty();
+        let bundled = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/graphs/resnet50.json.gz");
+        fs::copy(bundled, job.path("graph.json")).unwrap();
         job
     }
 

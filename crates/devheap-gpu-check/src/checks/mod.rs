@@ -1,8 +1,10 @@
 //! The checks. A new one is a function and an entry in [`CHECKS`].
 
+mod command;
 mod conformance;
 mod cuda_pool;
 mod mapping;
+mod offload;
 mod replay;
 mod speed;
 
@@ -36,6 +38,11 @@ pub const CHECKS: &[Check] = &[
         name: "replay",
         method: "`devheap replay --verify` of a trace on three streams: every block is filled, then read back on each stream that uses it.",
         run: replay::run,
+    },
+    Check {
+        name: "offload",
+        method: "`devheap run --verify` of a training step in half its memory: every op checks every byte that it reads.",
+        run: offload::run,
     },
     Check {
         name: "speed",

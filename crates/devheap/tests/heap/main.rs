@@ -20,3 +20,4 @@ mod threads;
 mod trace_file;
 mod transfers;
 mod warm_path;
+mod workspace;

@@ -4,7 +4,6 @@
 //! itself would have to: a recorded stream reads a block after the block is filled. Only the heap's
 //! placement and its manual record keep that work apart from the next owner's.
 
-mod pattern;
 mod staging;
 #[cfg(test)]
 mod tests;
@@ -13,16 +12,13 @@ use devheap::Buffer;
 use devheap::backend::Span;
 use devheap::trace::Trace;
 
-use self::pattern::Pattern;
-use self::staging::{CHUNK_BYTES, Expected, Marker, RING_BYTES, Staging};
+use self::staging::{Expected, Marker, Staging};
 use super::rig::{Rig, Settings};
 use super::run::describe;
-use crate::device::available_host_memory;
-use crate::status::{Failure, Result};
-use crate::terminal::size;
-
-/// How many hazards are described. All are counted.
-const DESCRIBED: usize = 5;
+use crate::device::check_host_memory;
+use crate::pattern::Pattern;
+use crate::status::Result;
+use crate::verification::{self, Findings};
 
 /// A live buffer and the streams that use it.
 pub(super) struct Block {
@@ -49,15 +45,6 @@ impl Block {
     }
 }
 
-/// What the simulator's checker and the verification found.
-#[derive(Debug, Default)]
-pub(super) struct Findings {
-    /// The simulator's hazards, and the copies that read back wrong bytes.
-    pub(super) hazards: u64,
-    pub(super) first_hazards: Vec<String>,
-    pub(super) verified_bytes: u64,
-}
-
 pub(super) struct Work<'a> {
     trace: &'a Trace,
     rig: &'a Rig,
@@ -74,7 +61,7 @@ impl<'a> Work<'a> {
 
     /// Takes over the buffer of the trace's next `alloc` row, and fills it under `--verify`.
     pub(super) fn begin(&mut self, buffer: Buffer, stream: u16, row: usize) -> Result<Block> {
-        let pattern = Pattern { id: self.trace.alloc_ids()[self.allocs], row };
+        let pattern = Pattern { id: self.trace.alloc_ids()[self.allocs], version: row };
         self.allocs += 1;
         let mut block =
             Block { buffer, pattern, own_stream: stream, recorded_streams: Vec::new(), filled: None };
@@ -135,39 +122,21 @@ impl<'a> Work<'a> {
                 )
             }));
         }
-        if let Some(simulator) = self.rig.device.simulator() {
-            findings.hazards += simulator.hazard_count();
-            findings
-                .first_hazards
-                .extend(simulator.hazards().iter().take(DESCRIBED).map(ToString::to_string));
-        }
+        findings.add_hazards_of(&self.rig.device);
         Ok(findings)
     }
 }
 
 /// The span in pieces that staging can hold, each with its position.
 fn chunks(span: Span) -> impl Iterator<Item = (u64, Span)> {
-    (0..span.len)
-        .step_by(CHUNK_BYTES as usize)
-        .map(move |at| (at, span.part(at, CHUNK_BYTES.min(span.len - at))))
+    verification::chunks(span.len)
+        .map(move |bytes| (bytes.start, span.part(bytes.start, bytes.end - bytes.start)))
 }
 
 /// Refuses a verification that would run the machine itself out of memory, as an emulated device's can.
 pub(super) fn check_bytes_fit(trace: &Trace, settings: Settings, scale: u64) -> Result<()> {
-    let available = available_host_memory();
     // A heap reserves more than is live: with segments, up to half as much again.
     let reserved = trace.peak_live_bytes().saturating_add(trace.peak_live_bytes() / 2);
-    let room = available.saturating_sub(RING_BYTES).max(1);
     let needed = reserved.min(settings.capacity.unwrap_or(u64::MAX));
-    if needed <= room {
-        return Ok(());
-    }
-    let enough =
-        reserved.div_ceil(room).saturating_mul(scale).checked_next_power_of_two().unwrap_or(u64::MAX);
-    Err(Failure::BadInput(format!(
-        "--verify puts real bytes in every block, which may take {}, but this machine has {} available; \
-         try --scale {enough} or more",
-        size(needed),
-        size(available),
-    )))
+    check_host_memory("--verify puts real bytes in every block", needed, reserved, scale)
 }

@@ -5,16 +5,9 @@ use std::sync::Arc;
 
 use devheap::backend::{DeviceBackend, MarkerHandle, PinnedRegion, Result, Span};
 
-use super::DESCRIBED;
-use super::pattern::Pattern;
+use crate::pattern::Pattern;
 use crate::replay::rig::Rig;
-
-/// How far the host may run ahead of the device, in bytes and in copies.
-pub(super) const RING_BYTES: u64 = 32 << 20;
-const MAX_COPIES: usize = 4096;
-
-/// The largest copy.
-pub(super) const CHUNK_BYTES: u64 = 2 << 20;
+use crate::verification::{CHUNK_BYTES, DESCRIBED, MAX_COPIES, STAGING_BYTES};
 
 /// Copies start on lines of their own, which no two streams then share.
 const LINE_BYTES: u64 = 256;
@@ -92,7 +85,7 @@ pub(super) struct Staging<'a> {
 impl<'a> Staging<'a> {
     pub(super) fn new(rig: &'a Rig) -> Result<Self> {
         // SAFETY: the size is neither 0 nor above `isize::MAX`.
-        let ring = unsafe { rig.backend().allocate_pinned(RING_BYTES) }?;
+        let ring = unsafe { rig.backend().allocate_pinned(STAGING_BYTES) }?;
         Ok(Self { rig, ring, next_start: 0, queued: VecDeque::new(), checks: Checks::default() })
     }
 
@@ -108,7 +101,7 @@ impl<'a> Staging<'a> {
         write: impl FnOnce(&mut [u8]),
     ) -> Result<()> {
         let start = self.make_room(to.len)?;
-        let from = self.ring.at(start % RING_BYTES);
+        let from = self.ring.at(start % STAGING_BYTES);
         // SAFETY: these bytes lie in the ring, and no queued copy uses them.
         write(unsafe { std::slice::from_raw_parts_mut(from.start, to.len as usize) });
         // SAFETY: the caller answers for `to`, and `from` is left alone until the copy has ended.
@@ -128,7 +121,7 @@ impl<'a> Staging<'a> {
         expected: Option<Expected>,
     ) -> Result<()> {
         let start = self.make_room(from.len)?;
-        let to = self.ring.at(start % RING_BYTES);
+        let to = self.ring.at(start % STAGING_BYTES);
         // SAFETY: the caller answers for `from`, and `to` is left alone until the copy has ended.
         unsafe { self.rig.backend().download(self.rig.stream(stream).handle(), to, from) }?;
         self.track(start, from.len, stream, expected)
@@ -144,11 +137,11 @@ impl<'a> Staging<'a> {
 
     fn make_room(&mut self, len: u64) -> Result<u64> {
         assert!(len <= CHUNK_BYTES);
-        let wraps = self.next_start % RING_BYTES + len > RING_BYTES;
-        let start = self.next_start.next_multiple_of(if wraps { RING_BYTES } else { 1 });
+        let wraps = self.next_start % STAGING_BYTES + len > STAGING_BYTES;
+        let start = self.next_start.next_multiple_of(if wraps { STAGING_BYTES } else { 1 });
         self.next_start = start + len.next_multiple_of(LINE_BYTES);
         while self.queued.len() >= MAX_COPIES
-            || self.queued.front().is_some_and(|oldest| self.next_start - oldest.start > RING_BYTES)
+            || self.queued.front().is_some_and(|oldest| self.next_start - oldest.start > STAGING_BYTES)
         {
             self.end_oldest()?;
         }
@@ -165,7 +158,7 @@ impl<'a> Staging<'a> {
         let Some(copy) = self.queued.front() else { return Ok(()) };
         copy.ended.wait()?;
         if let Some(Expected { pattern, position }) = copy.expected {
-            let start = self.ring.at(copy.start % RING_BYTES).start;
+            let start = self.ring.at(copy.start % STAGING_BYTES).start;
             // SAFETY: these bytes lie in the ring, and the one copy that uses them has ended.
             let bytes = unsafe { std::slice::from_raw_parts(start, copy.len as usize) };
             self.checks.bytes += copy.len;
@@ -173,7 +166,7 @@ impl<'a> Staging<'a> {
                 self.checks.failed += 1;
                 if self.checks.first_failures.len() < DESCRIBED {
                     self.checks.first_failures.push(Corruption {
-                        row: pattern.row,
+                        row: pattern.version,
                         position,
                         stream: copy.stream,
                     });

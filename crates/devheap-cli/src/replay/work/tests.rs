@@ -4,6 +4,7 @@ use devheap::trace::Event;
 use devheap::{BackendKind, DeviceName};
 
 use super::*;
+use crate::verification::CHUNK_BYTES;
 
 const SIZE: u64 = CHUNK_BYTES + 1003;
 
@@ -53,14 +54,14 @@ fn one_wrong_byte_is_found_on_every_stream_that_reads_it() {
 
 #[test]
 fn bytes_of_another_block_or_position_do_not_pass() {
-    let pattern = Pattern { id: 0, row: 0 };
+    let pattern = Pattern { id: 0, version: 0 };
     let mut bytes = [0; 64];
     assert!(pattern.first_mismatch(0, &bytes).is_some());
     pattern.write(256, &mut bytes);
     assert_eq!(pattern.first_mismatch(256, &bytes), None);
     assert!(pattern.first_mismatch(512, &bytes).is_some());
     assert!(Pattern { id: 1, ..pattern }.first_mismatch(256, &bytes).is_some());
-    assert!(Pattern { row: 1, ..pattern }.first_mismatch(256, &bytes).is_some());
+    assert!(Pattern { version: 1, ..pattern }.first_mismatch(256, &bytes).is_some());
 }
 
 #[test]

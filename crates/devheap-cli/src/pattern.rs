@@ -1,16 +1,16 @@
-/// The bytes that a block should hold, which differ between blocks and between positions.
+/// The bytes that a block or tensor should hold, which differ between ids, versions and positions.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pattern {
-    pub(super) id: u64,
-    /// The block's `alloc` row, which tells apart blocks that share an id.
-    pub(super) row: usize,
+pub(crate) struct Pattern {
+    pub(crate) id: u64,
+    /// Tells apart the contents that one id has had. For a block, it is the `alloc` row.
+    pub(crate) version: usize,
 }
 
 const WORD: usize = size_of::<u64>();
 
 impl Pattern {
     /// Writes the bytes that start at `position`, a multiple of 8.
-    pub(super) fn write(self, position: u64, bytes: &mut [u8]) {
+    pub(crate) fn write(self, position: u64, bytes: &mut [u8]) {
         let word = self.words_from(position);
         let (whole, rest) = bytes.as_chunks_mut::<WORD>();
         whole.iter_mut().enumerate().for_each(|(index, bytes)| *bytes = word(index));
@@ -18,7 +18,7 @@ impl Pattern {
     }
 
     /// The position of the first wrong byte among those that start at `position`, a multiple of 8.
-    pub(super) fn first_mismatch(self, position: u64, bytes: &[u8]) -> Option<u64> {
+    pub(crate) fn first_mismatch(self, position: u64, bytes: &[u8]) -> Option<u64> {
         let word = self.words_from(position);
         let (whole, _) = bytes.as_chunks::<WORD>();
         let right_words =
@@ -30,7 +30,7 @@ impl Pattern {
     }
 
     fn words_from(self, position: u64) -> impl Fn(usize) -> [u8; WORD] {
-        let first = scramble(scramble(self.id) ^ self.row as u64).wrapping_add(position / WORD as u64);
+        let first = scramble(scramble(self.id) ^ self.version as u64).wrapping_add(position / WORD as u64);
         move |index| scramble(first.wrapping_add(index as u64)).to_le_bytes()
     }
 }

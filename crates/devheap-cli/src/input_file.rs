@@ -1,0 +1,26 @@
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::status::{Failure, Result};
+use crate::terminal;
+
+/// Parses a file of at most `limit` bytes, or standard input for `-`. An error names the file.
+pub(crate) fn read<T, E: Display>(
+    path: &Path,
+    limit: u64,
+    parse: impl FnOnce(&mut dyn Read) -> Result<T, E>,
+) -> Result<T> {
+    if path == Path::new("-") {
+        return parse(&mut io::stdin().lock()).map_err(|error| Failure::in_file(path, error));
+    }
+    let file = File::open(path).map_err(|error| Failure::in_file(path, error))?;
+    let len = file.metadata().map_err(|error| Failure::in_file(path, error))?.len();
+    if len > limit {
+        let limit = terminal::size(limit);
+        return Err(Failure::in_file(path, format_args!("the file is past the limit of {limit}")));
+    }
+    parse(&mut terminal::progress("Reading", len).wrap_read(file))
+        .map_err(|error| Failure::in_file(path, error))
+}

@@ -1,0 +1,62 @@
+//! `devheap run`: steps of an op graph through the executor, within a budget.
+
+mod job;
+mod report;
+mod rig;
+mod steps;
+mod table;
+mod timeline;
+mod verify;
+
+use std::io::Write;
+
+use devheap::trace::graph::OpGraph;
+use devheap::trace::limits::MAX_GRAPH_TEXT_BYTES;
+
+use self::report::Report;
+use self::rig::Rig;
+use crate::args::RunArgs;
+use crate::output_file::OutputFile;
+use crate::status::{Failure, Result, Status};
+use crate::{input_file, terminal};
+
+/// The profile of a run stays in memory, and grows with its ops.
+const MAX_OPS_RUN: u64 = 10_000_000;
+
+pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
+    let timeline = args.timeline.as_deref().map(|path| OutputFile::new(path, &args.graph)).transpose()?;
+    let mut graph = input_file::read(&args.graph, MAX_GRAPH_TEXT_BYTES, |file| OpGraph::read(file))?;
+    graph.scale_down(args.scale);
+    let most_steps = MAX_OPS_RUN / graph.ops().len() as u64;
+    if args.steps.get() > most_steps {
+        return Err(Failure::BadInput(format!(
+            "--steps is past the limit of {MAX_OPS_RUN} ops in a run; this graph can take {most_steps} steps"
+        )));
+    }
+
+    let peak_live_bytes = graph.peak_live_bytes();
+    let rig = Rig::new(args, peak_live_bytes)?;
+    rig.check_bytes_fit(args, &graph, peak_live_bytes)?;
+    let report = Report {
+        args,
+        graph: &graph,
+        device: rig.device.identity(args.backend),
+        peak_live_bytes,
+        budget_bytes: rig.budget,
+        outcome: steps::run(args, &graph, &rig)?,
+    };
+
+    let status = report.status();
+    let run = report.outcome.as_ref().ok().filter(|_| status == Status::Done);
+    let draft = (timeline.as_ref().zip(run))
+        .map(|(file, run)| file.draft(|out| timeline::write(out, &graph, &run.profile)))
+        .transpose()?;
+    if json {
+        report.troubles().into_iter().for_each(terminal::complain);
+        terminal::print(out, format_args!("{}\n", report.to_json()))?;
+    } else {
+        terminal::print(out, &report)?;
+    }
+    draft.map_or(Ok(()), |draft| draft.commit())?;
+    Ok(status)
+}

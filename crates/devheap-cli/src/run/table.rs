@@ -1,0 +1,81 @@
+//! A run's report, for people.
+
+use std::fmt;
+
+use super::report::Report;
+use super::steps::Run;
+use crate::terminal::{Table, counted, file_name, size};
+
+impl fmt::Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.heading(f)?;
+        let mut table = Table::default();
+        table.row("Peak live", size(self.peak_live_bytes), "");
+        let limit = if self.args.budget.is_some() {
+            self.share_of_peak(self.budget_bytes)
+        } else {
+            "the whole device".into()
+        };
+        table.row("Budget", size(self.budget_bytes), limit);
+        if let Ok(run) = &self.outcome {
+            self.run_rows(run, &mut table);
+        }
+        write!(f, "\n{table}")?;
+        self.troubles().iter().try_for_each(|trouble| writeln!(f, "\n{trouble}"))
+    }
+}
+
+impl Report<'_> {
+    fn heading(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}: {}, {}, {}",
+            file_name(&self.args.graph),
+            counted(self.graph.ops().len() as u64, "op"),
+            counted(self.graph.tensors().len() as u64, "tensor"),
+            counted(self.args.steps.get(), "step"),
+        )?;
+        if self.args.scale.get() > 1 {
+            write!(f, ", sizes divided by {}", self.args.scale)?;
+        }
+        let link = format!("{} GB/s", self.args.link_speed as f64 / 1e9);
+        if self.device.simulated {
+            writeln!(f, "\n{}: the link moves {link} each way", self.device)?;
+        } else {
+            writeln!(f, "\n{}: planned for a link of {link} each way", self.device)?;
+        }
+        match (self.device.simulated, self.args.verify) {
+            (true, false) => Ok(()),
+            (true, true) => writeln!(f, "Times are not the graph's: they include the copies of --verify"),
+            (false, _) => writeln!(
+                f,
+                "Times are not the graph's: its kernels do not run, and small work stands in for them"
+            ),
+        }
+    }
+
+    fn run_rows(&self, run: &Run, table: &mut Table) {
+        table.row("Planned", size(run.planned_bytes), self.share_of_peak(run.planned_bytes));
+        let compute = self.graph.compute_time();
+        let remark = if run.profile.is_empty() {
+            "by the host's clock".into()
+        } else if self.device.simulated && !self.args.verify && !compute.is_zero() {
+            format!("{:.3} x compute time", run.step_time.div_duration_f64(compute))
+        } else {
+            String::new()
+        };
+        table.row("Step time", format!("{:.3} ms", run.step_time.as_secs_f64() * 1e3), remark);
+        let in_all = |bytes| format!("in the last step, {} in all", size(bytes));
+        table.row("Uploaded", size(run.last_step.uploaded_bytes), in_all(run.all_steps.uploaded_bytes));
+        table.row("Downloaded", size(run.last_step.downloaded_bytes), in_all(run.all_steps.downloaded_bytes));
+        table.row("Planning", format!("{:.3} s", run.planning_time.as_secs_f64()), "");
+        run.findings.add_row(table, self.args.verify, self.device.simulated);
+    }
+
+    fn share_of_peak(&self, bytes: u64) -> String {
+        match self.peak_live_bytes {
+            0 => String::new(),
+            peak => format!("{:.1}% of the peak", 100.0 * bytes as f64 / peak as f64),
+        }
+    }
+}

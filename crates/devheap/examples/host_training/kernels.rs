@@ -1,0 +1,70 @@
+//! The arithmetic of square `tanh` layers, and how it is queued on the host backend.
+
+use std::slice;
+
+use devheap::backend::Span;
+use devheap::exec::{BoxError, Op};
+use devheap::host::HostDevice;
+
+pub const BATCH: usize = 128;
+pub const WIDTH: usize = 32;
+const LEARNING_RATE: f32 = 0.1;
+
+/// Is given the op's reads and writes, in the order in which they were declared.
+pub type Kernel = fn(&[&[f32]], &mut [&mut [f32]]);
+
+/// Queues the kernel on the op's stream. No tensor may be among both the op's reads and its writes.
+pub fn launch(op: &Op<'_>, kernel: Kernel) -> Result<(), BoxError> {
+    let device: &HostDevice = op.backend_as().ok_or("these kernels are for the host backend")?;
+    let (reads, writes) = (op.read_spans().to_vec(), op.write_spans().to_vec());
+    let floats = |span: &Span| (span.address as *mut f32, span.len as usize / size_of::<f32>());
+    let run = move || {
+        // SAFETY: until the op's work has ended its bytes stay in place, and nothing else writes them.
+        let reads = reads.iter().map(floats).map(|(start, len)| unsafe { slice::from_raw_parts(start, len) });
+        // SAFETY: likewise, and nothing else reads what it writes.
+        let writes =
+            writes.iter().map(floats).map(|(start, len)| unsafe { slice::from_raw_parts_mut(start, len) });
+        kernel(&Vec::from_iter(reads), &mut Vec::from_iter(writes));
+    };
+    Ok(device.launch(op.stream().handle(), run)?)
+}
+
+pub fn forward(reads: &[&[f32]], writes: &mut [&mut [f32]]) {
+    let ([inputs, weights], [outputs]) = (reads, writes) else { unreachable!() };
+    for (input, output) in inputs.chunks(WIDTH).zip(outputs.chunks_mut(WIDTH)) {
+        for (row, output) in weights.chunks(WIDTH).zip(output) {
+            *output = row.iter().zip(input).map(|(weight, input)| weight * input).sum::<f32>().tanh();
+        }
+    }
+}
+
+/// Half the squared error of an example, on average.
+pub fn loss(reads: &[&[f32]], writes: &mut [&mut [f32]]) {
+    let ([outputs, targets], [[loss], gradients]) = (reads, writes) else { unreachable!() };
+    *loss = 0.0;
+    for ((output, target), gradient) in outputs.iter().zip(*targets).zip(gradients.iter_mut()) {
+        *gradient = (output - target) / BATCH as f32;
+        *loss += *gradient * (output - target) / 2.0;
+    }
+}
+
+pub fn backward(reads: &[&[f32]], writes: &mut [&mut [f32]]) {
+    let ([inputs, outputs, weights, of_outputs], [of_inputs, of_weights]) = (reads, writes) else {
+        unreachable!()
+    };
+    of_inputs.fill(0.0);
+    of_weights.fill(0.0);
+    for (at, (output, of_output)) in outputs.iter().zip(*of_outputs).enumerate() {
+        let (example, row) = (at - at % WIDTH, at % WIDTH * WIDTH);
+        let slope = of_output * (1.0 - output * output);
+        for column in 0..WIDTH {
+            of_inputs[example + column] += slope * weights[row + column];
+            of_weights[row + column] += slope * inputs[example + column];
+        }
+    }
+}
+
+pub fn descend(reads: &[&[f32]], writes: &mut [&mut [f32]]) {
+    let ([gradients], [weights]) = (reads, writes) else { unreachable!() };
+    weights.iter_mut().zip(*gradients).for_each(|(weight, gradient)| *weight -= LEARNING_RATE * gradient);
+}

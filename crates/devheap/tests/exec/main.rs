@@ -1,0 +1,11 @@
+//! The executor and the scheduler, on the simulator.
+
+mod executor;
+mod failures;
+mod offload;
+mod random;
+#[path = "../heap/rig.rs"]
+#[allow(dead_code)]
+mod rig;
+mod scheduler;
+mod work;
