@@ -21,7 +21,13 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     /// A job for code that declares its work in two steps: one `submit` before the work is queued, to order it, and
     /// one after, to protect it. The job itself does neither.
-    pub fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// The spans are those that the first `submit` on `stream` declared. Their owners stay borrowed in the same way
+    /// until the second has returned, or else are never dropped.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
         Self { stream, reads, writes }
     }
 

@@ -93,7 +93,7 @@ impl Stream {
         let host = earlier.pinned().host_span_for(&self.shared().driver);
         let queued = match allowed.and_then(|()| queue(host, earlier.is_empty())) {
             Ok(queued) => queued,
-            Err(error) => return Err(TransferError { error, pinned: earlier.wait().ok() }),
+            Err(error) => return Err(TransferError { error, host: Some(earlier) }),
         };
         // The stream is behind the earlier copy, so its markers stand for that too.
         let pinned = earlier.pinned.take().expect(HELD);
@@ -106,11 +106,11 @@ impl Stream {
             Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
             // Part of the copy may be queued.
             Err(error) if self.synchronize().or_else(|_| self.synchronize()).is_ok() => {
-                Err(TransferError { error, pinned: Some(pinned) })
+                Err(TransferError { error, host: Some(pinned.into()) })
             }
             Err(error) => {
                 pinned.leak();
-                Err(TransferError { error, pinned: None })
+                Err(TransferError { error, host: None })
             }
         }
     }
@@ -203,8 +203,8 @@ impl Drop for Ticket {
 pub struct TransferError {
     /// What went wrong.
     pub error: Error,
-    /// The pinned memory, unless the device failed in a way that leaves it unsafe to touch.
-    pub pinned: Option<Pinned>,
+    /// The host's side as it was given, unless the device failed in a way that leaves it unsafe to touch.
+    pub host: Option<Ticket>,
 }
 
 impl From<TransferError> for Error {

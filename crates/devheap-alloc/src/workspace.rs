@@ -25,7 +25,8 @@ pub struct Workspace {
 /// Bytes of a [`Workspace`], with any contents at first.
 ///
 /// Work reaches them only through [`Stream::submit`] and the copies, which track each part apart from its
-/// neighbours. Its first use waits, on the device, for the work on the parts that had these bytes before.
+/// neighbours. Its first use waits, on the device, for the work on the parts that had these bytes before,
+/// even on a stream that [may block](crate::StreamOptions::may_block): the caller's plan asked for that order.
 pub struct Part {
     pub(crate) shared: Arc<Shared>,
     /// `None` if it is empty.

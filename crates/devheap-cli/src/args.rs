@@ -77,6 +77,9 @@ pub(crate) struct RunArgs {
     /// Bytes a second in each direction between host and device, for the plan and the simulator
     #[arg(long, value_name = "SIZE[/s]", default_value = "50GB/s", value_parser = speed, allow_hyphen_values = true)]
     pub(crate) link_speed: u64,
+    /// Use segments instead of mapping pages
+    #[arg(long)]
+    pub(crate) no_virtual_memory: bool,
     /// Put real bytes in every tensor, and have every op check what it reads
     #[arg(long)]
     pub(crate) verify: bool,

@@ -35,7 +35,7 @@ pub enum Error {
         /// The size of the largest range.
         largest: u64,
     },
-    /// An instruction's closure returned an error, or its work failed.
+    /// An instruction failed. The source is its closure's error, or the [heap's](devheap_alloc::Error).
     #[error("the op {name:?} failed: {source}")]
     #[non_exhaustive]
     Op {

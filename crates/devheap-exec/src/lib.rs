@@ -5,9 +5,9 @@
 //! while it can and otherwise fetches and evicts on demand.
 //!
 //! The plan is only advice. The runtime never drops the last copy of live data, and the heap orders every use and
-//! reuse of memory, so this crate needs no `unsafe` code.
+//! reuse of memory, so this crate's only `unsafe` block is the one that lends an op as a job.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod error;
 mod graph;

@@ -9,7 +9,7 @@ use super::steps::{Refusal, Run};
 use crate::args::RunArgs;
 use crate::device::Identity;
 use crate::status::Status;
-use crate::terminal::{escaped, size};
+use crate::terminal::size;
 
 /// Everything that the outputs are made from.
 pub(super) struct Report<'a> {
@@ -38,7 +38,7 @@ impl Report<'_> {
                 "The graph does not fit in {} bytes: {} needs more. The smallest budget that works is \
                  {smallest_budget} bytes ({}).",
                 self.budget_bytes,
-                escaped(op),
+                op,
                 size(*smallest_budget),
             )],
         }

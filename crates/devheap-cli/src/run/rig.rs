@@ -24,9 +24,12 @@ impl Rig {
         let simulator = SimDevice::builder().link_speed(args.link_speed).contents(args.verify);
         let device = device::open(args.backend, in_pages(USUAL_PAGE_BYTES), simulator)?;
         let backend = device.backend();
-        let page =
-            backend.virtual_memory().map_or(backend.info().segment_granularity, |memory| memory.page_size());
-        let heap = Heap::builder(backend).budget(in_pages(page).unwrap_or(u64::MAX)).build()?;
+        let paged = backend.virtual_memory().filter(|_| !args.no_virtual_memory);
+        let page = paged.map_or(backend.info().segment_granularity, |memory| memory.page_size());
+        let heap = Heap::builder(backend)
+            .virtual_memory(!args.no_virtual_memory)
+            .budget(in_pages(page).unwrap_or(u64::MAX))
+            .build()?;
         Ok(Self { budget: heap.budget().min(wanted.unwrap_or(u64::MAX)), heap, device })
     }
 

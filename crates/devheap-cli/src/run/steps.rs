@@ -51,6 +51,7 @@ impl Traffic {
 /// The op that the budget cannot hold.
 #[derive(Debug)]
 pub(super) struct Refusal {
+    /// With its name already escaped.
     pub(super) op: String,
     pub(super) smallest_budget: u64,
 }

@@ -50,13 +50,14 @@ fn keeps_its_bytes(driver: Driver, options: &str, virtual_memory: bool, rows: us
     assert_eq!((&report["emulated"], &report["virtual_memory"]), (&true.into(), &virtual_memory.into()));
 }
 
-fn offloads_its_bytes(driver: Driver, backend: &str) {
+fn offloads_its_bytes(driver: Driver, backend: &str, virtual_memory: bool) {
     let job = Job::bundled_graph();
     let line = format!("run graph.json --verify --scale 2048 --steps 2 --budget 40% --backend {backend}");
     let report = match driver {
         Driver::BuiltIn => json_of(&mut job.command(&line), 0),
         Driver::Standin(library) => json_of(&mut with_standin(&job, library, &line), 0),
-        Driver::Lavapipe => under_validation(&job, &line, true),
+        // As above, sparse buffers go without the layer's synchronization checks.
+        Driver::Lavapipe => under_validation(&job, &line, !virtual_memory),
     };
     let peak = number(&report, "peak_live_bytes");
     assert_eq!(number(&report, "hazards"), 0);
@@ -95,7 +96,7 @@ macro_rules! verified_commands {
 
             $(#[test]
             fn keeps_the_bytes_of_a_graph_that_it_cannot_hold() {
-                offloads_its_bytes($driver, $run_on);
+                offloads_its_bytes($driver, $run_on, $paged);
             })?
 
             #[test]
@@ -116,7 +117,7 @@ verified_commands! {
     xpu_xre5: Driver::Standin(Library::Xre5), "--backend xpu:1", virtual_memory = false, run on "xpu:1";
     // Lavapipe has sparse addresses only for a small capacity.
     vulkan_sparse: Driver::Lavapipe, "--backend vulkan --capacity 512MiB", virtual_memory = true, run on "vulkan";
-    vulkan_segments: Driver::Lavapipe, "--backend vulkan --no-virtual-memory", virtual_memory = false;
+    vulkan_segments: Driver::Lavapipe, "--backend vulkan --no-virtual-memory", virtual_memory = false, run on "vulkan --no-virtual-memory";
 }
 
 const STANDINS: [(Library, &str); 3] =

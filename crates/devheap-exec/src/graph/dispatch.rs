@@ -22,7 +22,9 @@ pub(super) fn run(
     thread::scope(|scope| {
         let (threads, borrowers) = Default::default();
         let mut run = Run { runtime, program, markers, scope, threads, borrowers };
-        works.iter_mut().enumerate().try_for_each(|(place, work)| run.dispatch(place, work))?;
+        for (place, work) in works.iter_mut().enumerate() {
+            run.dispatch(place, work).map_err(|error| named(&program.tasks[place], error))?;
+        }
         while let Some(&place) = run.threads.keys().next() {
             run.join(place)?;
         }
@@ -110,7 +112,7 @@ impl<'env> Run<'_, 'env> {
         let (runtime, task) = (self.runtime, &self.program.tasks[place]);
         runtime.lock().advance(Some(place))?;
         let job = HostJob::new(runtime, task, self.awaited(task).cloned().collect())?;
-        let run = move || job.run(work).map(|()| release(runtime, task));
+        let run = move || job.run(work).map(|()| release(runtime, task)).map_err(|error| named(task, error));
         if task.is_synchronous {
             return run();
         }
@@ -134,6 +136,13 @@ fn release(runtime: &Runtime, task: &Task) {
     if !task.releases.is_empty() {
         let store = &mut runtime.lock().store;
         task.releases.iter().for_each(|&slot| store.release(slot));
+    }
+}
+
+fn named(task: &Task, error: Error) -> Error {
+    match error {
+        Error::Heap(error) => Error::Op { name: task.name.clone(), source: error.into() },
+        named => named,
     }
 }
 

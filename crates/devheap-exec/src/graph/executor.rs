@@ -45,7 +45,8 @@ impl<'a> Executor<'a> {
         Ok(Self { runtime, markers: vec![None; works.len()], program, works, outputs, kinds })
     }
 
-    /// Copies in the contents of a persistent tensor, or of an input for the next step.
+    /// Copies in the contents of a persistent tensor, or of an input for the next step. It may wait for the copies of
+    /// the step before the last, which keeps the host from running far ahead.
     pub fn set(&mut self, tensor: TensorId, bytes: &[u8]) -> Result<()> {
         self.runtime.set(self.slot(tensor, Kind::Input, "set")?, bytes)
     }
@@ -62,8 +63,9 @@ impl<'a> Executor<'a> {
 
     /// Dispatches one step, and returns while the device works on it.
     ///
-    /// If an instruction fails, those after it do not run. The step's inputs, temporaries and outputs are then
-    /// released, and persistent tensors hold what the instructions so far made of them.
+    /// Dispatch stops when it learns that an instruction has failed, which for host work on a thread is when something
+    /// depends on it. The step's inputs, temporaries and outputs are then released, and persistent tensors hold what
+    /// the instructions so far made of them.
     pub fn run(&mut self) -> Result<()> {
         let mut state = self.runtime.lock();
         self.program.needed.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;

@@ -91,6 +91,9 @@ impl<'a> Instruction<'a> {
 
     /// As [`Self::device`], for work that waits for other ranks. Collectives are dispatched in the order in which they
     /// were pushed, whatever their priorities, so that all ranks agree.
+    ///
+    /// With a budget, any op may wait for an earlier one whose memory it takes over. So the ranks must agree so well that
+    /// they would not deadlock if each ran its instructions one after the other.
     pub fn collective(
         name: impl Into<String>,
         communicator: &Communicator,

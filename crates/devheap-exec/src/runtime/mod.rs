@@ -1,7 +1,7 @@
 //! What the executor and the scheduler share: tensors that move between the device and the host.
 //!
 //! All of it is behind one lock, which the heap's recovery takes to reclaim memory. So device memory is never
-//! allocated, and the caller's code never runs, while the lock is held.
+//! allocated, and no op runs, while the lock is held.
 
 mod course;
 mod memory;
@@ -12,8 +12,8 @@ mod staging;
 mod state;
 mod store;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
 
 use devheap_alloc::{Error as HeapError, Heap, InvalidRequest, Reclaimer, Stream, StreamOptions};
 
@@ -29,6 +29,9 @@ use crate::{Error, Options, Result};
 
 /// How many ever smaller plans are tried before a step runs on demand.
 const ATTEMPTS: usize = 3;
+
+/// How long a reclaimer waits for the lock. That is longer than planning takes.
+const RECLAIM_WAIT: Duration = Duration::from_secs(5);
 
 /// The counters of an executor or a scheduler.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,9 +72,22 @@ pub(crate) struct Runtime {
     pub streams: Streams,
 }
 
-/// No caller's code runs under the lock, so poison marks nothing half done.
+/// No op runs under the lock, so poison marks nothing half done.
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives up in the end: the lock's holder may be in a copy that blocks on the caller's work, or be the caller
+/// itself, in an observer of the heap.
+fn reclaim(state: &Mutex<State>, lacking: u64) {
+    let started = Instant::now();
+    while started.elapsed() < RECLAIM_WAIT {
+        match state.try_lock() {
+            Ok(mut state) => return state.reclaim(lacking),
+            Err(TryLockError::Poisoned(state)) => return state.into_inner().reclaim(lacking),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_micros(20)),
+        }
+    }
 }
 
 impl Runtime {
@@ -89,8 +105,7 @@ impl Runtime {
         let state = State::new(Store::new(heap, streams.clone()), options.budget.unwrap_or(u64::MAX));
         let state = Arc::new(Mutex::new(state));
         let weak = Arc::downgrade(&state);
-        let reclaim =
-            move |lacking| weak.upgrade().into_iter().for_each(|state| lock(&state).reclaim(lacking));
+        let reclaim = move |lacking| weak.upgrade().into_iter().for_each(|state| reclaim(&state, lacking));
         Ok(Self { _reclaimer: heap.add_reclaimer(reclaim)?, state, streams })
     }
 
@@ -162,14 +177,19 @@ impl Runtime {
         state.store.ensure_contents(slot)?;
         state.store.download(slot)?;
         let entry = &mut state.store.entries[slot];
-        let missing = entry.no_contents();
-        let contents = entry.host.as_mut().ok_or(missing)?.wait_mut()?;
-        let mut bytes = Vec::new();
-        bytes
-            .try_reserve_exact(contents.len())
-            .map_err(|_| HeapError::OutOfHostMemory(contents.len() as u64))?;
-        bytes.extend_from_slice(contents);
-        Ok(bytes)
+        let mut ticket = entry.host.take().ok_or_else(|| entry.no_contents())?;
+        // The copy may be behind work that another thread needs memory to queue.
+        drop(state);
+        let bytes = ticket.wait_mut().and_then(|contents| {
+            let mut bytes = Vec::new();
+            bytes
+                .try_reserve_exact(contents.len())
+                .map_err(|_| HeapError::OutOfHostMemory(contents.len() as u64))?;
+            bytes.extend_from_slice(contents);
+            Ok(bytes)
+        });
+        self.lock().store.put_host(slot, Some(ticket));
+        Ok(bytes?)
     }
 
     pub fn synchronize(&self) -> Result<()> {

@@ -58,8 +58,10 @@ impl<'a> Op<'a> {
     }
 
     /// The op as a job, which the backends' extension traits launch kernels through.
+    #[allow(unsafe_code)]
     pub fn job(&self) -> Job<'_> {
-        Job::new(self.stream, self.read_spans(), self.write_spans())
+        // SAFETY: `begin` has submitted this memory, and the op owns it until its drop has done so again.
+        unsafe { Job::new(self.stream, self.read_spans(), self.write_spans()) }
     }
 
     /// The bytes of each declared read, in order.

@@ -1,6 +1,6 @@
 //! Following a plan, action by action.
 
-use devheap_alloc::Workspace;
+use devheap_alloc::{Error as HeapError, InvalidRequest, Workspace};
 use devheap_plan::offload::{Action, Placement, Plan};
 
 use super::memory::Memory;
@@ -95,7 +95,11 @@ impl Pilot {
             return Ok(false);
         }
         let workspace = &self.workspaces[(placement.offset / self.range_len) as usize];
-        let part = workspace.place(placement.offset % self.range_len, len)?;
+        let part = match workspace.place(placement.offset % self.range_len, len) {
+            // An op that was forgotten keeps its bytes for ever.
+            Err(HeapError::InvalidRequest(InvalidRequest::Occupied { .. })) => return Ok(false),
+            part => part?,
+        };
         store.admit(slot, Memory::Planned(part, placement));
         Ok(true)
     }

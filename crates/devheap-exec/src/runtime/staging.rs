@@ -8,7 +8,7 @@ use devheap_alloc::{Heap, Result, Ticket};
 ///
 /// The heap's pool can reuse a block only once the host has seen its last copy end, and the host runs whole steps
 /// ahead. A ticket can be reused at once, behind that copy. So there are never more blocks of a length than tensors of
-/// that length have been on the host together.
+/// that length have been on the host together, and one more for each that the host sets in a step.
 #[derive(Debug, Default)]
 pub(super) struct Staging(BTreeMap<u64, Spares>);
 
@@ -17,6 +17,10 @@ struct Spares {
     /// Oldest first, since their copies are the likeliest to have ended.
     tickets: VecDeque<Ticket>,
     was_used: bool,
+    /// How many the host has asked for in this step.
+    host_takes: usize,
+    /// How many were made so that the host need not wait.
+    extras: usize,
 }
 
 impl Staging {
@@ -33,6 +37,22 @@ impl Staging {
         pinned.map(Ticket::from)
     }
 
+    /// Memory that the host is about to wait for and fill. Two blocks take turns, so that filling the next step's input
+    /// does not wait for the step that has just been dispatched.
+    pub fn take_for_host(&mut self, heap: &Heap, len: u64) -> Result<Ticket> {
+        let spares = self.0.entry(len).or_default();
+        spares.host_takes += 1;
+        let is_busy = spares.tickets.front().is_some_and(|oldest| !oldest.is_done().unwrap_or(false));
+        if is_busy
+            && spares.extras < spares.host_takes
+            && let Ok(pinned) = heap.pinned(len)
+        {
+            (spares.extras, spares.was_used) = (spares.extras + 1, true);
+            return Ok(pinned.into());
+        }
+        self.take(heap, len)
+    }
+
     pub fn put(&mut self, ticket: Ticket) {
         let spares = self.0.entry(ticket.len()).or_default();
         spares.was_used = true;
@@ -42,6 +62,7 @@ impl Staging {
     /// Gives the heap back the lengths that a whole step had no use for.
     pub fn end_step(&mut self) {
         self.0.retain(|_, spares| std::mem::take(&mut spares.was_used));
+        self.0.values_mut().for_each(|spares| spares.host_takes = 0);
     }
 
     pub fn clear(&mut self) {

@@ -133,12 +133,13 @@ impl State {
         let mut slots: SmallVec<[Slot; 8]> = uses.reads.iter().chain(uses.writes).copied().collect();
         slots.sort_unstable();
         slots.dedup();
-        let (store, budget) = (&mut self.store, self.budget);
+        let (budget, usable) = (self.budget, self.budget.min(self.heap_budget()));
+        let store = &mut self.store;
         let bytes =
             |slots: &[Slot]| slots.iter().map(|&slot| store.padded_len(slot)).fold(0, u64::saturating_add);
         let needed = bytes(&slots);
-        if needed > budget {
-            return Err(Error::BudgetTooSmall { op: uses.name.into(), needed, budget });
+        if needed > usable {
+            return Err(Error::BudgetTooSmall { op: uses.name.into(), needed, budget: usable });
         }
         slots.retain(|slot| matches!(store.entries[*slot].device, Device::Absent));
         store.shrink_to(budget - bytes(&slots))?;

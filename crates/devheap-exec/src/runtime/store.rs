@@ -268,7 +268,7 @@ impl Store {
     }
 
     pub(super) fn new_host_memory(&mut self, slot: Slot) -> Result<Ticket> {
-        Ok(self.staging.take(&self.heap, self.entries[slot].tensor.len)?)
+        Ok(self.staging.take_for_host(&self.heap, self.entries[slot].tensor.len)?)
     }
 
     /// The device gets the new contents when an op needs them.
@@ -280,7 +280,8 @@ impl Store {
 
     /// Takes a host tensor's memory, or new memory if it has no contents. [`Self::put_host`] gives it back.
     pub fn take_host(&mut self, slot: Slot) -> Result<Ticket> {
-        self.entries[slot].host.take().map_or_else(|| self.new_host_memory(slot), Ok)
+        let Entry { host, tensor, .. } = &mut self.entries[slot];
+        Ok(host.take().map_or_else(|| self.staging.take(&self.heap, tensor.len), Ok)?)
     }
 
     pub fn put_host(&mut self, slot: Slot, ticket: Option<Ticket>) {
@@ -299,8 +300,8 @@ impl Store {
 pub(crate) fn keep(host: &mut Option<Ticket>, copy: Result<Ticket, TransferError>) -> Result<()> {
     match copy {
         Ok(ticket) => *host = Some(ticket),
-        Err(TransferError { error, pinned, .. }) => {
-            *host = pinned.map(Ticket::from);
+        Err(TransferError { error, host: kept, .. }) => {
+            *host = kept;
             return Err(error.into());
         }
     }

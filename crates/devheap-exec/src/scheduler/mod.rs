@@ -88,7 +88,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Forgets a key, with its contents.
+    /// Forgets a key, with its contents. A plan needs the same keys in every step, so [release](Self::release) those
+    /// that will be used again.
     pub fn remove(&mut self, key: u64) -> Result<()> {
         let &Known { slot, is_planned, .. } = self.keys.get(key)?;
         self.recorder.note_release(key);

@@ -4,7 +4,7 @@ use super::pace::pace;
 use super::place::place;
 use super::problem::Problem;
 use super::program::program;
-use super::select::select;
+use super::select::{Ranking, select};
 use super::stay::Stay;
 use super::{Action, Plan};
 
@@ -22,8 +22,7 @@ const COPY_COST: f64 = 0.005;
 struct Settings {
     /// The share of the budget that is left for copies in flight and for holes.
     reserve: f64,
-    /// How much sooner a tensor leaves if that costs no download.
-    clean_weight: f64,
+    ranking: Ranking,
     /// The share of each download's trail that packing respects. The rest may stall an op, which is free
     /// while the link is the bottleneck.
     trail: f64,
@@ -32,22 +31,24 @@ struct Settings {
 /// Those that most often help come first.
 const CHANGES: &[fn(&mut Settings)] = &[
     |it| it.reserve = 0.02,
-    |it| it.clean_weight = 4.0,
+    |it| it.ranking.clean_weight = 4.0,
     |it| it.reserve = 0.06,
     |it| it.trail = 0.6,
     |it| it.reserve = 0.15,
     |it| it.reserve = 0.007,
-    |it| it.clean_weight = 16.0,
+    |it| it.ranking.clean_weight = 16.0,
     |it| it.reserve = 0.035,
+    |it| it.ranking.size_exponent = 0.25,
     |it| it.trail = 0.3,
     |it| it.reserve = 0.4,
-    |it| it.clean_weight = 1.0,
+    |it| it.ranking.clean_weight = 1.0,
     |it| it.trail = 1.0,
     |it| it.reserve = 0.0,
 ];
 
 pub(super) fn search(problem: &Problem) -> Plan {
-    let mut settings = Settings { reserve: 0.0, clean_weight: 1.0, trail: 1.0 };
+    let mut settings =
+        Settings { reserve: 0.0, ranking: Ranking { clean_weight: 1.0, size_exponent: 0.0 }, trail: 1.0 };
     let stays = trial(problem, settings);
     let all_fits = stays.iter().all(|stay| problem.is_marked(stay.tensor) || problem.is_whole(stay));
     let mut best = program(problem, stays);
@@ -84,7 +85,7 @@ fn cost(problem: &Problem, plan: &Plan) -> f64 {
 fn trial(problem: &Problem, settings: Settings) -> Vec<Stay> {
     let budget = problem.limits.budget;
     let reserve = (budget as f64 * settings.reserve) as u64;
-    let mut stays = select(problem, budget - reserve, settings.clean_weight);
+    let mut stays = select(problem, budget - reserve, settings.ranking);
     if problem.limits.copies_overlap {
         pace(problem, &mut stays, budget - reserve / 2);
         stays.iter_mut().for_each(|stay| stay.trail = (stay.trail as f64 * settings.trail).ceil() as usize);

@@ -9,15 +9,24 @@ use super::stay::Stay;
 /// small tensors resident.
 const COPY_LATENCY_SECONDS: f64 = 10e-6;
 
+/// What counts, beside its length, in choosing the gaps during which tensors leave.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Ranking {
+    /// How much sooner a tensor leaves if that costs no download.
+    pub clean_weight: f64,
+    /// Above 0, small tensors leave sooner, so that little more leaves than must.
+    pub size_exponent: f64,
+}
+
 /// Lets tensors spend their gaps on the device while every op stays within `capacity`.
-pub(super) fn select(problem: &Problem, capacity: u64, clean_weight: f64) -> Vec<Stay> {
+pub(super) fn select(problem: &Problem, capacity: u64, ranking: Ranking) -> Vec<Stay> {
     let lives: Vec<Stay> = (0..problem.sizes.len()).filter_map(|tensor| problem.whole_life(tensor)).collect();
     let mut load = Load::new(problem.ops());
     for (op, tensors) in problem.operands.iter().enumerate() {
         load.add(op..op + 1, tensors.iter().map(|&tensor| problem.sizes[tensor]).sum());
     }
     let mut absences = vec![Vec::new(); problem.sizes.len()];
-    for (tensor, gap) in ranked_gaps(problem, &lives, clean_weight) {
+    for (tensor, gap) in ranked_gaps(problem, &lives, ranking) {
         let (size, runs) = (problem.sizes[tensor], || problem.wrap(gap.start, gap.len()));
         if !problem.is_marked(tensor) && runs().all(|ops| size <= capacity.saturating_sub(load.peak(ops))) {
             runs().for_each(|ops| load.add(ops, size));
@@ -33,7 +42,7 @@ pub(super) fn select(problem: &Problem, capacity: u64, clean_weight: f64) -> Vec
 fn ranked_gaps(
     problem: &Problem,
     lives: &[Stay],
-    clean_weight: f64,
+    ranking: Ranking,
 ) -> impl Iterator<Item = (usize, Range<usize>)> {
     let mut clock = vec![0.0];
     for op in 0..2 * problem.ops() {
@@ -43,13 +52,15 @@ fn ranked_gaps(
     for life in lives {
         let bytes_share =
             1.0 - COPY_LATENCY_SECONDS / (COPY_LATENCY_SECONDS + problem.upload_seconds(life.tensor));
+        let size_weight =
+            bytes_share / (problem.sizes[life.tensor].max(1) as f64).powf(ranking.size_exponent);
         for gap in problem.gaps(life).filter(|gap| !gap.is_empty()) {
             let is_clean = problem.writes[life.tensor].first().is_none_or(|&write| write >= gap.start);
-            let weight = if is_clean { clean_weight } else { 1.0 };
+            let weight = if is_clean { ranking.clean_weight } else { 1.0 };
             // Multiples of the golden ratio spread those of equal rank that leave evenly over the step.
             let tie_break = 1.0 + 1e-3 * (gaps.len() as f64 * 0.618_033_988_749_895).fract();
             gaps.push((
-                (clock[gap.end] - clock[gap.start]) * weight * bytes_share * tie_break,
+                (clock[gap.end] - clock[gap.start]) * weight * size_weight * tie_break,
                 life.tensor,
                 gap,
             ));

@@ -204,3 +204,43 @@ fn a_forgotten_op_leaks_its_memory_and_lends_it_to_no_one() {
     assert_ne!(scheduler.before("fill", &[], &[0]).unwrap().write_spans()[0], span);
     assert_eq!(device.hazards(), []);
 }
+
+#[test]
+fn a_step_that_the_heap_cannot_hold_names_the_op() {
+    let rig = Rig::new(device().page_size(KIB).capacity(4 * KIB));
+    let step_of = |len| {
+        let mut graph = Graph::new();
+        let tensor = graph.tensor(Tensor::temporary(len));
+        graph.push(Instruction::device("greedy", |_| Ok(())).writes([tensor]));
+        graph.build(&rig, Options::new()).unwrap().run().unwrap_err()
+    };
+    assert!(matches!(step_of(5 * KIB), Error::BudgetTooSmall { op, needed: 5120, .. } if op == "greedy"));
+    let _other = rig.stream().unwrap().alloc(KIB).unwrap();
+    let Error::Op { name, source, .. } = step_of(4 * KIB) else { panic!("the op is not named") };
+    assert_eq!(name, "greedy");
+    assert!(matches!(source.downcast_ref(), Some(devheap::Error::OutOfMemory(_))));
+}
+
+#[test]
+fn setting_the_next_input_does_not_wait_for_the_step_in_flight() {
+    let rig = Rig::new(device());
+    let mut graph = Graph::new();
+    let input = graph.tensor(Tensor::input(KIB));
+    graph.push(crate::work::timed("read", 1).reads([input]));
+    let mut executor = graph.build(&rig, Options::new().budget(KIB)).unwrap();
+    executor.set_with(input, |_| ()).unwrap();
+    executor.run().unwrap();
+    executor.synchronize().unwrap();
+
+    let stall = rig.device.stall(executor.stream().handle());
+    rig.device.launch(executor.stream().handle(), &[], &[]);
+    executor.set_with(input, |_| ()).unwrap();
+    executor.run().unwrap();
+    executor.set_with(input, |_| ()).unwrap();
+    stall.resume();
+    for _ in 0..10 {
+        executor.run().unwrap();
+        executor.set_with(input, |_| ()).unwrap();
+    }
+    assert!(rig.stats().pinned_live_bytes <= 2 * KIB);
+}

@@ -95,7 +95,7 @@ fn a_refused_upload_gives_its_data_back() {
     data.copy_from_slice(b"kept");
     let failed = stream.upload(&mut stream.alloc(5).unwrap(), data).unwrap_err();
     assert_eq!(failed.error, InvalidRequest::LengthMismatch { from: 4, to: 5 }.into());
-    assert_eq!(&*failed.pinned.unwrap(), b"kept");
+    assert_eq!(&*failed.host.unwrap().wait().unwrap(), b"kept");
 }
 
 #[test]

@@ -143,7 +143,7 @@ fn an_upload_follows_a_download_through_the_same_pinned_memory() {
         assert!(holds(&up, &to, 7));
 
         let failed = up.upload(&mut to.view_mut(1..).unwrap(), ticket).unwrap_err();
-        assert_eq!(failed.pinned.unwrap().to_vec(), [7; KIB as usize]);
+        assert_eq!(failed.host.unwrap().wait().unwrap().to_vec(), [7; KIB as usize]);
     }
 }
 
