@@ -67,7 +67,7 @@ pub use recovery::RecoveryStep;
 pub use stats::{Stats, Usage};
 pub use strategy::{Release, Reservation, Strategy};
 pub use stream::{Stream, StreamId, StreamOptions};
-pub use submit::Job;
+pub use submit::{Job, Use};
 pub use transfer::{Ticket, TransferError};
 pub use view::{Readable, View, ViewMut, Writable};
 pub use workspace::{Part, Workspace};

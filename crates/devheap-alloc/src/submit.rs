@@ -3,7 +3,8 @@
 use devheap_backend::{DeviceBackend, RegionHandle, Span, StreamHandle};
 use smallvec::SmallVec;
 
-use crate::state::Access;
+use crate::lock::Guard;
+use crate::state::{Access, State};
 use crate::view::Owner;
 use crate::{Readable, Result, Stream, View, Writable};
 
@@ -19,12 +20,12 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// A job for code that declares its work in two steps: one `submit` before the work is queued, to order it, and
-    /// one after, to protect it. The job itself does neither.
+    /// A job for code that declares its work in two steps: one [`Stream::declare`] before the work is queued, to order
+    /// it, and one after, to protect it. The job itself does neither.
     ///
     /// # Safety
     ///
-    /// The spans are those that the first `submit` on `stream` declared. Their owners stay borrowed in the same way
+    /// The spans are those of the first declaration on `stream`. Their owners stay borrowed in the same way
     /// until the second has returned, or else are never dropped.
     #[allow(unsafe_code)]
     pub unsafe fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
@@ -70,6 +71,27 @@ impl<'a> Job<'a> {
     }
 }
 
+/// A read or a write, for [`Stream::declare`].
+#[derive(Debug)]
+pub struct Use<'a> {
+    view: View<'a>,
+    access: Access,
+}
+
+impl<'a> Use<'a> {
+    /// The work reads these bytes.
+    #[inline]
+    pub fn read(bytes: &'a (impl Readable + ?Sized)) -> Self {
+        Self { view: bytes.bytes(), access: Access::Read }
+    }
+
+    /// The work writes these bytes, and may read them.
+    #[inline]
+    pub fn write(bytes: &'a mut (impl Writable + ?Sized)) -> Self {
+        Self { view: (*bytes).bytes(), access: Access::Write }
+    }
+}
+
 impl Stream {
     /// Runs `queue`, which queues work on this stream that reads and writes the given bytes.
     ///
@@ -82,66 +104,103 @@ impl Stream {
         writes: &mut [&mut dyn Writable],
         queue: impl FnOnce(&Job<'_>) -> R,
     ) -> Result<R> {
-        let uses: SmallVec<[_; 8]> = (reads.iter().map(|read| (read.bytes(), Access::Read)))
-            .chain(writes.iter().map(|write| (write.bytes(), Access::Write)))
-            .collect();
-        let spans = self.order(&uses)?;
+        let mut uses = SmallVec::<[Use<'_>; 8]>::new();
+        reads.iter().for_each(|read| uses.push(Use::read(*read)));
+        writes.iter_mut().for_each(|write| uses.push(Use::write(*write)));
+        let mut spans = SmallVec::<[Span; 8]>::new();
+        {
+            let mut state = self.lock_for(&uses)?;
+            let ordered = uses.iter().try_for_each(|used| {
+                self.order(&mut state, used).map(|()| spans.push(span_of(&state, used.view)))
+            });
+            self.close_if_it_may_block(&mut state);
+            ordered?;
+        }
         let _note_uses = NoteUses { stream: self, uses: &uses };
         let (reads, writes) = spans.split_at(reads.len());
         Ok(queue(&Job { stream: self, reads, writes }))
     }
 
-    fn order(&self, uses: &[(View<'_>, Access)]) -> Result<SmallVec<[Span; 8]>> {
+    /// A [`submit`](Self::submit) that queues nothing, for hooks that cannot wrap their work in a closure. Call it
+    /// before the work is queued, to order it, and again after, to protect it.
+    pub fn declare(&self, uses: &[Use<'_>]) -> Result<()> {
+        let mut state = self.lock_for(uses)?;
+        let ordered = uses.iter().try_for_each(|used| self.order(&mut state, used));
+        if ordered.is_ok() {
+            uses.iter().for_each(|used| self.note(&mut state, used));
+        }
+        self.end_declaration(state);
+        ordered
+    }
+
+    #[inline]
+    fn lock_for(&self, uses: &[Use<'_>]) -> Result<Guard<'_, State>> {
         self.shared().driver.ensure_alive()?;
-        uses.iter().try_for_each(|(view, _)| self.ensure_owns(view.shared()))?;
-        let mut state = self.shared().lock()?;
-        let spans = uses.iter().map(|(view, access)| {
-            let whole = match view.owner {
-                Owner::Buffer(buffer) => {
-                    let Some(lease) = buffer.lease() else { return Ok(NOWHERE) };
-                    state.order_use(lease, self.slot(), *access)?;
-                    state.span(lease, buffer.len())
-                }
-                Owner::Part(part) => {
-                    let Some(key) = part.key else { return Ok(NOWHERE) };
-                    state.ensure_not_captured(self.slot(), "work on a part of a workspace")?;
-                    state.order_real_use(key.uses, self.slot(), *access)?;
-                    part.span
-                }
-            };
-            Ok(whole.part(view.offset, view.len()))
-        });
-        let spans = spans.collect();
-        // The work may block, and must not end up under the marker of what was freed before it.
+        uses.iter().try_for_each(|used| self.ensure_owns(used.view.shared()))?;
+        self.shared().lock()
+    }
+
+    #[inline]
+    fn order(&self, state: &mut State, used: &Use<'_>) -> Result<()> {
+        match used.view.owner {
+            Owner::Buffer(buffer) => {
+                let Some(lease) = buffer.lease() else { return Ok(()) };
+                Ok(state.order_use(lease, self.slot(), used.access)?)
+            }
+            Owner::Part(part) => {
+                let Some(key) = part.key else { return Ok(()) };
+                state.ensure_not_captured(self.slot(), "work on a part of a workspace")?;
+                Ok(state.order_real_use(key.uses, self.slot(), used.access)?)
+            }
+        }
+    }
+
+    #[inline]
+    fn note(&self, state: &mut State, used: &Use<'_>) {
+        match used.view.owner {
+            Owner::Buffer(buffer) => {
+                buffer.lease().map(|lease| state.note_use(lease, self.slot(), used.access))
+            }
+            Owner::Part(part) => part.key.map(|key| state.note_real_use(key.uses, self.slot(), used.access)),
+        };
+    }
+
+    /// Work that may block gets a tick of its own. It must not end up under the marker of what was freed before it,
+    /// and whoever needs its results must not be tied to later work, which may be waiting for them.
+    fn close_if_it_may_block(&self, state: &mut State) {
         if state.timelines[self.slot()].options.may_block {
             state.timelines[self.slot()].close();
         }
-        spans
     }
+
+    #[inline]
+    fn end_declaration(&self, mut state: Guard<'_, State>) {
+        self.close_if_it_may_block(&mut state);
+        if state.outbox.is_due() {
+            self.shared().unlock_and_deliver(state);
+        }
+    }
+}
+
+fn span_of(state: &State, view: View<'_>) -> Span {
+    let whole = match view.owner {
+        Owner::Buffer(buffer) => buffer.lease().map(|lease| state.span(lease, buffer.len())),
+        Owner::Part(part) => part.key.map(|_| part.span),
+    };
+    whole.map_or(NOWHERE, |whole| whole.part(view.offset, view.len()))
 }
 
 /// Gives the uses their tick once the work is queued. Any earlier, another thread's marker could close
 /// that tick ahead of the work.
 struct NoteUses<'a> {
     stream: &'a Stream,
-    uses: &'a [(View<'a>, Access)],
+    uses: &'a [Use<'a>],
 }
 
 impl Drop for NoteUses<'_> {
     fn drop(&mut self) {
-        let (Ok(mut state), slot) = (self.stream.shared().lock(), self.stream.slot()) else { return };
-        for (view, access) in self.uses {
-            match view.owner {
-                Owner::Buffer(buffer) => buffer.lease().map(|lease| state.note_use(lease, slot, *access)),
-                Owner::Part(part) => part.key.map(|key| state.note_real_use(key.uses, slot, *access)),
-            };
-        }
-        // Whoever needs these results must not be tied to later work, which may be waiting for them.
-        if state.timelines[slot].options.may_block {
-            state.timelines[slot].close();
-        }
-        if state.outbox.is_due() {
-            self.stream.shared().unlock_and_deliver(state);
-        }
+        let Ok(mut state) = self.stream.shared().lock() else { return };
+        self.uses.iter().for_each(|used| self.stream.note(&mut state, used));
+        self.stream.end_declaration(state);
     }
 }

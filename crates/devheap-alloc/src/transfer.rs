@@ -93,7 +93,7 @@ impl Stream {
         let host = earlier.pinned().host_span_for(&self.shared().driver);
         let queued = match allowed.and_then(|()| queue(host, earlier.is_empty())) {
             Ok(queued) => queued,
-            Err(error) => return Err(TransferError { error, host: Some(earlier) }),
+            Err(error) => return Err(TransferError { error, host: Some(Box::new(earlier)) }),
         };
         // The stream is behind the earlier copy, so its markers stand for that too.
         let pinned = earlier.pinned.take().expect(HELD);
@@ -106,7 +106,7 @@ impl Stream {
             Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
             // Part of the copy may be queued.
             Err(error) if self.synchronize().or_else(|_| self.synchronize()).is_ok() => {
-                Err(TransferError { error, host: Some(pinned.into()) })
+                Err(TransferError { error, host: Some(Box::new(pinned.into())) })
             }
             Err(error) => {
                 pinned.leak();
@@ -204,7 +204,7 @@ pub struct TransferError {
     /// What went wrong.
     pub error: Error,
     /// The host's side as it was given, unless the device failed in a way that leaves it unsafe to touch.
-    pub host: Option<Ticket>,
+    pub host: Option<Box<Ticket>>,
 }
 
 impl From<TransferError> for Error {

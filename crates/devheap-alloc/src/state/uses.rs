@@ -108,8 +108,10 @@ impl UseTable {
 
     /// A new entry, whose first use has to wait for its bytes' former owners.
     pub fn insert_after(&mut self, former: &Fences) -> UsesKey {
-        let uses = former.iter().map(|Fence { slot, tick }| Use { tick, slot, access: Access::Write });
-        self.0.insert(Entry { uses: uses.collect(), notes: None })
+        let key = self.0.insert(Entry::default());
+        let uses = &mut self.0[key].uses;
+        former.iter().for_each(|Fence { slot, tick }| uses.push(Use { tick, slot, access: Access::Write }));
+        key
     }
 
     /// The work on an entry that has no recorded use.
@@ -156,8 +158,10 @@ impl State {
     }
 
     /// As [`Self::order_use`], on a stream that is not captured.
+    #[inline]
     pub fn order_real_use(&mut self, key: UsesKey, slot: Slot, access: Access) -> Result<()> {
-        let mut earlier = self.uses.0[key].uses.iter().filter(|earlier| conflict(earlier.access, access));
+        let earlier = self.uses.0[key].uses.iter();
+        let mut earlier = earlier.filter(|earlier| earlier.slot != slot && conflict(earlier.access, access));
         earlier.try_for_each(|earlier| self.timelines.order_after(slot, earlier.fence()))
     }
 
@@ -180,15 +184,24 @@ impl State {
     }
 
     /// As [`Self::note_use`], for work that was not captured.
+    #[inline]
     pub fn note_real_use(&mut self, key: UsesKey, slot: Slot, access: Access) {
         let tick = if access == Access::Recorded { Tick(0) } else { self.timelines[slot].now() };
         let uses = &mut self.uses.0[key].uses;
         // A write has waited for every earlier read and write, so it stands for them from now on.
-        uses.retain(|earlier| match access {
-            Access::Write => earlier.access == Access::Recorded,
-            _ => (earlier.slot, earlier.access) != (slot, access),
-        });
-        uses.push(Use { tick, slot, access });
+        let is_replaced = |earlier: &Use| match access {
+            Access::Write => earlier.access != Access::Recorded,
+            _ => (earlier.slot, earlier.access) == (slot, access),
+        };
+        let new = Use { tick, slot, access };
+        match uses.as_mut_slice() {
+            [only] if is_replaced(only) => *only = new,
+            [first, last] if !is_replaced(first) && is_replaced(last) => *last = new,
+            _ => {
+                uses.retain(|earlier| !is_replaced(earlier));
+                uses.push(new);
+            }
+        }
     }
 
     fn note_captured_use(&mut self, lease: &Lease, used: CapturedUse) {
@@ -216,11 +229,13 @@ impl State {
 
     /// A block's first use is a write for its bytes' former owners, whose work may still be queued on
     /// its home stream.
+    #[inline]
     pub(super) fn entry_key(&mut self, lease: &Lease) -> UsesKey {
+        key_of(&self.arenas[lease.arena.index()], lease.block.id()).unwrap_or_else(|| self.first_entry(lease))
+    }
+
+    fn first_entry(&mut self, lease: &Lease) -> UsesKey {
         let arena = &self.arenas[lease.arena.index()];
-        if let Some(key) = key_of(arena, lease.block.id()) {
-            return key;
-        }
         let former = Fence { slot: lease.home, tick: Tick(arena.extent_of(&lease.block).stamp) };
         let key = self.uses.insert_after(&Fences(SmallVec::from_slice(&[former])));
         self.attach_entry(lease, key);

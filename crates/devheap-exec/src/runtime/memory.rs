@@ -1,4 +1,4 @@
-use devheap_alloc::{Buffer, Part, Readable, Result, View, ViewMut, Writable};
+use devheap_alloc::{Buffer, Part, Readable, Result, Use, View, ViewMut};
 use devheap_backend::{RegionHandle, Span};
 use devheap_plan::offload::Placement;
 
@@ -37,10 +37,13 @@ impl Memory {
         }
     }
 
-    pub fn writable(&mut self) -> &mut dyn Writable {
-        match self {
-            Self::Planned(part, _) => part,
-            Self::OnDemand(buffer, _) => buffer,
+    #[inline]
+    pub fn used(&mut self, is_written: bool) -> Use<'_> {
+        match (self, is_written) {
+            (Self::Planned(part, _), false) => Use::read(part),
+            (Self::Planned(part, _), true) => Use::write(part),
+            (Self::OnDemand(buffer, _), false) => Use::read(buffer),
+            (Self::OnDemand(buffer, _), true) => Use::write(buffer),
         }
     }
 

@@ -1,6 +1,6 @@
 //! One op's hold on its tensors.
 
-use devheap_alloc::{Error as HeapError, Job, Readable, Stream, Timestamp, View, ViewMut, Writable};
+use devheap_alloc::{Buffer, Error as HeapError, Job, Stream, Timestamp, Use, View, ViewMut};
 use devheap_backend::{DeviceBackend, Span};
 use smallvec::SmallVec;
 
@@ -29,14 +29,23 @@ pub struct Op<'a> {
     stream: &'a Stream,
     index: usize,
     shapes: &'a [u64],
-    /// Each tensor once.
-    held: SmallVec<[Held; 4]>,
-    /// For each declared read and then each write, its place in `held` and its bytes.
-    places: SmallVec<[usize; 6]>,
-    spans: SmallVec<[Span; 6]>,
+    lists: Lists,
     read_count: usize,
     has_begun: bool,
     started: Option<Timestamp>,
+}
+
+/// Each op takes these over from the last, so that none allocates.
+#[derive(Debug, Default)]
+pub(super) struct Lists {
+    /// Each tensor once.
+    held: Vec<Held>,
+    /// For each declared read and then each write, its place in `held` and its bytes.
+    places: Vec<usize>,
+    spans: Vec<Span>,
+    /// The tensors that are about to get memory from the heap.
+    absent: Vec<(Slot, u64)>,
+    buffers: Vec<Buffer>,
 }
 
 #[derive(Debug)]
@@ -60,18 +69,18 @@ impl<'a> Op<'a> {
     /// The op as a job, which the backends' extension traits launch kernels through.
     #[allow(unsafe_code)]
     pub fn job(&self) -> Job<'_> {
-        // SAFETY: `begin` has submitted this memory, and the op owns it until its drop has done so again.
+        // SAFETY: `begin` has declared this memory, and the op owns it until its drop has done so again.
         unsafe { Job::new(self.stream, self.read_spans(), self.write_spans()) }
     }
 
     /// The bytes of each declared read, in order.
     pub fn read_spans(&self) -> &[Span] {
-        &self.spans[..self.read_count]
+        &self.lists.spans[..self.read_count]
     }
 
     /// The bytes of each declared write, in order. They hold the tensor's contents, if it has any.
     pub fn write_spans(&self) -> &[Span] {
-        &self.spans[self.read_count..]
+        &self.lists.spans[self.read_count..]
     }
 
     /// The length of each shape-only input, in order.
@@ -81,52 +90,56 @@ impl<'a> Op<'a> {
 
     /// One declared read, for copies on the op's stream.
     pub fn read(&self, index: usize) -> Result<View<'_>> {
-        Ok(self.held[self.place_of_read(index)?].memory.view()?)
+        Ok(self.lists.held[self.place_of_read(index)?].memory.view()?)
     }
 
     /// One declared write, for fills and copies on the op's stream.
     pub fn write(&mut self, index: usize) -> Result<ViewMut<'_>> {
         let place = self.place_of_write(index)?;
-        Ok(self.held[place].memory.view_mut()?)
+        Ok(self.lists.held[place].memory.view_mut()?)
     }
 
     /// Queues a copy from a declared read to a declared write of the same length, unless they share their memory.
     pub fn copy(&mut self, write: usize, read: usize) -> Result<()> {
         let places = [self.place_of_write(write)?, self.place_of_read(read)?];
-        let Ok([to, from]) = self.held.get_disjoint_mut(places) else { return Ok(()) };
+        let Ok([to, from]) = self.lists.held.get_disjoint_mut(places) else { return Ok(()) };
         Ok(self.stream.copy(&mut to.memory.view_mut()?, &from.memory.view()?)?)
     }
 
     fn place_of_read(&self, index: usize) -> Result<usize> {
-        declared(&self.places[..self.read_count], "read", index)
+        declared(&self.lists.places[..self.read_count], "read", index)
     }
 
     fn place_of_write(&self, index: usize) -> Result<usize> {
-        declared(&self.places[self.read_count..], "write", index)
+        declared(&self.lists.places[self.read_count..], "write", index)
     }
 
     /// Declares the op's uses to the heap: before its work to order it, and after to protect it.
-    fn submit(&mut self) -> devheap_alloc::Result<()> {
-        let mut reads = SmallVec::<[&dyn Readable; 8]>::new();
-        let mut writes = SmallVec::<[&mut dyn Writable; 8]>::new();
-        for Held { is_written, memory, .. } in &mut self.held {
-            if *is_written { writes.push(memory.writable()) } else { reads.push(memory.readable()) }
-        }
-        self.stream.submit(&reads, &mut writes, |_| ())
+    fn declare(&mut self) -> devheap_alloc::Result<()> {
+        let mut uses = SmallVec::<[Use<'_>; 8]>::new();
+        self.lists.held.iter_mut().for_each(|held| uses.push(held.memory.used(held.is_written)));
+        self.stream.declare(&uses)
     }
 
     /// Takes hold of those of the tensors that are resident, and says whether all are.
     fn hold(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<bool> {
         let mut has_all = true;
         for &slot in uses.reads.iter().chain(uses.writes) {
-            if !store.entries[slot].is_on_device {
+            let entry = &store.entries[slot];
+            if !entry.is_on_device && entry.host.is_some() {
                 store.upload(slot)?;
             }
             let device = &mut store.entries[slot].device;
-            match std::mem::replace(device, Device::Lent(self.held.len())) {
-                Device::Resident(memory) => self.held.push(Held { slot, is_written: false, memory }),
-                Device::Absent => (*device, has_all) = (Device::Absent, false),
-                lent => *device = lent,
+            match device {
+                Device::Absent => has_all = false,
+                Device::Lent(_) => {}
+                Device::Resident(_) => {
+                    if let Device::Resident(memory) =
+                        std::mem::replace(device, Device::Lent(self.lists.held.len()))
+                    {
+                        self.lists.held.push(Held { slot, is_written: false, memory });
+                    }
+                }
             }
         }
         Ok(has_all)
@@ -135,11 +148,11 @@ impl<'a> Op<'a> {
     fn begin(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<()> {
         for (at, &slot) in uses.reads.iter().chain(uses.writes).enumerate() {
             let Device::Lent(place) = store.entries[slot].device else { unreachable!("all are held") };
-            self.held[place].is_written |= at >= self.read_count;
-            self.places.push(place);
-            self.spans.push(self.held[place].memory.span());
+            self.lists.held[place].is_written |= at >= self.read_count;
+            self.lists.places.push(place);
+            self.lists.spans.push(self.lists.held[place].memory.span());
         }
-        self.submit()?;
+        self.declare()?;
         for &slot in uses.writes {
             store.entries[slot].is_on_device = true;
             store.drop_host_copy(slot);
@@ -156,12 +169,13 @@ fn declared(places: &[usize], kind: &str, index: usize) -> Result<usize> {
 
 impl Drop for Op<'_> {
     fn drop(&mut self) {
-        let is_protected = !self.has_begun || self.submit().or_else(|_| self.stream.synchronize()).is_ok();
+        let is_protected = !self.has_begun || self.declare().or_else(|_| self.stream.synchronize()).is_ok();
         let store = &mut self.runtime.lock().store;
-        let tensors = self.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
+        let tensors =
+            self.lists.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
         store.profiler.end(self.stream, self.started.take(), What::Op(self.index), tensors);
         store.is_lending = false;
-        for Held { slot, memory, .. } in self.held.drain(..) {
+        for Held { slot, memory, .. } in self.lists.held.drain(..) {
             if is_protected {
                 store.put_back(slot, memory);
             } else {
@@ -169,6 +183,9 @@ impl Drop for Op<'_> {
                 store.vacate(slot);
             }
         }
+        self.lists.places.clear();
+        self.lists.spans.clear();
+        std::mem::swap(&mut store.op_lists, &mut self.lists);
     }
 }
 
@@ -203,29 +220,32 @@ impl Runtime {
             stream,
             index: uses.index,
             shapes,
-            held: SmallVec::new(),
-            places: SmallVec::new(),
-            spans: SmallVec::new(),
+            lists: Lists::default(),
             read_count: uses.reads.len(),
             has_begun: false,
             started: None,
         };
         // Declared after the op, whose drop takes the lock.
         let mut state = self.lock_between_ops();
+        std::mem::swap(&mut state.store.op_lists, &mut op.lists);
         uses.reads.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
         state.advance(planned)?;
         state.store.is_lending = true;
         if !op.hold(&mut state.store, uses)? {
             state.leave_plan();
-            let absent = state.make_room(uses)?;
+            let Lists { held, absent, buffers, .. } = &mut op.lists;
+            let held_bytes = held.iter().map(|held| state.store.padded_len(held.slot)).sum();
+            state.make_room(uses, held_bytes, absent)?;
             state.is_allocating = true;
             // The heap may call on any reclaimer, and this runtime is one.
             drop(state);
-            let buffers: Result<SmallVec<[_; 4]>, _> =
-                absent.iter().map(|&(_, len)| stream.alloc(len)).collect();
+            let allocated =
+                absent.iter().try_for_each(|&(_, len)| stream.alloc(len).map(|it| buffers.push(it)));
+            let allocated = allocated.inspect_err(|_| buffers.clear());
             state = self.lock();
             state.is_allocating = false;
-            for (&(slot, _), buffer) in absent.iter().zip(buffers?) {
+            allocated?;
+            for (&(slot, _), buffer) in absent.iter().zip(buffers.drain(..)) {
                 state.store.admit(slot, Memory::on_demand(buffer));
             }
             op.hold(&mut state.store, uses)?;

@@ -1,11 +1,9 @@
 //! When to follow a plan, to leave it and to make another.
 
-use smallvec::SmallVec;
-
 use super::course::Course;
 use super::op::Uses;
 use super::pilot::Pilot;
-use super::store::{Device, Slot, Store};
+use super::store::{Device, Entry, Slot, Store};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -13,6 +11,8 @@ pub(crate) struct State {
     pub store: Store,
     /// What the caller allows.
     budget: u64,
+    /// What the heap can hold, in whole pages.
+    heap_budget: u64,
     course: Option<Course>,
     pub(super) pilot: Option<Pilot>,
     /// The memory that the course was last planned for, with or without success.
@@ -26,9 +26,11 @@ pub(crate) struct State {
 
 impl State {
     pub(super) fn new(store: Store, budget: u64) -> Self {
+        let heap_budget = store.heap.budget() - store.heap.budget() % store.heap.granularity();
         Self {
             store,
             budget,
+            heap_budget,
             course: None,
             pilot: None,
             planned_for: 0,
@@ -40,7 +42,7 @@ impl State {
 
     /// Plans for the whole budget. After an error, nothing has changed.
     pub fn set_course(&mut self, course: Course) -> Result<()> {
-        let budget = self.budget.min(self.heap_budget());
+        let budget = self.budget.min(self.heap_budget);
         self.pilot = course.plan(&mut self.store, budget)?;
         (self.course, self.planned_for) = (Some(course), budget);
         Ok(())
@@ -52,7 +54,7 @@ impl State {
 
     /// Plans anew. After an error from that, nothing has changed.
     pub fn set_budget(&mut self, budget: u64) -> Result<()> {
-        let usable = budget.min(self.heap_budget());
+        let usable = budget.min(self.heap_budget);
         if let Some(course) = &self.course {
             (self.pilot, self.planned_for) = (course.plan(&mut self.store, usable)?, usable);
         }
@@ -78,7 +80,7 @@ impl State {
         if let Some(peak @ 1..) = self.others_peak.take() {
             self.headroom = self.headroom.max(peak.saturating_sub(self.others_bytes()));
         }
-        self.store.staging.end_step();
+        self.store.end_step();
     }
 
     /// Plans anew if the plan no longer fits beside the heap's other users, or if they have left much more room.
@@ -128,28 +130,35 @@ impl State {
         }
     }
 
-    /// Evicts until the budget has room for an op's absent tensors, and returns those with their lengths.
-    pub(super) fn make_room(&mut self, uses: Uses<'_>) -> Result<SmallVec<[(Slot, u64); 4]>> {
-        let mut slots: SmallVec<[Slot; 8]> = uses.reads.iter().chain(uses.writes).copied().collect();
-        slots.sort_unstable();
-        slots.dedup();
-        let (budget, usable) = (self.budget, self.budget.min(self.heap_budget()));
+    /// Evicts until the budget has room for an op's absent tensors, and lists those with their lengths. The op holds
+    /// its other tensors.
+    pub(super) fn make_room(
+        &mut self,
+        uses: Uses<'_>,
+        held_bytes: u64,
+        absent: &mut Vec<(Slot, u64)>,
+    ) -> Result<()> {
         let store = &mut self.store;
-        let bytes =
-            |slots: &[Slot]| slots.iter().map(|&slot| store.padded_len(slot)).fold(0, u64::saturating_add);
-        let needed = bytes(&slots);
-        if needed > usable {
-            return Err(Error::BudgetTooSmall { op: uses.name.into(), needed, budget: usable });
+        absent.clear();
+        for &slot in uses.reads.iter().chain(uses.writes) {
+            if let Entry { device: Device::Absent, tensor, .. } = &store.entries[slot] {
+                absent.push((slot, tensor.len));
+            }
         }
-        slots.retain(|slot| matches!(store.entries[*slot].device, Device::Absent));
-        store.shrink_to(budget - bytes(&slots))?;
-        Ok(slots.iter().map(|&slot| (slot, store.entries[slot].tensor.len)).collect())
+        absent.sort_unstable();
+        absent.dedup();
+        let lacking = absent.iter().map(|&(slot, _)| store.padded_len(slot)).fold(0, u64::saturating_add);
+        let (needed, budget) = (lacking.saturating_add(held_bytes), self.budget.min(self.heap_budget));
+        if needed > budget {
+            return Err(Error::BudgetTooSmall { op: uses.name.into(), needed, budget });
+        }
+        store.shrink_to(self.budget - lacking)
     }
 
     /// Frees about `lacking` bytes for a request that the heap cannot serve, or as many as it can.
     pub(super) fn reclaim(&mut self, lacking: u64) {
         let target = self.own_bytes().saturating_sub(lacking);
-        let others_need = self.heap_budget().saturating_sub(target);
+        let others_need = self.heap_budget.saturating_sub(target);
         if let Some(peak) = self.others_peak.as_mut().filter(|_| !self.is_allocating) {
             *peak = others_need.max(*peak);
         }
@@ -158,18 +167,13 @@ impl State {
         _ = self.store.shrink_to(target);
     }
 
-    fn heap_budget(&self) -> u64 {
-        let heap = &self.store.heap;
-        heap.budget() - heap.budget() % heap.granularity()
-    }
-
     fn own_bytes(&self) -> u64 {
         let workspaces = self.pilot.iter().flat_map(|pilot| &pilot.workspaces);
         workspaces.map(|workspace| workspace.span().len).sum::<u64>().max(self.store.stats.resident_bytes)
     }
 
     fn left_by_others(&self) -> u64 {
-        self.heap_budget().saturating_sub(self.others_bytes())
+        self.heap_budget.saturating_sub(self.others_bytes())
     }
 
     fn others_bytes(&self) -> u64 {

@@ -8,6 +8,7 @@ use devheap_alloc::{Heap, Ticket, TransferError};
 use slab::Slab;
 
 use super::memory::Memory;
+use super::op::Lists;
 use super::profile::{Profiler, What};
 use super::staging::Staging;
 use super::{Stats, Streams};
@@ -60,14 +61,16 @@ pub(crate) struct Store {
     pub(super) heap: Heap,
     pub(super) streams: Streams,
     pub(super) entries: Slab<Entry>,
-    pub(super) staging: Staging,
+    staging: Staging,
     pub(super) profiler: Profiler,
     pub(super) alignment: u64,
     pub stats: Stats,
     /// Set while an op holds tensors.
     pub(super) is_lending: bool,
-    /// Uses of resident tensors, oldest first. Only a tensor's last one counts.
-    recency: VecDeque<(u64, Slot)>,
+    pub(super) op_lists: Lists,
+    /// Uses of resident tensors, oldest first. Only a tensor's last one counts. It is kept only from a step's first
+    /// eviction on demand to its end, so that other steps do not pay for it.
+    recency: Option<VecDeque<(u64, Slot)>>,
     uses: u64,
 }
 
@@ -82,7 +85,8 @@ impl Store {
             alignment: heap.backend().info().alignment.max(256),
             stats: Stats::default(),
             is_lending: false,
-            recency: VecDeque::new(),
+            op_lists: Lists::default(),
+            recency: None,
             uses: 0,
         }
     }
@@ -131,16 +135,31 @@ impl Store {
     }
 
     /// Makes a tensor resident, as the one that was used last.
+    #[inline]
     pub(super) fn put_back(&mut self, slot: Slot, memory: Memory) {
         self.uses += 1;
         let entry = &mut self.entries[slot];
         (entry.device, entry.last_use) = (Device::Resident(memory), self.uses);
-        self.recency.push_back((self.uses, slot));
-        if self.recency.len() > 4 * self.entries.len() {
-            let entries = &self.entries;
-            self.recency
-                .retain(|&(used, slot)| entries.get(slot).is_some_and(|entry| entry.last_use == used));
+        let Some(recency) = &mut self.recency else { return };
+        recency.push_back((self.uses, slot));
+        if recency.len() > 4 * self.entries.len() {
+            recency
+                .retain(|&(used, slot)| self.entries.get(slot).is_some_and(|entry| entry.last_use == used));
         }
+    }
+
+    fn recency(&mut self) -> &mut VecDeque<(u64, Slot)> {
+        self.recency.get_or_insert_with(|| {
+            let residents = self.entries.iter().filter(|(_, entry)| entry.memory().is_some());
+            let mut uses: Vec<_> = residents.map(|(slot, entry)| (entry.last_use, slot)).collect();
+            uses.sort_unstable();
+            uses.into()
+        })
+    }
+
+    pub(super) fn end_step(&mut self) {
+        self.recency = None;
+        self.staging.end_step();
     }
 
     /// Brings the host's contents to a resident tensor that lacks them.
@@ -185,7 +204,7 @@ impl Store {
     pub(super) fn shrink_to(&mut self, bytes: u64) -> Result<()> {
         let (mut stuck, mut outcome) = (Vec::new(), Ok(()));
         while self.stats.resident_bytes > bytes
-            && let Some((used, slot)) = self.recency.pop_front()
+            && let Some((used, slot)) = self.recency().pop_front()
         {
             if self.entries.get(slot).is_some_and(|entry| entry.last_use == used)
                 && let Err(error) = self.evict(slot)
@@ -194,7 +213,7 @@ impl Store {
                 outcome = Err(error);
             }
         }
-        stuck.into_iter().rev().for_each(|it| self.recency.push_front(it));
+        stuck.into_iter().rev().for_each(|it| self.recency().push_front(it));
         if self.stats.resident_bytes > bytes { outcome } else { Ok(()) }
     }
 
@@ -301,7 +320,7 @@ pub(crate) fn keep(host: &mut Option<Ticket>, copy: Result<Ticket, TransferError
     match copy {
         Ok(ticket) => *host = Some(ticket),
         Err(TransferError { error, host: kept, .. }) => {
-            *host = kept;
+            *host = kept.map(|ticket| *ticket);
             return Err(error.into());
         }
     }

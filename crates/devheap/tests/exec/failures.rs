@@ -124,7 +124,8 @@ fn fill_and_check(scheduler: &mut Scheduler, steps: u8) {
             scheduler.declare(key, Tensor::persistent(KIB)).unwrap();
             if step > 0 {
                 retry(&mut || {
-                    Ok(assert_eq!(scheduler.get(key)?, [10 * (step - 1) + key as u8; KIB as usize]))
+                    assert_eq!(scheduler.get(key)?, [10 * (step - 1) + key as u8; KIB as usize]);
+                    Ok(())
                 });
             }
             retry(&mut || {
