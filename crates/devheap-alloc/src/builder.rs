@@ -5,7 +5,7 @@ use std::time::Duration;
 use devheap_backend::DeviceBackend;
 
 use crate::outbox::Observer;
-use crate::settings::Settings;
+use crate::settings::{MAX_BUDGET, Settings};
 use crate::state::ArenaId;
 use crate::{DriverEvent, Heap, InvalidRequest, Release, Reservation, Result, Strategy};
 
@@ -159,9 +159,6 @@ impl HeapBuilder {
         })
     }
 }
-
-/// Far above any device, and low enough that sums of a few sizes within a budget cannot overflow.
-const MAX_BUDGET: u64 = 1 << 60;
 
 impl fmt::Debug for HeapBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

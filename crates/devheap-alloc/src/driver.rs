@@ -4,6 +4,7 @@
 //! The one rule that types do not carry, that memory is idle before it is unmapped or released, is kept
 //! by `state::pages` and `state::segments`, which give up nothing but holes of the idle class.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -15,7 +16,10 @@ use devheap_backend::{
 #[derive(Debug)]
 pub(crate) struct Driver {
     backend: Arc<dyn DeviceBackend>,
-    fork: ForkWatch,
+    /// Tells a forked child, even one in which the heap goes on working.
+    origin: ForkWatch,
+    /// The generation of processes in which the heap works.
+    generation: AtomicU32,
     fatal: OnceLock<BackendError>,
     /// What was leaked under the heap's lock, where the user's logger must not run.
     leaks: Mutex<Vec<String>>,
@@ -23,7 +27,8 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub fn new(backend: Arc<dyn DeviceBackend>) -> Arc<Self> {
-        Arc::new(Self { backend, fork: ForkWatch::new(), fatal: OnceLock::new(), leaks: Mutex::default() })
+        let (origin, generation) = (ForkWatch::new(), ForkWatch::generation().into());
+        Arc::new(Self { backend, origin, generation, fatal: OnceLock::new(), leaks: Mutex::default() })
     }
 
     pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
@@ -40,7 +45,9 @@ impl Driver {
 
     /// Fails once the device is lost or the driver has shut down, and in a forked child.
     pub fn ensure_alive(&self) -> Result<()> {
-        self.fork.check()?;
+        if self.has_forked() {
+ return Err(BackendError::Forked);
+}
         self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
@@ -51,7 +58,16 @@ impl Driver {
 
     #[inline(always)]
     pub fn has_forked(&self) -> bool {
-        self.fork.has_forked()
+        ForkWatch::generation() != self.generation.load(Ordering::Relaxed)
+    }
+
+    /// Whether this is a forked child, where any lock but the heap's own may be held for ever.
+    pub fn is_inherited(&self) -> bool {
+        self.origin.has_forked()
+    }
+
+    pub fn go_on_in_child(&self) {
+        self.generation.store(ForkWatch::generation(), Ordering::Relaxed);
     }
 
     /// Makes one call, unless an earlier one has shown that none can succeed.
@@ -75,16 +91,13 @@ impl Driver {
 
     /// Notes a leak, for [`Self::report`].
     pub fn leak(&self, what: String) {
-        if self.is_alive() {
-            self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
+        if self.is_alive() && !self.is_inherited() { self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
         }
     }
 
     /// Logs the leaks so far. The heap's lock must not be held.
     pub fn report(&self) {
-        if self.has_forked() {
-            return;
-        }
+        if self.is_inherited() { return; }
         let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
         leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }

@@ -6,7 +6,7 @@ use devheap_backend::{BackendError, DeviceBackend, StreamHandle};
 use crate::driver::Driver;
 use crate::lock::{Guard, Lock};
 use crate::pinned::PinnedStore;
-use crate::settings::Settings;
+use crate::settings::{MAX_BUDGET, Settings};
 use crate::state::{Fence, State};
 use crate::{Dump, HeapBuilder, InvalidRequest, Leaks, Pinned, Result, Stats, Stream, StreamOptions};
 
@@ -14,15 +14,17 @@ use crate::{Dump, HeapBuilder, InvalidRequest, Leaks, Pinned, Result, Stats, Str
 ///
 /// Clones are the same heap, and any thread may use them. Its streams and buffers keep it alive. Dropping
 /// the last of all these waits for the queued work and gives the memory back, or leaks it if the driver
-/// is gone. In a forked child every call fails with an error that says so, and every drop leaks.
+/// is gone. In a forked child every call fails with an error that says so, and every drop leaks,
+/// unless the device [survives forks](devheap_backend::DeviceInfo::survives_fork).
 #[derive(Clone)]
 pub struct Heap {
     pub(crate) shared: Arc<Shared>,
 }
 
 pub(crate) struct Shared {
-    state: Lock<State>,
+    pub state: Lock<State>,
     pub driver: Arc<Driver>,
+    /// The budget here is the first one. The current one is in `state`.
     pub settings: Settings,
     pub pinned: Arc<PinnedStore>,
 }
@@ -74,9 +76,11 @@ impl Heap {
     pub(crate) fn new(backend: Arc<dyn DeviceBackend>, settings: Settings) -> Self {
         let driver = Driver::new(backend);
         let state = Lock::new(State::new(driver.clone(), settings));
-        Self {
-            shared: Arc::new(Shared { state, pinned: PinnedStore::new(driver.clone()), driver, settings }),
+        let shared = Arc::new(Shared { state, pinned: PinnedStore::new(driver.clone()), driver, settings });
+        if shared.driver.info().survives_fork {
+            shared.survive_forks();
         }
+        Self { shared }
     }
 
     /// The device.
@@ -91,7 +95,26 @@ impl Heap {
 
     /// The most that the heap may hold from the driver.
     pub fn budget(&self) -> u64 {
-        self.shared.settings.budget
+        self.shared.lock().map_or(self.shared.settings.budget, |state| state.settings.budget)
+    }
+
+    /// Changes the budget, up to the device's capacity. Idle memory goes back if the heap holds more, and if that
+    /// is not enough the budget stays as it was. A fixed reservation cannot be changed.
+    pub fn set_budget(&self, bytes: u64) -> Result<()> {
+        if self.shared.settings.is_fixed() {
+            return Err(InvalidRequest::Setting("a fixed reservation is its own budget").into());
+        }
+        let budget = bytes.min(self.shared.driver.info().capacity).min(MAX_BUDGET);
+        self.shared.change(|state| {
+            if state.stats.reserved_bytes > budget {
+                state.trim()?;
+            }
+            if state.stats.reserved_bytes > budget {
+                return Err(InvalidRequest::Setting("the heap has more memory in use than the new budget").into());
+            }
+            state.settings.budget = budget;
+            Ok(())
+        })
     }
 
     /// What the heap takes from the driver in multiples of: a page, or the granularity of segments.

@@ -18,6 +18,8 @@ mod cross_heap;
 mod driver;
 mod dump;
 mod error;
+#[allow(unsafe_code)]
+mod forking;
 mod growable;
 mod heap;
 #[cfg(test)]

@@ -17,6 +17,11 @@ impl<T> Lock<T> {
     pub fn lock(&self) -> Guard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    #[allow(unsafe_code)]
+    pub unsafe fn force_unlock(&self) {
+        unreachable!("no model forks")
+    }
 }
 
 /// Unlike shuttle's own, it never wakes by itself, so a lost wake-up is a deadlock.

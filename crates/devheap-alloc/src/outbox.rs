@@ -86,6 +86,13 @@ impl Outbox {
         self.deliverer.is_some_and(|thread| thread == current_thread().id())
     }
 
+    /// In a forked child: the recording and its file are the parent's, and the delivering thread is gone.
+    pub fn disown(&mut self) {
+        std::mem::forget(self.tape.take());
+        self.events.clear();
+        self.deliverer = None;
+    }
+
     /// Moves out all that waits, with those it is for.
     pub fn take(&mut self) -> Delivery {
         Delivery {

@@ -5,6 +5,9 @@ use devheap_backend::BackendError;
 use crate::state::{Place, Request};
 use crate::{Result, Strategy};
 
+/// Far above any device, and low enough that sums of a few sizes within a budget cannot overflow.
+pub(crate) const MAX_BUDGET: u64 = 1 << 60;
+
 /// A heap's settings, in the terms of its device.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {

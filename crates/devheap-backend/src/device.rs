@@ -282,7 +282,7 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// as the pages. None of them is mapped elsewhere.
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()>;
 
-    /// Unmaps the pages, which keep their contents: all of them, or on an error none. It does not wait
+    /// Unmaps the pages, whose contents may be lost: all of them, or on an error none. It does not wait
     /// for queued work.
     ///
     /// # Safety

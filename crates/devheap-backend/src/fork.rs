@@ -1,13 +1,36 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use crate::{BackendError, Result};
+use crate::{BackendError, Result, fork_locks};
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The process that last counted a fork.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 
-extern "C" fn count_fork() {
-    GENERATION.fetch_add(1, Ordering::Relaxed);
+extern "C" fn before_fork() {
+    fork_locks::hold_all();
+}
+
+extern "C" fn in_parent() {
+    fork_locks::release_all(false);
+}
+
+extern "C" fn in_child() {
+    // Counted once, even if racing threads have registered this twice.
+    if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
+        GENERATION.fetch_add(1, Ordering::Relaxed);
+    }
+    fork_locks::release_all(true);
+}
+
+pub(crate) fn watch_forks() {
+    // Not a `Once`, which a child could inherit half done.
+    if !IS_WATCHING.load(Ordering::Acquire) {
+        // SAFETY: in the child, the handlers touch only atomics and what they locked before the fork.
+        let code = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        IS_WATCHING.fetch_or(code == 0, Ordering::Release);
+    }
 }
 
 /// Tells whether this process is a fork of the one that made the watch.
@@ -22,13 +45,15 @@ pub struct ForkWatch {
 impl ForkWatch {
     /// Starts watching from this process.
     pub fn new() -> Self {
-        // Not a `Once`, which a child could inherit half done. Racing threads only count a fork twice.
-        if !IS_WATCHING.load(Ordering::Acquire) {
-            // SAFETY: the handler only adds to an atomic, which is allowed in a forked child.
-            let is_registered = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) } == 0;
-            IS_WATCHING.store(is_registered, Ordering::Release);
-        }
+        watch_forks();
         Self { generation: GENERATION.load(Ordering::Relaxed) }
+    }
+
+    /// How many forks lie between the first process and this one.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn generation() -> u32 {
+        GENERATION.load(Ordering::Relaxed)
     }
 
     /// Whether this is a child. It costs one load.

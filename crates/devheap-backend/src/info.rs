@@ -27,6 +27,8 @@ pub struct DeviceInfo {
     pub chained_copies: bool,
     /// Whether a stream's [`Priority`](crate::Priority) has any effect.
     pub stream_priorities: bool,
+    /// Whether the device works on in a forked child, with a copy of its memory. It then holds no lock of its own.
+    pub survives_fork: bool,
 }
 
 impl DeviceInfo {
@@ -46,6 +48,7 @@ impl DeviceInfo {
             asynchronous_copies: true,
             chained_copies: false,
             stream_priorities: false,
+            survives_fork: false,
         }
     }
 }

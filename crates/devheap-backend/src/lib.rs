@@ -19,8 +19,10 @@ pub mod conformance;
 mod device;
 mod error;
 mod fork;
+mod fork_locks;
 mod handles;
 mod info;
+mod lock;
 mod meter;
 
 pub use device::{DeviceBackend, VirtualMemory};
@@ -32,3 +34,10 @@ pub use handles::{
 };
 pub use info::DeviceInfo;
 pub use meter::{DeviceUsage, Meter};
+
+/// What devheap's own crates share. It is no part of the contract, and may change.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::fork_locks::{HeldAcrossFork, LockRank, hold_across_fork};
+    pub use crate::lock::{Guard, Lock};
+}

@@ -14,7 +14,7 @@ use crate::streams::{Job, Streams};
 use crate::{Hold, HostDeviceBuilder, lock, os};
 
 /// Small enough that a hundred devices fit in a 47-bit address space.
-const MAX_RANGE_SIZE: u64 = 1 << 40;
+pub(crate) const MAX_RANGE_SIZE: u64 = 1 << 40;
 
 /// A device whose memory is RAM and whose streams are threads.
 ///

@@ -29,6 +29,7 @@ mod memory;
 mod os;
 mod page_file;
 mod page_table;
+mod private;
 mod streams;
 mod timeline;
 
@@ -37,6 +38,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use builder::HostDeviceBuilder;
 use devheap_backend::BackendError;
 pub use device::HostDevice;
+pub use private::PrivateDevice;
 pub use streams::Hold;
 
 /// No caller's code runs under this crate's locks, so poison marks nothing half done.

@@ -104,6 +104,22 @@ pub unsafe fn map_file(address: u64, len: u64, file: &File, offset: u64) -> Resu
     unsafe { mmap(address, len, READ_WRITE, MAP_SHARED | MAP_FIXED, Some((file, offset))) }.map(drop)
 }
 
+/// Puts anonymous memory behind reserved addresses, in huge pages where the system has them.
+///
+/// # Safety
+///
+/// As for [`map_file`].
+pub unsafe fn map_private(address: u64, len: u64) -> Result<()> {
+    let (start, len) = (pointer(address).cast(), len as usize);
+    // SAFETY: the caller vouches for the addresses.
+    if unsafe { libc::mprotect(start, len, READ_WRITE) } != 0 {
+        return Err(last_error("mprotect"));
+    }
+    // SAFETY: it is only advice.
+    unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
+    Ok(())
+}
+
 /// Makes addresses fault again. Unlike `munmap`, it leaves no gap that another thread could be given.
 ///
 /// # Safety
@@ -148,6 +164,18 @@ impl Mapping {
         // SAFETY: no constructor passes `MAP_FIXED`.
         let address = unsafe { mmap(0, len, access, flags, None) }?;
         Ok(Self { address, len })
+    }
+
+    /// Gives up ownership, and returns the address.
+    pub fn into_raw(self) -> u64 {
+        std::mem::ManuallyDrop::new(self).address
+    }
+
+    /// # Safety
+    ///
+    /// The address is from [`Self::into_raw`], with that mapping's length, and is used here only once.
+    pub unsafe fn from_raw(address: u64, len: u64) -> Self {
+        Self { address, len }
     }
 
     pub fn address(&self) -> u64 {

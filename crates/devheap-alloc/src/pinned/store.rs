@@ -239,7 +239,7 @@ impl PinnedStore {
 
     /// Fails in a forked child, where a thread that no longer exists may hold the lock.
     fn books(&self) -> Result<MutexGuard<'_, Books>> {
-        if self.driver.has_forked() {
+        if self.driver.is_inherited() {
             return Err(BackendError::Forked.into());
         }
         Ok(self.books.lock().unwrap_or_else(PoisonError::into_inner))

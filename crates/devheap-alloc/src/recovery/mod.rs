@@ -119,7 +119,7 @@ impl Recovery {
         while let Some((number, reclaim)) = heap.state.reclaimers.next_from(asked) {
             self.begin(&mut heap.state, RecoveryStep::Reclaim);
             let (state, request) = (&heap.state, &self.request);
-            let over_budget = (state.leased_bytes() + request.size).saturating_sub(shared.settings.budget);
+            let over_budget = (state.leased_bytes() + request.size).saturating_sub(state.settings.budget);
             let over_limit = request.pool.map_or(0, |pool| state.excess_in_pool(pool, request.len));
             let lacking =
                 Some(over_budget.max(over_limit)).filter(|&bytes| bytes > 0).unwrap_or(request.size);

@@ -1,0 +1,63 @@
+//! Locks that are taken around every `fork`, so that the child finds what they guard whole and unlocked.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// The owner of such a lock.
+pub trait HeldAcrossFork: Send + Sync {
+    /// Takes the lock, and keeps it.
+    fn hold(&self);
+
+    /// Gives the lock up, in the parent or in the child.
+    ///
+    /// # Safety
+    ///
+    /// It ends one call of [`Self::hold`] by this thread.
+    unsafe fn release(&self, is_child: bool);
+}
+
+/// The order in which threads take these locks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LockRank {
+    /// A table of buffers, under whose lock a heap may be called.
+    Table,
+    /// A heap.
+    Heap,
+}
+
+type Owners = Vec<(LockRank, Weak<dyn HeldAcrossFork>)>;
+type Held = (MutexGuard<'static, Owners>, Vec<Arc<dyn HeldAcrossFork>>);
+
+static OWNERS: Mutex<Owners> = Mutex::new(Vec::new());
+
+thread_local! {
+    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
+}
+
+/// Holds the owner's lock across every fork, for as long as the owner lives.
+pub fn hold_across_fork(rank: LockRank, owner: Weak<dyn HeldAcrossFork>) {
+    crate::fork::watch_forks();
+    let mut owners = OWNERS.lock().unwrap_or_else(PoisonError::into_inner);
+    owners.retain(|(_, owner)| owner.strong_count() > 0);
+    let at = owners.partition_point(|&(other, _)| other <= rank);
+    owners.insert(at, (rank, owner));
+}
+
+/// Threads that race to watch forks may register this twice, so a second call does nothing.
+pub(crate) fn hold_all() {
+    _ = HELD.try_with(|held| {
+        held.borrow_mut().get_or_insert_with(|| {
+            let owners = OWNERS.lock().unwrap_or_else(PoisonError::into_inner);
+            let alive: Vec<_> = owners.iter().filter_map(|(_, owner)| owner.upgrade()).collect();
+            alive.iter().for_each(|owner| owner.hold());
+            (owners, alive)
+        });
+    });
+}
+
+pub(crate) fn release_all(is_child: bool) {
+    let Ok(Some((owners, alive))) = HELD.try_with(RefCell::take) else { return };
+    // SAFETY: `hold_all` held each of these, on this thread.
+    alive.iter().rev().for_each(|owner| unsafe { owner.release(is_child) });
+    drop(owners);
+}

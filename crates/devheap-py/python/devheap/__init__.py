@@ -1,0 +1,1 @@
+"""devheap for PyTorch and NumPy."""

@@ -1,0 +1,96 @@
+//! Buffers by address, for callers who hold raw pointers.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use devheap_alloc::{Buffer, Stream};
+use devheap_backend::internal::{HeldAcrossFork, Lock, LockRank, hold_across_fork};
+use rustc_hash::FxHashMap;
+
+/// Owns buffers on behalf of callers who know only their addresses. A forked child finds it whole.
+pub struct AddressBook(Lock<Table>);
+
+#[derive(Default)]
+struct Table {
+    buffers: FxHashMap<u64, Buffer>,
+    /// Kept only once an interior address has been asked for, since it doubles the cost of every call.
+    starts: Option<BTreeSet<u64>>,
+}
+
+/// Why a use was not recorded.
+#[derive(Debug, thiserror::Error)]
+pub enum UseError {
+    /// The address is foreign, or its buffer was freed.
+    #[error("{0:#x} is not in a live buffer of this heap")]
+    Unknown(u64),
+    /// The heap refused.
+    #[error(transparent)]
+    Heap(#[from] devheap_alloc::Error),
+}
+
+impl AddressBook {
+    /// An empty book.
+    pub fn new() -> Arc<Self> {
+        let book = Arc::new(Self(Lock::new(Table::default())));
+        hold_across_fork(LockRank::Table, Arc::downgrade(&book) as _);
+        book
+    }
+
+    /// Keeps a buffer, and returns its address. An empty buffer has the address 0, and is not kept.
+    #[inline]
+    pub fn insert(&self, buffer: Buffer) -> u64 {
+        let address = buffer.address();
+        if !buffer.is_empty() {
+            let mut table = self.0.lock();
+            table.starts.iter_mut().for_each(|starts| _ = starts.insert(address));
+            table.buffers.insert(address, buffer);
+        }
+        address
+    }
+
+    /// Takes out the buffer that starts at `address`.
+    #[inline]
+    pub fn remove(&self, address: u64) -> Option<Buffer> {
+        let mut table = self.0.lock();
+        table.starts.iter_mut().for_each(|starts| _ = starts.remove(&address));
+        table.buffers.remove(&address)
+    }
+
+    /// The length of the buffer that starts at `address`.
+    pub fn len_of(&self, address: u64) -> Option<u64> {
+        self.0.lock().buffers.get(&address).map(Buffer::len)
+    }
+
+    /// As [`Buffer::record_use`], for the buffer that holds `address`.
+    pub fn record_use(&self, address: u64, stream: &Stream) -> Result<(), UseError> {
+        Ok(self.0.lock().holder_of(address).ok_or(UseError::Unknown(address))?.record_use(stream)?)
+    }
+}
+
+impl Table {
+    fn holder_of(&mut self, address: u64) -> Option<&Buffer> {
+        self.buffers.get(&address).or_else(|| {
+            let starts = self.starts.get_or_insert_with(|| self.buffers.keys().copied().collect());
+            let start = starts.range(..address).next_back()?;
+            self.buffers.get(start).filter(|buffer| address - start < buffer.len())
+        })
+    }
+}
+
+impl HeldAcrossFork for AddressBook {
+    fn hold(&self) {
+        std::mem::forget(self.0.lock());
+    }
+
+    unsafe fn release(&self, _is_child: bool) {
+        // SAFETY: `hold` forgot its guard.
+        unsafe { self.0.force_unlock() }
+    }
+}
+
+impl fmt::Debug for AddressBook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AddressBook").finish_non_exhaustive()
+    }
+}
