@@ -1,1 +1,3 @@
 """The Rust half of the package."""
+
+def torch_cpu_hooks() -> tuple[int, int]: ...
