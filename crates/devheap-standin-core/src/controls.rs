@@ -74,6 +74,7 @@ pub trait Controls: Sync {
     fn violations(&self, clear: bool) -> Vec<String>;
     fn outstanding(&self) -> Outstanding;
     fn free_bytes(&self, device: usize) -> u64;
+    fn reserved_bytes(&self, device: usize) -> u64;
     fn calls(&self) -> u64;
     fn calls_to(&self, function: &str) -> u64;
     fn calls_after_tear_down(&self) -> u64;
@@ -121,6 +122,10 @@ impl<V: Vendor> Controls for Driver<V> {
 
     fn free_bytes(&self, device: usize) -> u64 {
         self.lock().free_bytes(device)
+    }
+
+    fn reserved_bytes(&self, device: usize) -> u64 {
+        self.lock().memory.used(device)
     }
 
     fn calls(&self) -> u64 {

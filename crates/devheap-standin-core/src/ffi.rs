@@ -76,7 +76,7 @@ impl In<c_char> {
 macro_rules! entry_points {
     ($(fn $name:ident($call:ident $(, $argument:ident: $kind:ty)* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $kind),*) -> i32 {
+        pub(crate) extern "C" fn $name($($argument: $kind),*) -> i32 {
             crate::DRIVER.call(stringify!($name), |$call| $body)
         }
     )*};

@@ -9,7 +9,7 @@ macro_rules! codes {
         $(#[allow(dead_code, reason = "tests inject some of them")] pub(crate) const $name: i32 = $code;)*
 
         /// The terminated name and description of `code`.
-        fn describe(code: i32) -> Option<[&'static str; 2]> {
+        pub(crate) fn describe(code: i32) -> Option<[&'static str; 2]> {
             match code {
                 0 => Some(["CUDA_SUCCESS\0", "no error\0"]),
                 $($code => Some([concat!("CUDA_ERROR_", stringify!($name), "\0"), concat!($text, "\0")]),)*

@@ -68,6 +68,24 @@ pub(crate) fn require_current(state: &mut State, owner: u64, what: &str) -> Outc
     Err(violation(INVALID_CONTEXT, format!("the {what} belongs to another context than the current one")))
 }
 
+pub(crate) fn retain_primary(state: &mut State, device: usize) -> Outcome<u64> {
+    let contexts = &mut state.vendor.contexts;
+    let handle = contexts.primary[device];
+    let context = contexts.find(handle).unwrap_or_else(|_| contexts.begin_life(device));
+    let slot = contexts.slots.get(handle)?;
+    *slot = Slot { context, references: slot.references + 1 };
+    Ok(handle)
+}
+
+/// All the work that is queued in the contexts that `is_wanted` picks.
+pub(crate) fn work_of(state: &State, is_wanted: impl Fn(Context) -> bool) -> Clock {
+    let mut work = Clock::default();
+    for stream in state.vendor.every_stream.iter().filter(|stream| is_wanted(stream.context)) {
+        work.join(&state.streams.tail(stream.id));
+    }
+    work
+}
+
 fn create(state: &mut State, out: Out<u64>, ordinal: i32) -> Outcome {
     let device = device::find(state, ordinal)?;
     let context = state.vendor.contexts.begin_life(device);
@@ -105,12 +123,7 @@ fn end_life(state: &mut State, context: Context) -> Outcome {
 entry_points! {
     fn cuDevicePrimaryCtxRetain(call, out: Out<u64>, ordinal: i32) {
         let device = device::find(call, ordinal)?;
-        let contexts = &mut call.vendor.contexts;
-        let handle = contexts.primary[device];
-        let context = contexts.find(handle).unwrap_or_else(|_| contexts.begin_life(device));
-        let slot = contexts.slots.get(handle)?;
-        *slot = Slot { context, references: slot.references + 1 };
-        out.set(handle)
+        out.set(retain_primary(call, device)?)
     }
 
     fn cuDevicePrimaryCtxRelease_v2(call, ordinal: i32) {
@@ -194,10 +207,7 @@ entry_points! {
     fn cuCtxSynchronize(call) {
         let context = current(call)?;
         capture::forbid_in_context(call, context)?;
-        let mut work = Clock::default();
-        for stream in call.vendor.every_stream.iter().filter(|stream| stream.context == context) {
-            work.join(&call.streams.tail(stream.id));
-        }
+        let work = work_of(call, |other| other == context);
         pool::synchronize(call, &work)
     }
 }

@@ -21,6 +21,35 @@ pub(crate) fn find(state: &State, ordinal: i32) -> Outcome<usize> {
     usize::try_from(ordinal).ok().filter(|&device| device < DEVICES).ok_or(Failure::Code(INVALID_DEVICE))
 }
 
+pub(crate) fn name(device: usize) -> String {
+    format!("CUDA stand-in {device}")
+}
+
+pub(crate) fn attribute(state: &State, attribute: i32, device: usize) -> Outcome<i32> {
+    Ok(match attribute {
+        1..=3 => MAX_THREADS_PER_BLOCK,              // and the block's x and y
+        4 => 64,                                     // MAX_BLOCK_DIM_Z
+        5 => i32::MAX,                               // MAX_GRID_DIM_X
+        6 | 7 => 65_535,                             // MAX_GRID_DIM_Y and _Z
+        8 => 48 << 10,                               // MAX_SHARED_MEMORY_PER_BLOCK
+        10 => 32,                                    // WARP_SIZE
+        14 => 512,                                   // TEXTURE_ALIGNMENT
+        16 => 4,                                     // MULTIPROCESSOR_COUNT
+        19 | 31 => 1,                                // CAN_MAP_HOST_MEMORY, CONCURRENT_KERNELS
+        33 => device as i32 + 1,                     // PCI_BUS_ID
+        39 => 2048,                                  // MAX_THREADS_PER_MULTIPROCESSOR
+        40 => 2,                                     // ASYNC_ENGINE_COUNT
+        41 => 1,                                     // UNIFIED_ADDRESSING
+        75 => 8,                                     // COMPUTE_CAPABILITY_MAJOR
+        78 | 99 => 1,                                // STREAM_PRIORITIES_ and HOST_REGISTER_SUPPORTED
+        81 | 97 => 163 << 10, // MAX_SHARED_MEMORY_PER_MULTIPROCESSOR and _PER_BLOCK_OPTIN
+        102 => state.settings.virtual_memory.into(), // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        115 => 1,             // MEMORY_POOLS_SUPPORTED
+        9..=143 => 0,
+        _ => return Err(format!("{attribute} is not a device attribute").into()),
+    })
+}
+
 entry_points! {
     fn cuInit(call, flags: u32) {
         require(flags == 0, "the flags are not zero")?;
@@ -43,7 +72,7 @@ entry_points! {
 
     fn cuDeviceGetName(call, out: Out<u8>, room: i32, ordinal: i32) {
         require(room > 0, "there is no room for the name")?;
-        let mut name = format!("CUDA stand-in {}", find(call, ordinal)?).into_bytes();
+        let mut name = name(find(call, ordinal)?).into_bytes();
         name.truncate(room as usize - 1);
         name.push(0);
         out.set_all(&name)
@@ -69,26 +98,6 @@ entry_points! {
     }
 
     fn cuDeviceGetAttribute(call, out: Out<i32>, attribute: i32, ordinal: i32) {
-        let device = find(call, ordinal)? as i32;
-        out.set(match attribute {
-            1..=3 => MAX_THREADS_PER_BLOCK,              // and the block's x and y
-            4 => 64,                                     // MAX_BLOCK_DIM_Z
-            5 => i32::MAX,                               // MAX_GRID_DIM_X
-            6 | 7 => 65_535,                             // MAX_GRID_DIM_Y and _Z
-            8 => 48 << 10,                               // MAX_SHARED_MEMORY_PER_BLOCK
-            10 => 32,                                    // WARP_SIZE
-            14 => 512,                                   // TEXTURE_ALIGNMENT
-            16 => 4,                                     // MULTIPROCESSOR_COUNT
-            19 | 31 => 1,                                // CAN_MAP_HOST_MEMORY, CONCURRENT_KERNELS
-            33 => device + 1,                            // PCI_BUS_ID
-            40 => 2,                                     // ASYNC_ENGINE_COUNT
-            41 => 1,                                     // UNIFIED_ADDRESSING
-            75 => 8,                                     // COMPUTE_CAPABILITY_MAJOR
-            78 | 99 => 1,                                // STREAM_PRIORITIES_ and HOST_REGISTER_SUPPORTED
-            102 => call.settings.virtual_memory.into(),  // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-            115 => 1,                                    // MEMORY_POOLS_SUPPORTED
-            9..=143 => 0,
-            _ => return Err(format!("{attribute} is not a device attribute").into()),
-        })
+        out.set(self::attribute(call, attribute, find(call, ordinal)?)?)
     }
 }

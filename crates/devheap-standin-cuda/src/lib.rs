@@ -5,6 +5,8 @@
 //!
 //! Not modelled: peer access, managed memory, pools besides the default one, allocation inside a
 //! capture, and opening IPC handles. PTX is not run: kernels are Rust functions, found by name.
+//!
+//! The same library also plays the CUDA runtime for PyTorch: see the `runtime` module.
 
 mod capture;
 mod codes;
@@ -16,6 +18,7 @@ mod graph;
 mod memory;
 mod module;
 mod pool;
+mod runtime;
 mod stream;
 mod virtual_memory;
 
@@ -47,6 +50,8 @@ struct Cuda {
     is_initialized: bool,
     threads: HashMap<u64, Thread>,
     contexts: context::Contexts,
+    /// The primary contexts that the runtime has retained.
+    runtime_contexts: [Option<u64>; DEVICES],
     streams: Handles<stream::Stream>,
     /// By context and, for a per-thread stream, by thread.
     default_streams: HashMap<(u64, Option<u64>), stream::Stream>,
@@ -77,6 +82,7 @@ impl Default for Cuda {
             is_initialized: false,
             threads: HashMap::new(),
             contexts: context::Contexts::default(),
+            runtime_contexts: [None; DEVICES],
             streams: Handles::new("stream", 0xC1, codes::INVALID_HANDLE),
             default_streams: HashMap::new(),
             every_stream: Vec::new(),

@@ -23,7 +23,7 @@ pub(crate) struct Physical {
 /// `CUmemLocation`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Location {
+pub(crate) struct Location {
     kind: u32,
     ordinal: i32,
 }
@@ -31,7 +31,7 @@ struct Location {
 /// The leading fields of `CUmemAllocationProp`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Properties {
+pub(crate) struct Properties {
     kind: u32,
     handle_types: u32,
     location: Location,
@@ -40,7 +40,7 @@ struct Properties {
 /// `CUmemAccessDesc`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct AccessDescription {
+pub(crate) struct AccessDescription {
     location: Location,
     flags: u32,
 }

@@ -1,0 +1,85 @@
+//! Allocation, copies and fills.
+
+use devheap_standin_core::{Out, Outcome};
+
+use super::call;
+use crate::copy::{cuMemcpy, cuMemcpyAsync, cuMemsetD8_v2, cuMemsetD8Async};
+use crate::memory::{
+    self, cuMemAlloc_v2, cuMemFreeHost, cuMemGetInfo_v2, cuMemHostAlloc, cuMemHostGetDevicePointer_v2,
+    cuMemHostRegister_v2, cuMemHostUnregister,
+};
+use crate::{Call, context};
+
+/// The leading fields of `cudaPointerAttributes`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct PointerAttributes {
+    kind: u32,
+    device: i32,
+    device_pointer: u64,
+    host_pointer: u64,
+}
+
+/// Unlike the driver's, this free waits for the device, and takes any device's memory. PyTorch relies on both.
+fn free(call: &mut Call, address: u64) -> Outcome {
+    memory::begin(call)?;
+    if address == 0 {
+        return Ok(());
+    }
+    let device = call.memory.allocation(address)?.device;
+    let work = context::work_of(call, |context| context.device == device);
+    call.wait(&work)?;
+    call.memory.allocation(address)?;
+    call.check_idle(address)?;
+    call.memory.free(address);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaPointerGetAttributes(out: Out<PointerAttributes>, address: u64) -> i32 {
+    call("cudaPointerGetAttributes", |call| {
+        let holder = call.memory.containing(address).map(|(_, mapping)| mapping.device as i32);
+        let (kind, device, device_pointer, host_pointer) = match holder {
+            Some(device) => (2, device, address, 0),
+            None if call.pinned.contains(address) => (1, 0, address, address),
+            None => (0, -2, 0, address),
+        };
+        out.set(PointerAttributes { kind, device, device_pointer, host_pointer })
+    })
+}
+
+forward! {
+    cudaMalloc = cuMemAlloc_v2(out: Out<u64>, len: u64);
+    cudaMemGetInfo = cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>);
+    cudaHostAlloc = cuMemHostAlloc(out: Out<u64>, len: u64, flags: u32);
+    cudaFreeHost = cuMemFreeHost(address: u64);
+    cudaHostRegister = cuMemHostRegister_v2(address: u64, len: u64, flags: u32);
+    cudaHostUnregister = cuMemHostUnregister(address: u64);
+    cudaHostGetDevicePointer = cuMemHostGetDevicePointer_v2(out: Out<u64>, address: u64, flags: u32);
+}
+
+in_context! {
+    fn cudaFree(address: u64) {
+        call("cuMemFree_v2", |call| free(call, address))
+    }
+
+    fn cudaMemcpy(to: u64, from: u64, len: u64, _kind: u32) {
+        cuMemcpy(to, from, len)
+    }
+
+    fn cudaMemcpyAsync(to: u64, from: u64, len: u64, _kind: u32, stream: u64) {
+        cuMemcpyAsync(to, from, len, stream)
+    }
+
+    fn cudaMemcpyPeerAsync(to: u64, _to_device: i32, from: u64, _from_device: i32, len: u64, stream: u64) {
+        cuMemcpyAsync(to, from, len, stream)
+    }
+
+    fn cudaMemset(address: u64, value: i32, len: u64) {
+        cuMemsetD8_v2(address, value as u8, len)
+    }
+
+    fn cudaMemsetAsync(address: u64, value: i32, len: u64, stream: u64) {
+        cuMemsetD8Async(address, value as u8, len, stream)
+    }
+}
