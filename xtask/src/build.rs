@@ -23,10 +23,23 @@ pub fn program(sh: &Shell, package: &str, features: &str) -> Result<PathBuf> {
 
 /// Runs a build and returns the paths of its programs, wherever cargo is set to put them.
 pub fn executables(build: Cmd) -> Result<Vec<PathBuf>> {
+    Ok(messages(build)?
+        .iter()
+        .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .collect())
+}
+
+/// As [`executables`], with libraries too.
+pub fn files(build: Cmd) -> Result<Vec<PathBuf>> {
+    let messages = messages(build)?;
+    let files = messages.iter().filter_map(|message| message["filenames"].as_array()).flatten();
+    Ok(files.filter_map(|file| file.as_str().map(PathBuf::from)).collect())
+}
+
+fn messages(build: Cmd) -> Result<Vec<Value>> {
     let line = build.to_string();
     let build = build.arg("--message-format=json-render-diagnostics");
     let output = Command::from(build).stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "`{line}` failed");
-    let messages = Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-    Ok(messages.filter_map(|message| message.ok()?["executable"].as_str().map(PathBuf::from)).collect())
+    Ok(Deserializer::from_slice(&output.stdout).into_iter().map_while(Result::ok).collect())
 }

@@ -5,6 +5,7 @@ mod build;
 mod drivers;
 mod gpu_check;
 mod lint;
+mod python;
 mod sanitize;
 mod soak;
 mod test;

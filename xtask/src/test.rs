@@ -64,6 +64,7 @@ fn everything(sh: &Shell) -> Result<()> {
     examples(sh, Backend::value_variants())?;
     cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored backends::").run()?;
     cmd!(sh, "cargo test --locked --workspace --test heap {RELEASE_ARITHMETIC...} bad_requests").run()?;
+    crate::python::test(sh)?;
     Ok(())
 }
 

@@ -2,11 +2,21 @@
 
 use std::sync::{Arc, OnceLock};
 
+use devheap::backend::BackendError;
 use devheap::host::PrivateDevice;
-use devheap::{Heap, Result, Stream};
+use devheap::{Heap, Release, Result, Stream};
 use devheap_raw::AddressBook;
 
-use crate::installed;
+use crate::{installed, system};
+
+/// Far more than any RAM: as with `malloc`, only memory that is touched counts.
+const BUDGET: u64 = 1 << 44;
+
+/// Idle memory beyond this goes back to the system at once, so a peak is not held for ever.
+const IDLE_LIMIT: u64 = 1 << 30;
+
+/// The system is asked about requests this long, so that one it cannot meet is an error and not a later kill.
+const DOUBTFUL_LEN: usize = 256 << 20;
 
 pub struct Host {
     stream: Stream,
@@ -18,7 +28,8 @@ static HOST: OnceLock<Result<Host>> = OnceLock::new();
 /// The heap, which the first call makes.
 pub fn get() -> Result<&'static Host, &'static devheap::Error> {
     let open = || {
-        let heap = Heap::builder(PrivateDevice::new()).build()?;
+        let device = PrivateDevice::with_capacity(BUDGET);
+        let heap = Heap::builder(device).release(Release::Above(IDLE_LIMIT)).build()?;
         let stream = heap.stream()?;
         installed::add("cpu", &heap);
         Ok(Host { stream, book: AddressBook::new() })
@@ -29,8 +40,39 @@ pub fn get() -> Result<&'static Host, &'static devheap::Error> {
 impl Host {
     /// Allocates at a multiple of 64 bytes. A length of 0 gets one byte, so that every address is distinct.
     pub fn alloc(&self, len: usize) -> Result<*mut u8> {
+        if len >= DOUBTFUL_LEN && len as u64 <= BUDGET && !system::would_commit(len) {
+            let reason = format!("the system has no memory for {len} bytes");
+            return Err(BackendError::Failed { call: "mmap", reason }.into());
+        }
         let address = self.book.insert(self.stream.alloc(len.max(1) as u64)?);
         Ok(std::ptr::with_exposed_provenance_mut(address as usize))
+    }
+
+    /// As [`Self::alloc`], with every byte 0.
+    pub fn alloc_zeroed(&self, len: usize) -> Result<*mut u8> {
+        // SAFETY: the buffer is new, and the device's memory is private and anonymous.
+        self.alloc(len).inspect(|&start| unsafe { system::zero(start, len) })
+    }
+
+    /// Returns a buffer of at least `len` bytes that starts as the old one did, or leaves the old one be.
+    ///
+    /// It grows by at least an eighth, so that growing in small steps, as NumPy's text parser does, takes
+    /// linear time.
+    ///
+    /// # Safety
+    ///
+    /// No other thread uses the old buffer.
+    pub unsafe fn realloc(&self, old: *mut u8, len: usize) -> Option<*mut u8> {
+        let old_len = self.len_of(old)?;
+        if (old_len - old_len / 8..=old_len).contains(&len) {
+            return Some(old);
+        }
+        let roomy = if len > old_len { len.max(old_len + old_len / 8) } else { len };
+        let new = self.alloc(roomy).ok()?;
+        // SAFETY: both buffers are live, so they are apart, and both are at least this long.
+        unsafe { new.copy_from_nonoverlapping(old, len.min(old_len)) };
+        self.free(old);
+        Some(new)
     }
 
     /// Frees a buffer, and says whether the pointer was this heap's.

@@ -5,6 +5,7 @@
 mod contender;
 mod inputs;
 mod memory;
+mod numpy;
 mod offload;
 mod scaling;
 mod speed;
@@ -49,13 +50,17 @@ enum Section {
     Scaling,
     /// Step time of op graphs below their peak, and the cost of planning and dispatch
     Offload,
+    /// Time of a NumPy loop that makes large temporaries, beside NumPy's own allocator
+    Numpy,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let traces = TRACES.find(sh, &options.traces)?;
     let graphs = GRAPHS.find(sh, &options.graphs)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
-    let with_torch = sections.iter().any(|section| !matches!(section, Section::Scaling | Section::Offload));
+    let with_torch = sections
+        .iter()
+        .any(|section| !matches!(section, Section::Scaling | Section::Offload | Section::Numpy));
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
     for section in sections {
@@ -72,6 +77,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Section::Threads => threads::report(&programs, &traces[0])?,
             Section::Scaling => scaling::report(&programs)?,
             Section::Offload => offload::report(sh, &programs, &graphs)?,
+            Section::Numpy => numpy::report(sh)?,
         }
     }
     Ok(())

@@ -1,0 +1,17 @@
+"""NumPy's arrays on devheap, through a NEP 49 memory handler."""
+
+from . import _native
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Serves the arrays that this thread makes from now on. Needs NumPy 1.22 or later.
+
+    NumPy keeps its handler in a context variable. So asyncio tasks and forked children
+    inherit it, but a new thread gets NumPy's own allocator until it calls this too, as
+    in `ThreadPoolExecutor(initializer=devheap.numpy.install)`.
+
+    An array is always resized and freed by the allocator that made it, on any thread.
+    """
+    _native.install_numpy()

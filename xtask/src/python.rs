@@ -1,0 +1,54 @@
+//! The Python package: staged under `target` without an installer, and tested.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Cmd, Shell, cmd};
+
+use crate::build;
+
+const PINNED: [&str; 3] = ["numpy==2.4.6", "pytest==9.2.0", "hypothesis==6.177.3"];
+const SOURCES: &str = "crates/devheap-py/python";
+const TESTS: &str = "crates/devheap-py/tests";
+
+/// Builds the package, and returns the folder to put on `PYTHONPATH`.
+pub fn package_path(sh: &Shell) -> Result<PathBuf> {
+    // With the examples, the features are those of `cargo test --workspace`, so nothing is built twice.
+    stage(sh, cmd!(sh, "cargo build --locked --workspace --lib --examples"))
+}
+
+/// As [`package_path`], optimised.
+pub fn release_package_path(sh: &Shell) -> Result<PathBuf> {
+    stage(sh, cmd!(sh, "cargo build --locked --release --package devheap-py"))
+}
+
+/// A Python that has NumPy and pytest, in a cached virtual environment.
+pub fn interpreter(sh: &Shell) -> Result<PathBuf> {
+    let installer = sh.current_dir().join("ci/python-venv.sh");
+    let folder = cmd!(sh, "{installer} python-tests {PINNED...}").read();
+    Ok(Path::new(&folder.context("cannot install NumPy and pytest")?).join("python"))
+}
+
+/// Runs the tests that need no PyTorch, and the quick part of NumPy's own.
+pub fn test(sh: &Shell) -> Result<()> {
+    let python = interpreter(sh)?;
+    let _path = sh.push_env("PYTHONPATH", package_path(sh)?);
+    cmd!(sh, "{python} -m pytest -q -p no:cacheprovider {TESTS} --ignore={TESTS}/pytorch")
+        .env("HYPOTHESIS_STORAGE_DIRECTORY", "target/hypothesis")
+        .run()?;
+    Ok(cmd!(sh, "{python} {TESTS}/numpy_suite.py").run()?)
+}
+
+fn stage(sh: &Shell, build: Cmd) -> Result<PathBuf> {
+    let extension = build::files(build)?.into_iter().find(|file| file.ends_with("libdevheap_py.so"));
+    let extension = extension.context("the build made no Python extension")?;
+    let folder = extension.with_file_name("python");
+    sh.remove_path(&folder)?;
+    let listing = cmd!(sh, "git ls-files -z --cached --others --exclude-standard {SOURCES}").read()?;
+    for source in listing.split_terminator('\0').filter(|source| sh.path_exists(source)) {
+        let copy = folder.join(Path::new(source).strip_prefix(SOURCES)?);
+        sh.write_file(copy, sh.read_binary_file(source)?)?;
+    }
+    sh.hard_link(&extension, folder.join("devheap/_native.abi3.so"))?;
+    Ok(folder)
+}
