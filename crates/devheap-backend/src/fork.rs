@@ -4,8 +4,7 @@ use crate::{BackendError, Result, fork_locks};
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// The process that last counted a fork.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
+
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn before_fork() {
@@ -18,7 +17,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     // Counted once, even if racing threads have registered this twice.
-    if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
+    if !fork_locks::are_released() {
         GENERATION.fetch_add(1, Ordering::Relaxed);
     }
     fork_locks::release_all(true);

@@ -55,6 +55,10 @@ pub(crate) fn hold_all() {
     });
 }
 
+pub(crate) fn are_released() -> bool {
+    HELD.try_with(|held| held.borrow().is_none()).unwrap_or(false)
+}
+
 pub(crate) fn release_all(is_child: bool) {
     let Ok(Some((owners, alive))) = HELD.try_with(RefCell::take) else { return };
     // SAFETY: `hold_all` held each of these, on this thread.

@@ -76,7 +76,7 @@ type Outcome<'a> = (Locked<'a>, Result<Option<Lease>>);
 impl Recovery {
     fn run<'a>(&mut self, heap: Locked<'a>) -> Outcome<'a> {
         let request = &self.request;
-        if !heap.shared().settings.can_ever_fit(request) {
+        if !heap.state.settings.can_ever_fit(request) {
             return (heap, Ok(None));
         }
         // Past the pool's limit even with nothing else in it.

@@ -69,7 +69,7 @@ const SMALL_SHARE: u64 = 64;
 
 pub(crate) struct State {
     driver: Arc<Driver>,
-    settings: Settings,
+    pub settings: Settings,
     pub timelines: Timelines,
     arenas: Vec<Arena>,
     /// Pages that are held but not mapped.

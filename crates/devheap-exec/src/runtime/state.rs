@@ -24,9 +24,14 @@ pub(crate) struct State {
     pub(super) is_allocating: bool,
 }
 
+fn usable_budget(store: &Store) -> u64 {
+    let budget = store.heap.budget();
+    budget - budget % store.heap.granularity()
+}
+
 impl State {
     pub(super) fn new(store: Store, budget: u64) -> Self {
-        let heap_budget = store.heap.budget() - store.heap.budget() % store.heap.granularity();
+        let heap_budget = usable_budget(&store);
         Self {
             store,
             budget,
@@ -70,7 +75,7 @@ impl State {
     }
 
     pub(super) fn start_step(&mut self, follow: bool) {
-        self.others_peak = Some(0);
+        (self.heap_budget, self.others_peak) = (usable_budget(&self.store), Some(0));
         if !follow {
             self.leave_plan();
         }

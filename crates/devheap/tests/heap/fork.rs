@@ -46,3 +46,31 @@ fn a_child_forked_while_another_thread_allocates_is_told_so() {
     assert!(holds(&stream, &filled(&stream, MIB, 1), 1));
     assert!(BackendError::Forked.to_string().contains("fork"));
 }
+
+#[test]
+fn private_host_memory_works_on_in_a_child_which_has_its_own_copy() {
+    let heap = devheap::Heap::builder(devheap::host::PrivateDevice::new()).build().unwrap();
+    let (stream, is_over) = (heap.stream().unwrap(), AtomicBool::new(false));
+    let mut kept = stream.alloc(4 * MIB).unwrap();
+    stream.fill(&mut kept, 1).unwrap();
+    // SAFETY: the buffer is live host memory, and all work on it has ended.
+    let first_byte = |buffer: &devheap::Buffer| unsafe { *(buffer.address() as *const u8) };
+    let verdicts = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                drop(stream.alloc(3 * MIB));
+                heap.trim().unwrap();
+            }
+        });
+        let verdicts = [(); 20].map(|()| {
+            holds_in_a_child(|| {
+                let inherited = first_byte(&kept) == 1 && stream.fill(&mut kept, 2).is_ok();
+                let grows = stream.alloc(64 * MIB).is_ok_and(|mut new| stream.fill(&mut new, 3).is_ok());
+                inherited && grows && heap.trim().is_ok() && heap.check().is_ok() && first_byte(&kept) == 2
+            })
+        });
+        is_over.store(true, Relaxed);
+        verdicts
+    });
+    assert_eq!((verdicts, first_byte(&kept)), ([true; 20], 1));
+}

@@ -111,3 +111,23 @@ fn idle_memory_goes_back_above_a_threshold_or_at_once() {
         assert_eq!(rig.stats().reserved_bytes, kept * MIB);
     }
 }
+
+#[test]
+fn a_budget_can_be_lowered_to_what_is_in_use_and_raised_again() {
+    let rig = Rig::new(device().capacity(256 * MIB));
+    let [stream] = rig.streams();
+    let kept = filled(&stream, 32 * MIB, 7);
+    drop(stream.alloc(128 * MIB).unwrap());
+    rig.synchronize().unwrap();
+
+    rig.set_budget(64 * MIB).unwrap();
+    assert!(rig.stats().reserved_bytes <= 64 * MIB);
+    assert!(matches!(stream.alloc(48 * MIB), Err(Error::OutOfMemory(it)) if it.budget_bytes == 64 * MIB));
+    assert!(rig.set_budget(16 * MIB).is_err());
+    assert_eq!(rig.budget(), 64 * MIB);
+
+    rig.set_budget(u64::MAX).unwrap();
+    assert_eq!(rig.budget(), 256 * MIB);
+    drop(stream.alloc(200 * MIB).unwrap());
+    assert!(holds(&stream, &kept, 7));
+}

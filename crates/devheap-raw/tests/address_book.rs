@@ -1,0 +1,21 @@
+//! Finding buffers by address.
+
+use devheap_alloc::Heap;
+use devheap_host::PrivateDevice;
+use devheap_raw::{AddressBook, UseError};
+
+#[test]
+fn an_interior_address_names_its_buffer_only_while_that_lives() {
+    let heap = Heap::builder(PrivateDevice::new()).build().unwrap();
+    let (stream, book) = (heap.stream().unwrap(), AddressBook::new());
+    let is_unknown = |address| matches!(book.record_use(address, &stream), Err(UseError::Unknown(_)));
+    // The first round builds the ordered index, and the second needs it kept up.
+    for len in [1000, 5 << 20] {
+        let start = book.insert(stream.alloc(len).unwrap());
+        assert_eq!([start, start + len - 1, start + len, start - 1].map(is_unknown), [false, false, true, true]);
+        assert!(book.remove(start + 1).is_none());
+        assert_eq!((book.len_of(start), book.remove(start).map(|it| it.len())), (Some(len), Some(len)));
+        assert!(book.remove(start).is_none() && is_unknown(start + 1));
+    }
+    assert_eq!(heap.stats().live_bytes, 0);
+}
