@@ -95,6 +95,22 @@ impl Capture {
         stream.shared().change(|state| state.wait_for_stream(stream.slot(), origin))
     }
 
+    /// Says that a stream has already joined the driver's capture, by a wait that the heap did not see. Nothing
+    /// is queued on it. It does no harm to say so again.
+    ///
+    /// # Safety
+    ///
+    /// From now on, [`Stream::begin_capture`]'s conditions hold for this stream too. It has not allocated since it
+    /// joined.
+    pub unsafe fn note_joined(&mut self, stream: &Stream) -> Result<()> {
+        stream.ensure_owns(&self.pool.0.shared)?;
+        if self.streams.iter().all(|known| known.id() != stream.id()) {
+            stream.shared().change(|state| state.note_joined(stream.slot(), self.id))?;
+            self.streams.push(stream.clone());
+        }
+        Ok(())
+    }
+
     /// Says that the driver's capture has ended.
     pub fn end(self) -> Graph {
         Graph { pool: self.pool.clone() }

@@ -52,6 +52,7 @@ functions! {
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);
         cuCtxGetDevice(*mut CUdevice);
+        cuCtxSynchronize();
         cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
         cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
         cuMemGetInfo_v2(*mut usize, *mut usize);
@@ -107,8 +108,26 @@ pub(crate) unsafe fn find_elapsed_time(library: &Library) -> Option<ElapsedTime>
     find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime"))
 }
 
+/// `cuStreamGetCaptureInfo_v2`, which cudarc does not bind for every version. Its last three results may be null.
+pub(crate) type CaptureInfo = unsafe extern "C" fn(
+    CUstream,
+    *mut CUstreamCaptureStatus,
+    *mut u64,
+    *mut CUgraph,
+    *mut *const CUgraphNode,
+    *mut usize,
+) -> Status;
+
+/// # Safety
+///
+/// The library is a CUDA driver, and is never unloaded.
+pub(crate) unsafe fn find_capture_info(library: &Library) -> Option<CaptureInfo> {
+    // SAFETY: this is its signature.
+    unsafe { library.get("cuStreamGetCaptureInfo_v2") }.ok().map(|function| *function)
+}
+
 /// What cudarc calls besides, on behalf of the contexts and streams that the backend hands out.
-pub(crate) const CALLED_BY_CUDARC: [&str; 2] = ["cuCtxSetCurrent", "cuCtxSynchronize"];
+pub(crate) const CALLED_BY_CUDARC: [&str; 1] = ["cuCtxSetCurrent"];
 
 /// Calls a function of a table and has the driver judge its status.
 macro_rules! call {

@@ -12,28 +12,35 @@ use crate::library::Driver;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct CudaDeviceBuilder {
-    virtual_memory: bool,
+    pub(crate) virtual_memory: bool,
+    pub(crate) synchronize_before_unmapping: bool,
 }
 
 impl CudaDeviceBuilder {
     pub(crate) fn new() -> Self {
-        Self { virtual_memory: true }
+        Self { virtual_memory: true, synchronize_before_unmapping: false }
     }
 
     /// Whether to offer virtual memory where the device has it, which is the default. Without it all memory
-    /// comes from `cuMemAlloc`, as CUDA's legacy IPC and peer access need.
+    /// comes from `cuMemAlloc`, as CUDA's legacy IPC needs.
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
-        Self { virtual_memory }
+        Self { virtual_memory, ..self }
+    }
+
+    /// Whether pages are unmapped only after all the context's work has ended, as `cuMemFree` has it. This is for
+    /// programs that were written for that rule, and whose work the heap may not know of.
+    pub fn synchronize_before_unmapping(self, synchronize_before_unmapping: bool) -> Self {
+        Self { synchronize_before_unmapping, ..self }
     }
 
     /// As [`CudaDevice::open`].
     pub fn open(self, ordinal: usize) -> Result<Arc<CudaDevice>> {
-        CudaDevice::new(Context::primary(Driver::load()?, ordinal)?, self.virtual_memory)
+        CudaDevice::new(Context::primary(Driver::load()?, ordinal)?, self)
     }
 
     /// As [`CudaDevice::adopt`].
     pub fn adopt(self, context: &Arc<CudaContext>) -> Result<Arc<CudaDevice>> {
-        CudaDevice::new(Context::share(Driver::load()?, context)?, self.virtual_memory)
+        CudaDevice::new(Context::share(Driver::load()?, context)?, self)
     }
 
     /// As [`CudaDevice::adopt_raw`].
@@ -43,6 +50,6 @@ impl CudaDeviceBuilder {
     /// As there.
     pub unsafe fn adopt_raw(self, context: CUcontext) -> Result<Arc<CudaDevice>> {
         // SAFETY: the caller's promise.
-        CudaDevice::new(unsafe { Context::borrow(Driver::load()?, context) }?, self.virtual_memory)
+        CudaDevice::new(unsafe { Context::borrow(Driver::load()?, context) }?, self)
     }
 }

@@ -157,6 +157,11 @@ impl<'a> Entered<'a> {
         thread.own_mode = (mode != RELAXED).then_some(mode);
         Ok(thread)
     }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        unsafe { call!(self, cuCtxSynchronize()) }
+    }
 }
 
 impl Deref for Entered<'_> {

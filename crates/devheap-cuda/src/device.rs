@@ -71,7 +71,7 @@ impl CudaDevice {
         CudaDeviceBuilder::new()
     }
 
-    pub(crate) fn new(context: Context, virtual_memory: bool) -> Result<Arc<Self>> {
+    pub(crate) fn new(context: Context, options: CudaDeviceBuilder) -> Result<Arc<Self>> {
         let (context, meter) = (Arc::new(context), Arc::default());
         let (driver, device) = (context.enter()?, context.cudarc().cu_device());
         let (mut name, mut capacity, mut version, mut priorities) = ([0u8; 256], 0, 0, (0, 0));
@@ -89,7 +89,11 @@ impl CudaDevice {
         info.segment_granularity = SEGMENT_GRANULARITY;
         info.chained_copies = true;
         info.stream_priorities = priorities.0 != priorities.1;
-        let paging = if virtual_memory { Paging::new(&context, &meter)? } else { None };
+        let paging = if options.virtual_memory {
+            Paging::new(&context, &meter, options.synchronize_before_unmapping)?
+        } else {
+            None
+        };
         drop(driver);
         let (events, lingering) = Default::default();
         Ok(Arc::new(Self {
@@ -127,6 +131,27 @@ impl CudaDevice {
     pub unsafe fn cudarc_stream(&self, stream: StreamHandle) -> &Arc<CudaStream> {
         // SAFETY: the caller's promise.
         unsafe { Stream::of(stream) }.cudarc()
+    }
+
+    /// The driver's number for the capture that a stream is in, or 0 for one that is spoilt.
+    ///
+    /// # Safety
+    ///
+    /// The handle is this device's, and has not been released.
+    pub unsafe fn capture_id(&self, stream: StreamHandle) -> Result<Option<u64>> {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::of(stream) }.capture_id(&self.context.enter()?)
+    }
+
+    /// Blocks until all the context's work has ended, whoever queued it. This spoils any capture under way.
+    pub fn synchronize_context(&self) -> Result<()> {
+        self.context.enter()?.synchronize()
+    }
+
+    /// Lets another device read and write this one's pages, now and from now on. Enabling peer access between two
+    /// contexts covers only segments.
+    pub fn open_to_peer(&self, ordinal: usize) -> Result<()> {
+        self.paging.as_ref().map_or(Ok(()), |paging| paging.open_to_peer(ordinal))
     }
 }
 

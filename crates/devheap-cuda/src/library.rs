@@ -12,7 +12,9 @@ use cudarc::driver::sys::CUdevice;
 use devheap_backend::{BackendError, ForkWatch, Result};
 use libloading::Library;
 
-use crate::api::{Api, CALLED_BY_CUDARC, ElapsedTime, PagingApi, call, find_elapsed_time};
+use crate::api::{
+    Api, CALLED_BY_CUDARC, CaptureInfo, ElapsedTime, PagingApi, call, find_capture_info, find_elapsed_time,
+};
 use crate::status::Status;
 
 /// In cudarc's order, so that both find the same library.
@@ -27,6 +29,7 @@ pub(crate) struct Driver {
     pub api: Api,
     pub paging: Option<PagingApi>,
     pub elapsed_time: Option<ElapsedTime>,
+    pub capture_info: Option<CaptureInfo>,
     pub is_standin: bool,
     pub fork: ForkWatch,
     fatal: OnceLock<BackendError>,
@@ -48,13 +51,21 @@ impl Driver {
         // SAFETY: the library goes by the driver's name, and is never unloaded.
         let (api, paging) = unsafe { (Api::find(&library).map_err(lacks)?, PagingApi::find(&library).ok()) };
         // SAFETY: as above.
-        let elapsed_time = unsafe { find_elapsed_time(&library) };
+        let (elapsed_time, capture_info) =
+            unsafe { (find_elapsed_time(&library), find_capture_info(&library)) };
         if let Some(function) = CALLED_BY_CUDARC.into_iter().find(|function| !exports(function)) {
             return Err(lacks(function));
         }
         let is_standin = exports("devheap_standin");
-        let driver =
-            Self { api, paging, elapsed_time, is_standin, fork: ForkWatch::new(), fatal: OnceLock::new() };
+        let driver = Self {
+            api,
+            paging,
+            elapsed_time,
+            capture_info,
+            is_standin,
+            fork: ForkWatch::new(),
+            fatal: OnceLock::new(),
+        };
 
         // SAFETY: the flags must be 0.
         match unsafe { (api.cuInit)(0) } {

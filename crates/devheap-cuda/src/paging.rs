@@ -1,7 +1,8 @@
 //! Virtual memory. Each page is one allocation and one mapping, since a mapping can only be undone whole.
 
+use std::collections::BTreeSet;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{
     CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
@@ -21,11 +22,26 @@ pub(crate) struct Paging {
     meter: Arc<Meter>,
     api: PagingApi,
     page_size: u64,
+    synchronize_before_unmapping: bool,
+    reach: Mutex<Reach>,
+}
+
+/// Which devices can reach which pages.
+#[derive(Debug)]
+struct Reach {
+    /// This device first, and then its peers.
+    devices: Vec<usize>,
+    /// The addresses of the mapped pages.
+    pages: BTreeSet<u64>,
 }
 
 impl Paging {
     /// `None` if the driver or the device has no virtual memory.
-    pub fn new(context: &Arc<Context>, meter: &Arc<Meter>) -> Result<Option<Self>> {
+    pub fn new(
+        context: &Arc<Context>,
+        meter: &Arc<Meter>,
+        synchronize_before_unmapping: bool,
+    ) -> Result<Option<Self>> {
         let driver = context.enter()?;
         let Some(api) = driver.paging else { return Ok(None) };
         let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
@@ -48,14 +64,36 @@ impl Paging {
             meter: meter.clone(),
             api,
             page_size,
+            synchronize_before_unmapping,
+            reach: Mutex::new(Reach { devices: vec![context.cudarc().ordinal()], pages: BTreeSet::new() }),
         }))
+    }
+
+    pub fn open_to_peer(&self, peer: usize) -> Result<()> {
+        let (driver, mut reach) = (self.context.enter()?, self.reach());
+        if reach.devices.contains(&peer) {
+            return Ok(());
+        }
+        driver.device(peer)?;
+        for &address in &reach.pages {
+            // SAFETY: the page is mapped, and stays so while the lock is held.
+            unsafe {
+                call!(driver, self.api, cuMemSetAccess(address, self.page_size as usize, &access(peer), 1))
+            }?;
+        }
+        reach.devices.push(peer);
+        Ok(())
+    }
+
+    fn reach(&self) -> MutexGuard<'_, Reach> {
+        self.reach.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn address(&self, at: Span, index: usize) -> u64 {
         at.address + index as u64 * self.page_size
     }
 
-    /// Maps pages from the start of `at` and opens them to the device, counting those that were mapped.
+    /// Maps pages from the start of `at` and opens them to the devices, counting those that were mapped.
     ///
     /// # Safety
     ///
@@ -65,6 +103,7 @@ impl Paging {
         driver: &Entered<'_>,
         at: Span,
         pages: &[PageHandle],
+        devices: &[usize],
         mapped: &mut usize,
     ) -> Result<()> {
         let page_size = self.page_size as usize;
@@ -73,10 +112,15 @@ impl Paging {
             unsafe { call!(driver, self.api, cuMemMap(self.address(at, *mapped), page_size, 0, page.0, 0)) }?;
             *mapped += 1;
         }
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(&self.context), flags };
+        let access: Vec<_> = devices.iter().copied().map(access).collect();
         // SAFETY: all of these addresses are mapped now.
-        unsafe { call!(driver, self.api, cuMemSetAccess(at.address, pages.len() * page_size, &access, 1)) }
+        unsafe {
+            call!(
+                driver,
+                self.api,
+                cuMemSetAccess(at.address, pages.len() * page_size, access.as_ptr(), access.len())
+            )
+        }
     }
 
     /// Unmaps the first `count` pages of `at`, counting those that were unmapped.
@@ -120,8 +164,15 @@ fn roll_back(
     error
 }
 
-fn location(context: &Context) -> CUmemLocation {
-    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.cudarc().ordinal() as i32];
+fn access(ordinal: usize) -> CUmemAccessDesc {
+    CUmemAccessDesc {
+        location: location(ordinal),
+        flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+fn location(ordinal: usize) -> CUmemLocation {
+    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, ordinal as i32];
     // SAFETY: a type and an ordinal. CUDA 13.2 moved the second into a union, and kept the layout.
     unsafe { mem::transmute::<[i32; 2], CUmemLocation>(fields) }
 }
@@ -129,7 +180,7 @@ fn location(context: &Context) -> CUmemLocation {
 fn properties(context: &Context) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(context),
+        location: location(context.cudarc().ordinal()),
         // SAFETY: zero is valid for every field, and asks for nothing.
         ..unsafe { mem::zeroed() }
     }
@@ -177,27 +228,33 @@ unsafe impl VirtualMemory for Paging {
     }
 
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
-        let (driver, mut mapped) = (self.context.enter()?, 0);
+        let (driver, mut reach, mut mapped) = (self.context.enter()?, self.reach(), 0);
         // SAFETY: the caller's promise, and no work can know of the pages that are unmapped again.
         unsafe {
-            self.map_run(&driver, at, pages, &mut mapped).map_err(|error| {
+            self.map_run(&driver, at, pages, &reach.devices, &mut mapped).map_err(|error| {
                 roll_back(&driver, error, mapped, |undone| self.unmap_run(&driver, at, mapped, undone))
             })?;
         }
+        reach.pages.extend((0..pages.len()).map(|index| self.address(at, index)));
         self.meter.mapped(pages, self.page_size);
         Ok(())
     }
 
     unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
-        let (driver, mut unmapped) = (self.context.enter()?, 0);
+        let driver = self.context.enter()?;
+        if self.synchronize_before_unmapping {
+            driver.synchronize()?;
+        }
+        let (mut reach, mut unmapped) = (self.reach(), 0);
         // SAFETY: the caller's promise, and the pages that are mapped again go where they just were.
         unsafe {
             self.unmap_run(&driver, at, pages.len(), &mut unmapped).map_err(|error| {
                 roll_back(&driver, error, unmapped, |undone| {
-                    self.map_run(&driver, at, &pages[..unmapped], undone)
+                    self.map_run(&driver, at, &pages[..unmapped], &reach.devices, undone)
                 })
             })?;
         }
+        (0..pages.len()).for_each(|index| _ = reach.pages.remove(&self.address(at, index)));
         self.meter.unmapped(pages);
         Ok(())
     }

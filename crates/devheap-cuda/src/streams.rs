@@ -190,6 +190,26 @@ impl Stream {
         Ok(self.is_declared.load(Relaxed) && self.is_capturing(driver)?)
     }
 
+    /// The driver's number for the capture that the stream is in, or 0 for one that is spoilt.
+    pub fn capture_id(&self, driver: &Entered<'_>) -> Result<Option<u64>> {
+        if self.raw().is_null() || self.raw() == LEGACY {
+            return Ok(None);
+        }
+        let ask = driver.capture_info.ok_or(BackendError::Unsupported("telling captures apart"))?;
+        let (mut capture, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        driver.ensure_alive()?;
+        // SAFETY: the stream lives as long as `self`, and the results that are not wanted may be null.
+        let status = unsafe {
+            ask(self.raw(), &mut capture, &mut id, ptr::null_mut(), ptr::null_mut(), ptr::null_mut())
+        };
+        driver.judge("cuStreamGetCaptureInfo", status)?;
+        Ok(match capture {
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => None,
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Some(id),
+            _ => Some(0),
+        })
+    }
+
     fn is_capturing(&self, driver: &Entered<'_>) -> Result<bool> {
         const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut capture = NONE;

@@ -143,6 +143,16 @@ impl State {
         Ok(())
     }
 
+    /// It is too late for a marker, so the stream's real work stays under its open tick until the capture ends.
+    pub fn note_joined(&mut self, slot: Slot, id: CaptureId) -> Result<()> {
+        self.ensure_not_captured(slot, "capturing it again")?;
+        self.timelines[slot].device_stream()?.declare_capture(true)?;
+        self.timelines[slot].capture = Some(id);
+        self.uses.give_recorded_to(slot, id.pool);
+        self.refresh_timelines();
+        Ok(())
+    }
+
     pub fn end_capture(&mut self, id: CaptureId) {
         let arena = self.graphs[&id.pool].arena;
         for slot in self.timelines.slots() {

@@ -1,0 +1,57 @@
+"""Serves PyTorch's memory from devheap."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+
+__all__ = ["install"]
+
+_lock = threading.Lock()
+# The setting that CUDA memory is served with, once it is.
+_virtual_memory: bool | None = None
+
+
+def install(device: str = "cuda", *, virtual_memory: bool = True) -> None:
+    """Serves every tensor that is made from now on, on all devices of one kind: "cuda" or "cpu".
+
+    For "cuda", call it before anything starts CUDA. With `virtual_memory=False` all memory comes from
+    `cuMemAlloc`, for libraries that cannot work with mapped pages.
+
+    Calling it again does nothing. If it cannot install, it changes nothing and raises RuntimeError.
+    """
+    if device == "cuda":
+        with _lock:
+            _install_cuda(bool(virtual_memory))
+    elif device != "cpu":
+        raise ValueError(f'device must be "cuda" or "cpu", not {device!r}')
+    elif not virtual_memory:
+        raise ValueError('virtual_memory is a setting of device="cuda"')
+    else:
+        from devheap.torch import _cpu
+
+        _cpu.install()
+
+
+def _install_cuda(virtual_memory: bool) -> None:
+    global _virtual_memory
+    if _virtual_memory == virtual_memory:
+        return
+    if _virtual_memory is not None:
+        raise RuntimeError(f"devheap already serves CUDA memory, with virtual_memory={_virtual_memory}")
+
+    from devheap.torch import _private
+
+    torch = importlib.import_module("torch")
+    if torch.version.cuda is None:
+        raise RuntimeError(
+            f'cannot serve CUDA memory: PyTorch {torch.__version__} is not built for CUDA (try device="cpu")'
+        )
+    if torch.cuda.is_initialized():
+        raise RuntimeError("cannot serve CUDA memory: CUDA has started, so install devheap before its first use")
+    try:
+        commit = _private.prepare(torch, virtual_memory)
+    except RuntimeError as error:
+        raise RuntimeError(f"cannot serve CUDA memory in PyTorch {torch.__version__}: {error}") from None
+    commit()
+    _virtual_memory = virtual_memory

@@ -1,0 +1,202 @@
+//! One device's heap, as PyTorch uses it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Duration;
+
+use devheap::backend::DeviceBackend;
+use devheap::cuda::CudaDevice;
+use devheap::cuda::cudarc::driver::sys::CUstream;
+use devheap::{Buffer, Error, Heap, Result, Stream};
+use devheap_raw::{AddressBook, UseError};
+
+use super::counters::Counters;
+use super::graphs::Graphs;
+use super::libtorch::PoolId;
+use super::streams::Streams;
+
+/// PyTorch would wait for ever. This is as long as it lets a collective take.
+const WAIT_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Device {
+    pub heap: Heap,
+    pub backend: Arc<CudaDevice>,
+    buffers: Arc<AddressBook>,
+    /// Read for as long as an allocation lasts, so that its stream is not handed back meanwhile.
+    routes: RwLock<Routes>,
+    /// Never held while the heap is called.
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+/// Where an allocation goes.
+#[derive(Default)]
+struct Routes {
+    streams: Streams,
+    graphs: Graphs,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub counters: Counters,
+    /// The share of the device that was set as the budget.
+    pub fraction: Option<f64>,
+    /// By a buffer's address, the streams that were recorded for it. This keeps them from being handed back.
+    recorded: HashMap<u64, Vec<Stream>>,
+}
+
+impl Device {
+    pub fn open(ordinal: usize, virtual_memory: bool) -> Result<Self> {
+        // PyTorch's own allocator gives memory back only behind all the device's work, and programs rely on it.
+        let backend = CudaDevice::builder().virtual_memory(virtual_memory).synchronize_before_unmapping(true);
+        let (backend, ledger) = (backend.open(ordinal)?, Arc::<Mutex<Ledger>>::default());
+        let observed = ledger.clone();
+        let heap = Heap::builder(backend.clone())
+            .wait_limit(WAIT_LIMIT)
+            .observer(move |event| lock(&observed).counters.note(event))
+            .build()?;
+        Ok(Self { heap, backend, buffers: AddressBook::new(), routes: RwLock::default(), ledger })
+    }
+
+    #[inline]
+    pub fn alloc(&self, len: u64, raw: CUstream) -> Result<u64> {
+        let alloc = || self.with_stream(raw, |stream| stream.alloc(len));
+        let buffer = alloc().or_else(|error| self.retry(error, alloc))?;
+        self.ledger().counters.add_buffer(len);
+        Ok(self.buffers.insert(buffer))
+    }
+
+    /// The memory of dead graphs is the one thing that the heap cannot recover by itself.
+    #[cold]
+    fn retry(&self, error: Error, alloc: impl Fn() -> Result<Buffer>) -> Result<Buffer> {
+        let has_dead_graphs = !self.routes().graphs.released.is_empty();
+        let outcome = match error {
+            Error::OutOfMemory(_) if has_dead_graphs && self.settle()? => {
+                self.ledger().counters.retries += 1;
+                alloc()
+            }
+            error => Err(error),
+        };
+        self.ledger().counters.out_of_memory_errors +=
+            u64::from(matches!(outcome, Err(Error::OutOfMemory(_))));
+        outcome
+    }
+
+    #[inline]
+    pub fn free(&self, address: u64) {
+        let Some(buffer) = self.buffers.remove(address) else { return };
+        let mut ledger = self.ledger();
+        ledger.counters.remove_buffer(buffer.len());
+        let recorded = if ledger.recorded.is_empty() { None } else { ledger.recorded.remove(&address) };
+        drop(ledger);
+        // A heap knows nothing of another device's streams, so the host has to wait for those.
+        let mut foreign = recorded.iter().flatten().filter(|stream| stream.heap() != self.heap);
+        match foreign.try_for_each(Stream::synchronize) {
+            Ok(()) => drop(buffer),
+            Err(_) => std::mem::forget(buffer),
+        }
+    }
+
+    pub fn has_buffer_at(&self, address: u64) -> bool {
+        self.buffers.len_of(address).is_some()
+    }
+
+    /// Declares a use of one of this device's buffers, on a stream of any device.
+    pub fn record_use(&self, address: u64, stream: &Stream) -> Result<()> {
+        if stream.heap() == self.heap
+            && let Err(UseError::Heap(error)) = self.buffers.record_use(address, stream)
+        {
+            return Err(error);
+        }
+        let mut ledger = self.ledger();
+        let recorded = ledger.recorded.entry(address).or_default();
+        if recorded.iter().all(|known| known.handle() != stream.handle()) {
+            recorded.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn with_stream<T>(&self, raw: CUstream, call: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+        let mut is_followed = false;
+        loop {
+            let routes = self.routes();
+            if let Some(stream) =
+                routes.streams.get(raw).filter(|_| is_followed || !routes.graphs.is_capturing())
+            {
+                return call(stream);
+            }
+            drop(routes);
+            let Routes { streams, graphs } = &mut *self.routes_mut();
+            graphs.follow(&streams.adopt(&self.heap, raw)?)?;
+            is_followed = true;
+        }
+    }
+
+    pub fn begin_capture(&self, pool: PoolId, raw: CUstream) -> Result<()> {
+        let Routes { streams, graphs } = &mut *self.routes_mut();
+        graphs.begin(pool, &streams.adopt(&self.heap, raw)?)
+    }
+
+    pub fn end_capture(&self, pool: PoolId) {
+        self.routes_mut().graphs.end(pool);
+    }
+
+    pub fn release_pool(&self, pool: PoolId) {
+        self.routes_mut().graphs.release(pool);
+    }
+
+    /// Gives back all that no buffer or graph has. During a capture nothing can go back.
+    pub fn empty_cache(&self) -> Result<()> {
+        if self.settle()? {
+            self.heap.trim()?;
+            self.routes_mut().streams.hand_back_unused();
+        }
+        Ok(())
+    }
+
+    /// Waits for all the device's work and closes the released pools, unless a capture forbids it.
+    fn settle(&self) -> Result<bool> {
+        // Held throughout, so that no capture begins during the wait, and no pool is released after it.
+        let graphs = &mut self.routes_mut().graphs;
+        graphs.end_failed()?;
+        if graphs.is_capturing() {
+            return Ok(false);
+        }
+        self.backend.synchronize_context()?;
+        graphs.released.clear();
+        self.ledger().counters.device_synchronizations += 1;
+        Ok(true)
+    }
+
+    pub fn set_fraction(&self, fraction: f64) -> Result<()> {
+        let budget = (self.backend.info().capacity as f64 * fraction) as u64;
+        if self.heap.stats().reserved_bytes > budget {
+            self.empty_cache()?;
+        }
+        self.heap.set_budget(budget)?;
+        self.ledger().fraction = Some(fraction);
+        Ok(())
+    }
+
+    /// About the most that one allocation could get now.
+    pub fn room(&self) -> Result<u64> {
+        let (stats, unreserved) = (self.heap.stats(), self.backend.available_bytes()?.unwrap_or(0));
+        Ok((stats.reserved_bytes + unreserved).min(self.heap.budget()).saturating_sub(stats.live_bytes))
+    }
+
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.ledger)
+    }
+
+    fn routes(&self) -> RwLockReadGuard<'_, Routes> {
+        self.routes.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
+        self.routes.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
+    ledger.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,66 @@
+//! The devices, each opened when PyTorch first needs it: one rank must not take memory on another's.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use devheap::Result;
+use devheap::backend::{BackendError, ForkWatch};
+
+use super::device::Device;
+use super::libtorch::DeviceIndex;
+use crate::installed;
+
+pub struct Devices {
+    all: Vec<OnceLock<Opened>>,
+    opening: Mutex<()>,
+    virtual_memory: AtomicBool,
+}
+
+struct Opened {
+    device: Device,
+    /// A child must not touch the device's locks, which a thread of its parent may have held.
+    fork: ForkWatch,
+}
+
+impl Devices {
+    pub fn new() -> Self {
+        let all = (0..=DeviceIndex::MAX).map(|_| OnceLock::new()).collect();
+        Self { all, opening: Mutex::new(()), virtual_memory: AtomicBool::new(true) }
+    }
+
+    /// For the devices that are opened from now on.
+    pub fn allow_virtual_memory(&self, allowed: bool) {
+        self.virtual_memory.store(allowed, SeqCst);
+    }
+
+    /// The device, if this process has opened it.
+    #[inline]
+    pub fn get(&self, index: c_int) -> Option<&Device> {
+        let opened = self.all.get(index as usize)?.get()?;
+        (!opened.fork.has_forked()).then_some(&opened.device)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Device> {
+        (0..self.all.len() as c_int).filter_map(|index| self.get(index))
+    }
+
+    #[inline]
+    pub fn open(&self, index: c_int) -> Result<&Device> {
+        self.get(index).map_or_else(|| self.open_first(index), Ok)
+    }
+
+    #[cold]
+    fn open_first(&self, index: c_int) -> Result<&Device> {
+        let no_such_device = || BackendError::Unavailable(format!("there is no device {index}"));
+        let place = self.all.get(index as usize).ok_or_else(no_such_device)?;
+        self.all.iter().filter_map(OnceLock::get).try_for_each(|opened| opened.fork.check())?;
+        let _alone = self.opening.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(opened) = place.get() {
+            return Ok(&opened.device);
+        }
+        let device = Device::open(index as usize, self.virtual_memory.load(SeqCst))?;
+        installed::add(&format!("cuda:{index}"), &device.heap);
+        Ok(&place.get_or_init(|| Opened { device, fork: ForkWatch::new() }).device)
+    }
+}

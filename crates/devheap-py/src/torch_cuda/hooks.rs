@@ -1,0 +1,197 @@
+//! The functions that PyTorch calls. They take no GIL, and turn errors and panics into PyTorch's exceptions.
+
+use std::ffi::{c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use devheap::cuda::cudarc::driver::sys::CUstream;
+use devheap::{Error, Result};
+
+use super::device::Device;
+use super::devices::Devices;
+use super::libtorch::{
+    DataPtr, DeviceIndex, Methods, PoolId, SourceLocation, This, TorchDevice, TorchStream,
+};
+use super::plugin;
+
+/// What the pluggable allocator has setters for, by the names that the Python half knows.
+pub fn addresses() -> [(&'static str, usize); 7] {
+    [
+        ("alloc", alloc as *const () as usize),
+        ("free", free as *const () as usize),
+        ("empty_cache", empty_cache as *const () as usize),
+        ("set_fraction", set_fraction as *const () as usize),
+        ("begin_capture", begin_capture as *const () as usize),
+        ("end_capture", end_capture as *const () as usize),
+        ("release_pool", release_pool as *const () as usize),
+    ]
+}
+
+/// The methods that it has no setter for, or whose setter tells too little, and what replaces each.
+pub fn overrides(own: &Methods) -> [(usize, usize); 6] {
+    [
+        (own.raw_delete as usize, raw_delete as *const () as usize),
+        (own.record_stream, record_stream as *const () as usize),
+        (own.cache_info, cache_info as *const () as usize),
+        (own.get_memory_fraction, get_memory_fraction as *const () as usize),
+        (own.enable_peer_access as usize, enable_peer_access as *const () as usize),
+        (own.memcpy_async as usize, memcpy_async as *const () as usize),
+    ]
+}
+
+extern "C-unwind" fn alloc(len: usize, index: c_int, stream: CUstream) -> u64 {
+    if len == 0 {
+        return 0;
+    }
+    let (device, address) = or_throw(|devices| {
+        let device = devices.open(index)?;
+        Ok((device, device.alloc(len as u64, stream)?))
+    });
+    tell_profiler(device, index, address, len as i64);
+    address
+}
+
+extern "C-unwind" fn free(address: u64, len: usize, index: c_int, _stream: CUstream) {
+    if let Some(device) = quietly(index, |device| device.free(address)) {
+        tell_profiler(device, index, address, -(len as i64));
+    }
+}
+
+extern "C-unwind" fn empty_cache() {
+    or_throw(|devices| devices.iter().try_for_each(Device::empty_cache));
+}
+
+extern "C-unwind" fn set_fraction(fraction: f64, index: c_int) {
+    or_throw(|devices| devices.open(index)?.set_fraction(fraction));
+}
+
+/// It comes just before the driver's capture begins, on the current stream.
+extern "C-unwind" fn begin_capture(index: c_int, pool: PoolId, _filter: *mut c_void) {
+    let torch = &plugin().torch;
+    // SAFETY: PyTorch checks the index, and the stream is its own.
+    let stream = unsafe { (torch.raw_stream)(&(torch.current_stream)(index as DeviceIndex)) };
+    or_throw(|devices| devices.open(index)?.begin_capture(pool, stream));
+}
+
+extern "C" fn end_capture(index: c_int, pool: PoolId) {
+    quietly(index, |device| device.end_capture(pool));
+}
+
+extern "C" fn release_pool(index: c_int, pool: PoolId) {
+    quietly(index, |device| device.release_pool(pool));
+}
+
+/// All empty allocations have the address 0, which the pluggable allocator would let only one of them free.
+unsafe extern "C-unwind" fn raw_delete(this: This, address: u64) {
+    if address != 0 {
+        // SAFETY: the call is passed on as it came.
+        unsafe { (plugin().torch.methods.raw_delete)(this, address) }
+    }
+}
+
+/// Memory from elsewhere is ignored, as PyTorch's own allocator ignores it.
+extern "C-unwind" fn record_stream(_: This, data: &DataPtr, stream: TorchStream) {
+    // SAFETY: the stream is PyTorch's own.
+    let raw = unsafe { (plugin().torch.raw_stream)(&stream) };
+    or_throw(|devices| match devices.iter().find(|device| device.has_buffer_at(data.address)) {
+        Some(owner) => devices
+            .open(stream.device.index.into())?
+            .with_stream(raw, |it| owner.record_use(data.address, it)),
+        None => Ok(()),
+    });
+}
+
+/// cuDNN's benchmark mode asks how large a workspace it may try.
+extern "C-unwind" fn cache_info(_: This, index: DeviceIndex, largest: &mut usize) {
+    *largest = (*largest).max(or_throw(|devices| devices.open(index.into())?.room()) as usize);
+}
+
+extern "C-unwind" fn get_memory_fraction(_: This, index: DeviceIndex) -> f64 {
+    or_throw(|devices| {
+        Ok(devices.get(index.into()).and_then(|device| device.ledger().fraction).unwrap_or(1.0))
+    })
+}
+
+unsafe extern "C-unwind" fn enable_peer_access(this: This, peer: DeviceIndex, owner: DeviceIndex) {
+    // SAFETY: the call is passed on as it came.
+    unsafe { (plugin().torch.methods.enable_peer_access)(this, peer, owner) };
+    or_throw(|devices| Ok(devices.open(owner.into())?.backend.open_to_peer(peer as usize)?));
+}
+
+/// Without peer access, only a copy that names both devices can reach mapped pages.
+unsafe extern "C-unwind" fn memcpy_async(
+    this: This,
+    to: u64,
+    to_device: c_int,
+    from: u64,
+    from_device: c_int,
+    len: usize,
+    stream: CUstream,
+    are_peers: bool,
+) -> c_int {
+    let torch = &plugin().torch;
+    // SAFETY: the copy is the caller's.
+    unsafe {
+        if are_peers || to_device == from_device {
+            (torch.methods.memcpy_async)(this, to, to_device, from, from_device, len, stream, are_peers)
+        } else {
+            (torch.memcpy_peer_async)(to, to_device, from, from_device, len, stream)
+        }
+    }
+}
+
+#[inline]
+fn tell_profiler(device: &Device, index: c_int, address: u64, change: i64) {
+    let torch = &plugin().torch;
+    // SAFETY: these take plain figures.
+    unsafe {
+        if (torch.is_profiling_memory)() {
+            let counters = device.ledger().counters;
+            let (live, reserved) = (counters.live_bytes() as usize, counters.reserved_bytes() as usize);
+            (torch.report_to_profiler)(
+                address,
+                change,
+                live,
+                reserved,
+                TorchDevice::cuda(index as DeviceIndex),
+            );
+        }
+    }
+}
+
+/// For calls that come from destructors, which must not throw. In a forked child they do nothing.
+#[inline]
+fn quietly(index: c_int, call: impl FnOnce(&Device)) -> Option<&'static Device> {
+    let device = plugin().devices.get(index)?;
+    catch_unwind(AssertUnwindSafe(|| call(device))).ok().map(|()| device)
+}
+
+/// `call` must not call PyTorch, whose exceptions cannot pass `catch_unwind`.
+#[inline]
+fn or_throw<T>(call: impl FnOnce(&'static Devices) -> Result<T>) -> T {
+    match catch_unwind(AssertUnwindSafe(|| call(&plugin().devices))) {
+        Ok(Ok(value)) => value,
+        Ok(Err(error)) => throw(Some(error)),
+        Err(_) => throw(None),
+    }
+}
+
+/// No error stands for a panic.
+#[cold]
+fn throw(error: Option<Error>) -> ! {
+    let torch = &plugin().torch;
+    let (type_info, message) = match error {
+        // Libraries that shrink their batch look for these words.
+        Some(Error::OutOfMemory(why)) => {
+            (torch.out_of_memory_type, format!("CUDA out of memory. devheap: {why}"))
+        }
+        Some(error) => (torch.error_type, format!("devheap: {error}")),
+        None => (torch.error_type, "devheap panicked, which is a bug: see the standard error".into()),
+    };
+    let location = SourceLocation { function: c"throw".as_ptr(), file: c"devheap".as_ptr(), line: 0 };
+    // SAFETY: `c10::OutOfMemoryError` adds nothing to `c10::Error`, and only C++ calls the hooks.
+    unsafe {
+        torch
+            .cxx
+            .throw(type_info, &message, |error, message| (torch.construct_error)(error, location, message))
+    }
+}

@@ -1,0 +1,34 @@
+//! The streams that PyTorch has named on one device.
+
+use devheap::cuda::CudaHeapExt;
+use devheap::cuda::cudarc::driver::sys::CUstream;
+use devheap::{Heap, Result, Stream, StreamOptions};
+
+/// A program uses few streams, so a list is the quickest map.
+#[derive(Default)]
+pub struct Streams(Vec<(usize, Stream)>);
+
+impl Streams {
+    #[inline]
+    pub fn get(&self, raw: CUstream) -> Option<&Stream> {
+        self.0.iter().find(|(known, _)| *known == raw.addr()).map(|(_, stream)| stream)
+    }
+
+    pub fn adopt(&mut self, heap: &Heap, raw: CUstream) -> Result<Stream> {
+        if let Some(stream) = self.get(raw) {
+            return Ok(stream.clone());
+        }
+        // Any of them may carry a collective, or wait for one.
+        let options = StreamOptions::new().may_block(true);
+        // SAFETY: PyTorch never destroys its own streams. The owner of an external one is told in the guide to
+        // keep it until `hand_back_unused` has let it go.
+        let stream = unsafe { heap.adopt_raw_cuda_stream(raw, options) }?;
+        self.0.push((raw.addr(), stream.clone()));
+        Ok(stream)
+    }
+
+    /// Lets go of the streams that have no buffers, so that their owners may destroy them.
+    pub fn hand_back_unused(&mut self) {
+        self.0.retain(|(raw, stream)| *raw == 0 || stream.usage().buffers > 0);
+    }
+}
