@@ -1,0 +1,162 @@
+//! Opening and closing heaps, and what concerns one as a whole.
+
+use std::collections::HashSet;
+use std::ffi::c_char;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use devheap::{DeviceName, Heap, Recording};
+use devheap_raw::AddressBook;
+
+use crate::arguments::{ensure_known_flags, plain_words, produce, read_growable, string};
+use crate::error::{Outcome, failure, guard};
+use crate::handles::{Object, Table};
+use crate::{DEVHEAP_ERROR_IN_USE, Status};
+
+/// The memory of one device.
+#[derive(Debug)]
+pub struct CHeap {
+    pub(crate) heap: Heap,
+    pub(crate) blocks: Arc<AddressBook>,
+    pub(crate) recording: Mutex<Option<Recording>>,
+    /// The raw handles of the streams that it has adopted.
+    pub(crate) adopted: Mutex<HashSet<usize>>,
+}
+
+impl CHeap {
+    /// The heap behind a handle, for the Rust parts of a program.
+    ///
+    /// # Safety
+    ///
+    /// No other thread closes it meanwhile.
+    pub unsafe fn to_rust(handle: *mut Self) -> Option<Heap> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::find(handle) }.ok().map(|found| found.heap.clone())
+    }
+}
+
+impl Object for CHeap {
+    const KIND: &str = "heap";
+    const IN_USE: &str = "the heap still has streams or graph pools: destroy them first";
+
+    fn table() -> &'static Table<Self> {
+        static TABLE: Table<CHeap> = Table::new();
+        &TABLE
+    }
+}
+
+/// Nothing in this crate leaves locked data half changed, so a panic poisons none.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Grow by whole segments, even where the device can map pages.
+pub const DEVHEAP_HEAP_NO_VIRTUAL_MEMORY: u64 = 1;
+
+/// A heap's settings. A field that is 0 has its default.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HeapOptions {
+    /// Set this to the sizeof of the struct.
+    pub struct_size: u64,
+    /// DEVHEAP_HEAP_ flags, or'ed together.
+    pub flags: u64,
+    /// The most that the heap may hold from the driver. The default, and the limit, is the device's capacity.
+    pub budget_bytes: u64,
+    /// Idle memory to start with.
+    pub initial_reservation_bytes: u64,
+    /// The least to grow by. By default the heap maps only the pages that it needs.
+    pub growth_unit_bytes: u64,
+    /// How long a request may block for queued work that holds freed memory. The default is a minute.
+    pub wait_limit_millis: u64,
+    /// How long it then waits for another thread's free. By default it does not.
+    pub retry_limit_millis: u64,
+}
+plain_words!(HeapOptions);
+
+fn open(device: &str, options: HeapOptions) -> Outcome<Heap> {
+    ensure_known_flags(options.flags, DEVHEAP_HEAP_NO_VIRTUAL_MEMORY)?;
+    let mut builder = match (options.budget_bytes, device.parse::<DeviceName>()) {
+        (0, _) => devheap::builder(device)?,
+        (budget, Ok(name)) => Heap::builder(name.open_for_budget(budget)?).budget(budget),
+        (budget, Err(_)) => devheap::builder(device)?.budget(budget),
+    };
+    if options.growth_unit_bytes != 0 {
+        builder = builder.growth_unit(options.growth_unit_bytes);
+    }
+    if options.wait_limit_millis != 0 {
+        builder = builder.wait_limit(Duration::from_millis(options.wait_limit_millis));
+    }
+    Ok(builder
+        .virtual_memory(options.flags & DEVHEAP_HEAP_NO_VIRTUAL_MEMORY == 0)
+        .initial_reservation(options.initial_reservation_bytes)
+        .retry_limit(Duration::from_millis(options.retry_limit_millis))
+        .build()?)
+}
+
+/// Opens a heap on a device: "cuda:1", "xpu", "vulkan", "host", "sim", or "auto" for the first accelerator
+/// that opens. `options` may be null. Every call makes a heap of its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_heap_open(
+    device: *const c_char,
+    options: *const HeapOptions,
+    heap: *mut *mut CHeap,
+) -> Status {
+    let make = || {
+        // SAFETY: the caller's promise.
+        let device = unsafe { string(device, "device's name") }?.to_string_lossy();
+        // SAFETY: the caller's promise.
+        let options =
+            if options.is_null() { HeapOptions::default() } else { unsafe { read_growable(options) }? };
+        let (heap, blocks) = (open(&device, options)?, AddressBook::new());
+        CHeap { heap, blocks, recording: Mutex::default(), adopted: Mutex::default() }.into_handle()
+    };
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { produce(heap, make) })
+}
+
+/// Waits for the heap's queued work, and gives its memory back to the driver.
+///
+/// While it has a live block, a stream, a graph pool or a recording, this fails with DEVHEAP_ERROR_IN_USE
+/// and the heap stays open. A process that is exiting need not close its heaps.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_heap_close(heap: *mut CHeap) -> Status {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let found = unsafe { CHeap::find(heap) }?;
+        let stats = found.heap.stats();
+        if stats.live_bytes > 0 {
+            let (blocks, bytes) = (stats.allocations - stats.frees, stats.live_bytes);
+            let message =
+                format!("the heap still has {bytes} live bytes in {blocks} block(s): free them first");
+            return Err(failure(DEVHEAP_ERROR_IN_USE, message));
+        }
+        if lock(&found.recording).is_some() {
+            return Err(failure(DEVHEAP_ERROR_IN_USE, "the heap is being recorded: finish that first"));
+        }
+        // SAFETY: the caller's promise, and `found` is not used again.
+        unsafe { CHeap::destroy(heap) }
+    })
+}
+
+/// Blocks until all the work queued so far on the heap's streams has ended, destroyed streams' too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_heap_synchronize(heap: *mut CHeap) -> Status {
+    // SAFETY: the caller's promise.
+    guard(|| Ok(unsafe { CHeap::find(heap) }?.heap.synchronize()?))
+}
+
+/// Gives idle memory back to the driver, without waiting. Synchronise the heap first to make all freed
+/// memory idle. Nothing goes back during a capture. `released_bytes` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_heap_trim(heap: *mut CHeap, released_bytes: *mut u64) -> Status {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { CHeap::find(heap) }?.heap.trim()?;
+        if !released_bytes.is_null() {
+            // SAFETY: the caller's promise.
+            unsafe { released_bytes.write(bytes) };
+        }
+        Ok(())
+    })
+}

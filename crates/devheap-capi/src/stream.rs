@@ -1,0 +1,174 @@
+//! Streams: the heap's own, and the caller's.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use devheap::backend::{BackendError, Priority};
+use devheap::{Heap, Stream, StreamOptions};
+
+use crate::arguments::{ensure_known_flags, produce};
+use crate::capture::OpenCapture;
+use crate::error::{Outcome, guard, invalid};
+use crate::handles::{Object, Table};
+use crate::heap::lock;
+use crate::{CHeap, Status};
+
+/// A queue of device work that runs in order, and the way to allocate for it.
+#[derive(Debug)]
+pub struct CStream {
+    pub(crate) stream: Stream,
+    pub(crate) heap: Arc<CHeap>,
+    /// The capture that began on this stream.
+    pub(crate) capture: Mutex<Option<OpenCapture>>,
+    /// The raw handle, if it is the caller's.
+    adopted: Option<usize>,
+}
+
+impl CStream {
+    fn new(heap: &Arc<CHeap>, stream: Stream, adopted: Option<usize>) -> Self {
+        Self { stream, heap: heap.clone(), capture: Mutex::default(), adopted }
+    }
+}
+
+impl Object for CStream {
+    const KIND: &str = "stream";
+    const IN_USE: &str = "the stream is being captured: end the capture first";
+
+    fn table() -> &'static Table<Self> {
+        static TABLE: Table<CStream> = Table::new();
+        &TABLE
+    }
+}
+
+impl Drop for CStream {
+    fn drop(&mut self) {
+        if let Some(raw) = self.adopted {
+            lock(&self.heap.adopted).remove(&raw);
+        }
+    }
+}
+
+/// The stream's work may wait for other streams in ways that the heap cannot see, as a collective does. The
+/// heap then never makes another stream wait for it just to reuse memory, which could deadlock.
+pub const DEVHEAP_STREAM_MAY_BLOCK: u64 = 1;
+/// Record a marker at every free, instead of when one is needed. Frees are slower, and their memory does
+/// not wait for work that is queued after them.
+pub const DEVHEAP_STREAM_MARKER_AT_EVERY_FREE: u64 = 2;
+/// Run a created stream's work ahead of others', where the device can. An adopted stream keeps its priority.
+pub const DEVHEAP_STREAM_HIGH_PRIORITY: u64 = 4;
+
+fn options(flags: u64) -> Outcome<StreamOptions> {
+    let known = DEVHEAP_STREAM_MAY_BLOCK | DEVHEAP_STREAM_MARKER_AT_EVERY_FREE | DEVHEAP_STREAM_HIGH_PRIORITY;
+    ensure_known_flags(flags, known)?;
+    let has = |flag| flags & flag != 0;
+    Ok(StreamOptions::new()
+        .may_block(has(DEVHEAP_STREAM_MAY_BLOCK))
+        .marker_at_every_free(has(DEVHEAP_STREAM_MARKER_AT_EVERY_FREE))
+        .priority(if has(DEVHEAP_STREAM_HIGH_PRIORITY) { Priority::High } else { Priority::Normal }))
+}
+
+/// Creates a stream that is ordered with no other. `flags` are DEVHEAP_STREAM_ flags, or'ed together.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_create(
+    heap: *mut CHeap,
+    flags: u64,
+    stream: *mut *mut CStream,
+) -> Status {
+    let make = || {
+        // SAFETY: the caller's promise.
+        let heap = unsafe { CHeap::find(heap) }?;
+        CStream::new(&heap, heap.heap.stream_with(options(flags)?)?, None).into_handle()
+    };
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { produce(stream, make) })
+}
+
+/// Lets the heap use a stream that stays yours: a CUstream, cudaStream_t or XPUStream of the heap's device,
+/// or null for its default stream. On CUDA it belongs to the device's primary context.
+///
+/// Adopt each once, and hand it back with devheap_stream_destroy() before you destroy it yourself. On an
+/// XPU, let its work end before you destroy it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_adopt(
+    heap: *mut CHeap,
+    raw: *mut c_void,
+    flags: u64,
+    stream: *mut *mut CStream,
+) -> Status {
+    let make = || {
+        // SAFETY: the caller's promise.
+        let heap = unsafe { CHeap::find(heap) }?;
+        // SAFETY: the caller's promise.
+        let stream = unsafe { adopt(&heap.heap, raw, options(flags)?) }?;
+        // Under a second name, the heap could poll a stream that it knows to be captured under the first.
+        if !lock(&heap.adopted).insert(raw.addr()) {
+            return Err(invalid(format_args!("the heap has adopted the stream {raw:p} already")));
+        }
+        CStream::new(&heap, stream, Some(raw.addr())).into_handle()
+    };
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { produce(stream, make) })
+}
+
+/// # Safety
+///
+/// `raw` is a stream of the heap's device, and outlives the result.
+unsafe fn adopt(heap: &Heap, raw: *mut c_void, options: StreamOptions) -> devheap::Result<Stream> {
+    // CUDA's own way knows what the per-thread default stream needs.
+    #[cfg(feature = "cuda")]
+    if heap.backend_as::<devheap::cuda::CudaDevice>().is_some() {
+        // SAFETY: the caller's promise.
+        return unsafe { devheap::cuda::CudaHeapExt::adopt_raw_cuda_stream(heap, raw.cast(), options) };
+    }
+    // SAFETY: the caller's promise, and the backend's handle is new, so nothing else releases it.
+    unsafe { heap.adopt_stream(heap.backend().adopt_raw_stream(raw.expose_provenance())?, options) }
+}
+
+/// Destroys a created stream, or hands an adopted one back. It does not wait: queued work still runs and
+/// stays protected, and the stream's blocks stay live. A captured stream is DEVHEAP_ERROR_IN_USE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_destroy(stream: *mut CStream) -> Status {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { CStream::destroy(stream) })
+}
+
+/// Gives the CUstream or XPUStream to queue work on, which is valid as long as `stream`. Other devices have
+/// none.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_raw(stream: *mut CStream, raw: *mut *mut c_void) -> Status {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { produce(raw, || raw_handle(&*CStream::find(stream)?)) })
+}
+
+fn raw_handle(stream: &CStream) -> Outcome<*mut c_void> {
+    if let Some(raw) = stream.adopted {
+        return Ok(std::ptr::with_exposed_provenance_mut(raw));
+    }
+    #[cfg(feature = "cuda")]
+    if stream.stream.backend_as::<devheap::cuda::CudaDevice>().is_some() {
+        return Ok(devheap::cuda::CudaStreamExt::cuda_stream(&stream.stream)?.cu_stream().cast());
+    }
+    #[cfg(feature = "xpu")]
+    if stream.stream.backend_as::<devheap::xpu::XpuDevice>().is_some() {
+        return Ok(devheap::xpu::XpuStream::xpu_stream(&stream.stream)?.cast());
+    }
+    Err(BackendError::Unsupported("raw stream handles").into())
+}
+
+/// Holds the later work of `stream` behind all that is queued on `other` now, without blocking the host.
+/// Unlike a wait through the driver, the heap remembers it, and reuses memory sooner for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_wait_for(stream: *mut CStream, other: *mut CStream) -> Status {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (stream, other) = unsafe { (CStream::find(stream)?, CStream::find(other)?) };
+        Ok(stream.stream.wait_for(&other.stream)?)
+    })
+}
+
+/// Blocks until all the work queued on the stream so far has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn devheap_stream_synchronize(stream: *mut CStream) -> Status {
+    // SAFETY: the caller's promise.
+    guard(|| Ok(unsafe { CStream::find(stream) }?.stream.synchronize()?))
+}
