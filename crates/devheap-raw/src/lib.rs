@@ -14,8 +14,10 @@ pub struct AddressBook(Lock<Table>);
 #[derive(Default)]
 struct Table {
     buffers: FxHashMap<u64, Buffer>,
-    /// Kept only once an interior address has been asked for, since it doubles the cost of every call.
+    /// Kept only while interior addresses are being asked for, since it doubles the cost of every call.
     starts: Option<BTreeSet<u64>>,
+    /// Insertions and removals since the last such address.
+    idle_changes: usize,
 }
 
 /// Why a use was not recorded.
@@ -43,7 +45,9 @@ impl AddressBook {
         let address = buffer.address();
         if !buffer.is_empty() {
             let mut table = self.0.lock();
-            table.starts.iter_mut().for_each(|starts| _ = starts.insert(address));
+            if table.starts.is_some() {
+                table.change_starts(|starts| starts.insert(address));
+            }
             table.buffers.insert(address, buffer);
         }
         address
@@ -53,7 +57,9 @@ impl AddressBook {
     #[inline]
     pub fn remove(&self, address: u64) -> Option<Buffer> {
         let mut table = self.0.lock();
-        table.starts.iter_mut().for_each(|starts| _ = starts.remove(&address));
+        if table.starts.is_some() {
+            table.change_starts(|starts| starts.remove(&address));
+        }
         table.buffers.remove(&address)
     }
 
@@ -69,8 +75,19 @@ impl AddressBook {
 }
 
 impl Table {
+    /// Gives the order up once keeping it has cost more than making it again would.
+    #[cold]
+    fn change_starts(&mut self, change: impl FnOnce(&mut BTreeSet<u64>) -> bool) {
+        self.idle_changes += 1;
+        match &mut self.starts {
+            Some(starts) if self.idle_changes <= self.buffers.capacity() => _ = change(starts),
+            _ => self.starts = None,
+        }
+    }
+
     fn holder_of(&mut self, address: u64) -> Option<&Buffer> {
         self.buffers.get(&address).or_else(|| {
+            self.idle_changes = 0;
             let starts = self.starts.get_or_insert_with(|| self.buffers.keys().copied().collect());
             let start = starts.range(..address).next_back()?;
             self.buffers.get(start).filter(|buffer| address - start < buffer.len())
