@@ -53,3 +53,9 @@ pub fn xre4() -> &'static Standin {
 pub fn xre5() -> &'static Standin {
     Library::Xre5.load()
 }
+
+/// The directory for the `LD_LIBRARY_PATH` of a PyTorch that has the CUDA stand-in's
+/// [`path`](Library::path) in `LD_PRELOAD`. It holds the names under which PyTorch opens the driver and NVML.
+pub fn pytorch_directory() -> std::path::PathBuf {
+    Library::Cuda.links("pytorch", &["libcuda.so.1", "libnvidia-ml.so.1"])
+}

@@ -36,21 +36,26 @@ impl Library {
 
     /// A directory that holds only this library, under its soname, for a child's `LD_LIBRARY_PATH`.
     pub fn directory(self) -> PathBuf {
-        let built = self.built();
-        let directory = built.with_extension("standin");
+        self.links("standin", &[self.soname()])
+    }
+
+    /// A directory beside the library, in which each of `names` leads to it.
+    pub(crate) fn links(self, extension: &str, names: &[&str]) -> PathBuf {
+        let built = self.path();
+        let directory = built.with_extension(extension);
         fs::create_dir_all(&directory).expect("cannot create the stand-in's directory");
         let target = Path::new("..").join(built.file_name().expect("the library is a file"));
-        match std::os::unix::fs::symlink(target, directory.join(self.soname())) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                panic!("cannot link the stand-in: {error}")
+        for name in names {
+            if let Err(error) = std::os::unix::fs::symlink(&target, directory.join(name)) {
+                assert!(error.kind() == ErrorKind::AlreadyExists, "cannot link the stand-in: {error}");
             }
-            _ => directory,
         }
+        directory
     }
 
     /// Loads the library into this process, once.
     pub fn load(self) -> &'static Standin {
-        LOADED[self as usize].get_or_init(|| self.open(&self.built()))
+        LOADED[self as usize].get_or_init(|| self.open(&self.path()))
     }
 
     /// Loads a copy of the library that lacks the function `symbol`, as an old driver would.
@@ -58,7 +63,7 @@ impl Library {
     /// # Panics
     /// If the library is loaded already, or has no such function.
     pub fn load_without(self, symbol: &str) -> &'static Standin {
-        let mut image = fs::read(self.built()).expect("cannot read the stand-in");
+        let mut image = fs::read(self.path()).expect("cannot read the stand-in");
         let name = format!("\0{symbol}\0");
         // The dynamic string table comes first in the file; a changed letter there hides the symbol.
         let found = image.windows(name.len()).position(|window| window == name.as_bytes());
@@ -74,8 +79,8 @@ impl Library {
         LOADED.iter().filter_map(OnceLock::get)
     }
 
-    /// Cargo leaves it in `deps`, which is beside a program, and beside the folder of a test or an example.
-    fn built(self) -> PathBuf {
+    /// The file. Cargo leaves it in `deps`, which is beside a program, and beside the folder of a test or an example.
+    pub fn path(self) -> PathBuf {
         let file = format!("deps/libdevheap_standin_{self:?}.so").to_lowercase();
         let program = env::current_exe().expect("the program has a path");
         let found = program.ancestors().map(|directory| directory.join(&file)).find(|path| path.exists());

@@ -2,7 +2,7 @@
 
 use devheap_standin_core::{Out, Outcome};
 
-use super::call;
+use super::{bind, call};
 use crate::copy::{cuMemcpy, cuMemcpyAsync, cuMemsetD8_v2, cuMemsetD8Async};
 use crate::memory::{
     self, cuMemAlloc_v2, cuMemFreeHost, cuMemGetInfo_v2, cuMemHostAlloc, cuMemHostGetDevicePointer_v2,
@@ -29,10 +29,16 @@ fn free(call: &mut Call, address: u64) -> Outcome {
     let device = call.memory.allocation(address)?.device;
     let work = context::work_of(call, |context| context.device == device);
     call.wait(&work)?;
+    // The lock was open during the wait.
     call.memory.allocation(address)?;
     call.check_idle(address)?;
     call.memory.free(address);
     Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaFree(address: u64) -> i32 {
+    call("cudaFree", |call| bind(call).and_then(|()| free(call, address)))
 }
 
 #[unsafe(no_mangle)]
@@ -59,10 +65,6 @@ forward! {
 }
 
 in_context! {
-    fn cudaFree(address: u64) {
-        call("cuMemFree_v2", |call| free(call, address))
-    }
-
     fn cudaMemcpy(to: u64, from: u64, len: u64, _kind: u32) {
         cuMemcpy(to, from, len)
     }

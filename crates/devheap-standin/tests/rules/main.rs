@@ -5,6 +5,7 @@ mod raw;
 
 mod cuda_capture;
 mod cuda_memory;
+mod cuda_runtime;
 mod cuda_streams;
 mod lifecycle;
 mod xpu;

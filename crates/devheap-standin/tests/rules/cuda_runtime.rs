@@ -1,0 +1,84 @@
+//! The runtime functions that PyTorch calls, and that they share their objects with the driver.
+
+use std::thread;
+use std::time::Duration;
+
+use devheap_standin::isolated;
+
+use crate::raw::{MIB, cuda_stream, with_cuda};
+
+const NON_BLOCKING: u32 = 1;
+const DEFAULT_KIND: u32 = 4;
+
+/// `dim3` is passed in two registers, which puts the stream of a launch in the eighth place.
+fn launch(stream: u64) -> i32 {
+    call!(cudaLaunchKernel(0, 1, 1, 1, 1, 0, 0, stream))
+}
+
+#[test]
+fn the_runtime_starts_the_driver_and_uses_its_primary_contexts() {
+    isolated(|| {
+        let driver = devheap_standin::cuda();
+        assert_eq!((get!(cudaGetDevice()), driver.outstanding().contexts), (0, 0));
+        let stream = get!(cudaStreamCreateWithFlags(NON_BLOCKING));
+        let mut context = 0_u64;
+        ok!(cuStreamGetCtx(stream, &raw mut context));
+        assert_eq!(context, get!(cuDevicePrimaryCtxRetain(0)));
+        ok!(cudaSetDevice(1));
+        assert_eq!(get!(cuCtxGetDevice()), 1);
+        assert_eq!(thread::spawn(|| get!(cudaGetDevice())).join().unwrap(), 0);
+    });
+}
+
+#[test]
+fn a_failure_is_kept_until_it_is_read() {
+    with_cuda(|driver| {
+        let mut address = 0_u64;
+        driver.set_capacity(MIB);
+        assert_eq!(call!(cudaMalloc(&raw mut address, 2 * MIB)), 2);
+        ok!(cudaMalloc(&raw mut address, MIB));
+        assert_eq!(
+            [call!(cudaPeekAtLastError()), call!(cudaGetLastError()), call!(cudaGetLastError())],
+            [2, 2, 0]
+        );
+    });
+}
+
+#[test]
+fn a_free_waits_for_the_device_that_holds_the_memory() {
+    with_cuda(|driver| {
+        let (stream, address) = (cuda_stream(), get!(cudaMalloc(MIB)));
+        driver.set_latency(Duration::from_millis(50));
+        ok!(cudaMemsetAsync(address, 7, MIB, stream));
+        ok!(cudaSetDevice(1));
+        ok!(cudaFree(address));
+        assert_eq!(driver.outstanding().device_bytes, 0);
+    });
+}
+
+#[test]
+fn a_captured_copy_replays_and_a_launch_is_a_node() {
+    with_cuda(|driver| {
+        let (stream, address, mut graph, mut nodes) = (cuda_stream(), get!(cudaMalloc(2)), 0_u64, 0_usize);
+        ok!(cudaStreamBeginCapture(stream, 0));
+        assert_eq!(launch(stream), 0);
+        ok!(cudaMemcpyAsync(address + 1, address, 1, DEFAULT_KIND, stream));
+        ok!(cuStreamEndCapture(stream, &raw mut graph));
+        ok!(cudaGraphGetNodes(graph, 0, &raw mut nodes));
+        assert_eq!(nodes, 2);
+        driver.write(address, &[7, 0]);
+        ok!(cudaGraphLaunch(get!(cudaGraphInstantiateWithFlags(graph, 0)), stream));
+        ok!(cudaDeviceSynchronize());
+        assert_eq!(driver.read(address, 2), [7, 7]);
+    });
+}
+
+#[test]
+fn a_free_during_a_capture_invalidates_it() {
+    with_cuda(|_| {
+        let (stream, address) = (cuda_stream(), get!(cudaMalloc(1)));
+        ok!(cudaStreamBeginCapture(stream, 0));
+        refused!(cudaFree(address), 900, "a capture forbids");
+        assert_eq!(launch(stream), 901);
+    });
+}
