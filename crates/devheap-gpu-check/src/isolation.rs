@@ -28,6 +28,8 @@ fn supervise(check: &Check, subject: Subject, limit: Duration) -> Result<Finding
     let mut child = Command::new(env::current_exe()?)
         .args(["--isolated", "--check", check.name, "--device", &subject.name.to_string(), "--output"])
         .arg(&finding_path)
+        .arg("--python")
+        .arg(subject.python)
         .args(subject.quick.then_some("--quick"))
         .stdout(log.try_clone()?)
         .stderr(log)
@@ -57,7 +59,8 @@ fn supervise(check: &Check, subject: Subject, limit: Duration) -> Result<Finding
 /// The child's side.
 pub fn serve(options: &Options) -> Result<()> {
     let check = CHECKS.iter().find(|check| check.name == options.checks[0]).context("no such check")?;
-    let finding = (check.run)(Subject { name: options.devices[0], quick: options.quick })
-        .unwrap_or_else(|error| Finding::new(Verdict::Failed, format_args!("{error:#}")));
+    let subject = Subject { name: options.devices[0], quick: options.quick, python: &options.python };
+    let finding =
+        (check.run)(subject).unwrap_or_else(|error| Finding::new(Verdict::Failed, format_args!("{error:#}")));
     Ok(fs::write(&options.output, serde_json::to_vec(&finding)?)?)
 }

@@ -42,6 +42,9 @@ struct Options {
     /// Use the start of each trace, with smaller blocks
     #[arg(long)]
     quick: bool,
+    /// The Python for the pytorch check, which is skipped unless it has PyTorch with CUDA
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
     /// Stop a check that takes longer than this, and go on with the next
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     time_limit: u32,
@@ -75,7 +78,7 @@ fn run(options: &Options) -> Result<bool> {
     for (index, &device) in chosen.iter().enumerate() {
         report.devices.push(DeviceReport { device, findings: Vec::new() });
         save(&report)?;
-        let subject = Subject { name: device.name, quick: options.quick };
+        let subject = Subject { name: device.name, quick: options.quick, python: &options.python };
         for check in CHECKS
             .iter()
             .filter(|check| options.checks.is_empty() || options.checks.iter().any(|name| name == check.name))

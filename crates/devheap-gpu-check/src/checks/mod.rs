@@ -5,8 +5,11 @@ mod conformance;
 mod cuda_pool;
 mod mapping;
 mod offload;
+mod pytorch;
 mod replay;
 mod speed;
+
+use std::path::Path;
 
 use anyhow::Result;
 use devheap::DeviceName;
@@ -23,9 +26,11 @@ pub struct Check {
 
 /// The device to check.
 #[derive(Clone, Copy)]
-pub struct Subject {
+pub struct Subject<'a> {
     pub name: DeviceName,
     pub quick: bool,
+    /// The interpreter that may have PyTorch.
+    pub python: &'a Path,
 }
 
 pub const CHECKS: &[Check] = &[
@@ -53,6 +58,11 @@ pub const CHECKS: &[Check] = &[
         name: "mapping",
         method: "Wall-clock time of the backend's calls on an idle device: the median of several rounds. Mapping includes granting access.",
         run: mapping::run,
+    },
+    Check {
+        name: "pytorch",
+        method: "A small transformer trained with deterministic algorithms under PyTorch's default allocator, its expandable mode and `devheap.torch.install()`, in processes that take turns. A run's step time is its median after warm-up.",
+        run: pytorch::run,
     },
 ];
 
