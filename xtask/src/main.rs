@@ -6,6 +6,7 @@ mod drivers;
 mod gpu_check;
 mod lint;
 mod python;
+mod pytorch;
 mod sanitize;
 mod soak;
 mod test;

@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 use devheap_standin::Library;
 use xshell::{Shell, cmd};
 
-use crate::{build, drivers};
+use crate::{build, drivers, pytorch};
 
 /// Makes the workspace's own code wrap on overflow and skip debug assertions, as it does in a release
 /// build. Other people's crates keep their settings, so they are not built again.
@@ -21,6 +21,10 @@ pub struct Options {
     /// Run only this backend's tests, example, and verified replay and run
     #[arg(long, value_name = "NAME")]
     backend: Option<Backend>,
+    /// Run only the tests on real PyTorch, and all of NumPy's own. Installs 5 GB for each version
+    /// [default: 2.11.0 2.16.0]
+    #[arg(long, value_name = "VERSION", num_args = 0.., conflicts_with = "backend")]
+    pytorch: Option<Vec<String>>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -50,6 +54,9 @@ impl Backend {
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    if let Some(versions) = &options.pytorch {
+        return pytorch::test(sh, versions);
+    }
     if options.backend.is_none_or(|backend| backend == Backend::Vulkan) {
         drivers::use_lavapipe(sh)?;
     }
