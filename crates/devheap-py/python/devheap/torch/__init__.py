@@ -38,7 +38,9 @@ def _install_cuda(virtual_memory: bool) -> None:
     if _virtual_memory == virtual_memory:
         return
     if _virtual_memory is not None:
-        raise RuntimeError(f"devheap already serves CUDA memory, with virtual_memory={_virtual_memory}")
+        raise RuntimeError(
+            f"devheap already serves CUDA memory, with virtual_memory={_virtual_memory}"
+        )
 
     from devheap.torch import _private
 
@@ -48,10 +50,14 @@ def _install_cuda(virtual_memory: bool) -> None:
             f'cannot serve CUDA memory: PyTorch {torch.__version__} is not built for CUDA (try device="cpu")'
         )
     if torch.cuda.is_initialized():
-        raise RuntimeError("cannot serve CUDA memory: CUDA has started, so install devheap before its first use")
+        raise RuntimeError(
+            "cannot serve CUDA memory: CUDA has started, so install devheap before its first use"
+        )
     try:
         commit = _private.prepare(torch, virtual_memory)
     except RuntimeError as error:
-        raise RuntimeError(f"cannot serve CUDA memory in PyTorch {torch.__version__}: {error}") from None
+        raise RuntimeError(
+            f"cannot serve CUDA memory in PyTorch {torch.__version__}: {error}"
+        ) from None
     commit()
     _virtual_memory = virtual_memory

@@ -23,7 +23,11 @@ _SETTERS = {
 
 # What is refused, and the names that offer it. A name that this PyTorch lacks offers nothing.
 _REFUSED = {
-    "memory pools (torch.cuda.MemPool, use_mem_pool)": ["cuda.MemPool.__init__"],
+    "memory pools (torch.cuda.MemPool, use_mem_pool)": [
+        "cuda.MemPool.__init__",
+        "cuda.memory._cuda_beginAllocateCurrentThreadToPool",
+        "cuda.memory._cuda_beginAllocateToPool",
+    ],
     'CUDA graph trees (torch.compile\'s modes "reduce-overhead" and "max-autotune")': [
         "_C._cuda_beginAllocateCurrentThreadToPool",
         "_C._cuda_beginAllocateCurrentStreamToPool",
@@ -44,19 +48,29 @@ _REFUSED = {
         "_C._cuda_record_memory_history",
         "_C._cuda_record_memory_history_legacy",
     ],
-    "out-of-memory observers (catch torch.OutOfMemoryError)": ["_C._cuda_attach_out_of_memory_observer"],
-    "switching the allocator's cache (caching_allocator_enable)": ["_C._cuda_cudaCachingAllocator_enable"],
+    "out-of-memory observers (catch torch.OutOfMemoryError)": [
+        "_C._cuda_attach_out_of_memory_observer"
+    ],
+    "switching the allocator's cache (caching_allocator_enable)": [
+        "_C._cuda_cudaCachingAllocator_enable"
+    ],
 }
 
 
 def prepare(torch: Any, virtual_memory: bool) -> Callable[[], None]:
     """Checks PyTorch without changing it, and returns what installs the allocator."""
     replacements = _replacements(torch)
-    needed = [*replacements, "_C._cuda_customAllocator", "_C._cuda_changeCurrentAllocator"]
+    needed = [
+        *replacements,
+        "_C._cuda_customAllocator",
+        "_C._cuda_changeCurrentAllocator",
+    ]
     if missing := [name for name in needed if _find(torch, name) is None]:
         raise RuntimeError(f"it lacks torch.{missing[0]}")
     for what, names in _REFUSED.items():
-        replacements |= {name: _refusal(what) for name in names if _find(torch, name) is not None}
+        replacements |= {
+            name: _refusal(what) for name in names if _find(torch, name) is not None
+        }
 
     hooks = _native.torch_cuda_hooks()
     allocator = torch._C._cuda_customAllocator(hooks["alloc"], hooks["free"])
@@ -92,12 +106,16 @@ def _replacements(torch: Any) -> dict[str, Callable[..., object]]:
     return {
         "_C._cuda_memoryStats": on_device(_stats.nested),
         "_C._cuda_resetPeakMemoryStats": on_device(_native.torch_cuda_reset_peaks),
-        "_C._cuda_resetAccumulatedMemoryStats": on_device(_native.torch_cuda_reset_totals),
+        "_C._cuda_resetAccumulatedMemoryStats": on_device(
+            _native.torch_cuda_reset_totals
+        ),
         "_C._cuda_isHistoryEnabled": lambda: False,
         "_C._accelerator_isAllocatorInitialized": lambda: torch.cuda.is_initialized(),
         "_C._accelerator_getDeviceStats": on_device(_stats.nested),
         "_C._accelerator_resetPeakStats": on_device(_native.torch_cuda_reset_peaks),
-        "_C._accelerator_resetAccumulatedStats": on_device(_native.torch_cuda_reset_totals),
+        "_C._accelerator_resetAccumulatedStats": on_device(
+            _native.torch_cuda_reset_totals
+        ),
         "_C._accelerator_emptyCache": lambda: torch.cuda.empty_cache(),
     }
 
@@ -110,4 +128,6 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
 
 
 def _find(torch: Any, name: str) -> Any:
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch)
+    return functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), torch
+    )

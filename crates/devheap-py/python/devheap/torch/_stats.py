@@ -10,13 +10,21 @@ _FIELDS = ("current", "peak", "allocated", "freed")
 
 
 def nested(device: int) -> dict[str, Any]:
-    figures, out_of_memory_errors, retries, synchronizations = _native.torch_cuda_counters(device)
+    figures, out_of_memory_errors, retries, synchronizations = (
+        _native.torch_cuda_counters(device)
+    )
 
     def figure(name: str | None = None) -> dict[str, int]:
         return dict(zip(_FIELDS, figures[name] if name else (0, 0, 0, 0)))
 
-    def pools(total: str | None = None, large: str | None = None, small: str | None = None) -> dict[str, Any]:
-        return {"all": figure(total), "large_pool": figure(large), "small_pool": figure(small)}
+    def pools(
+        total: str | None = None, large: str | None = None, small: str | None = None
+    ) -> dict[str, Any]:
+        return {
+            "all": figure(total),
+            "large_pool": figure(large),
+            "small_pool": figure(small),
+        }
 
     stats: dict[str, Any] = {
         "num_ooms": out_of_memory_errors,
