@@ -77,3 +77,17 @@ fn no_default_stream_can_be_captured() {
         }
     });
 }
+
+#[test]
+fn each_capture_has_a_number_of_its_own() {
+    on_standin(|_| unsafe {
+        let device = CudaDevice::open(0).unwrap();
+        let streams = [(); 2].map(|()| device.create_stream(Priority::Normal).unwrap());
+        let ids = || streams.map(|stream| device.capture_id(stream).unwrap());
+        let mut seen = [ids(); 2];
+        seen.iter_mut().for_each(|seen| capture(&device, streams[0], || *seen = ids()));
+        assert!(matches!(seen, [[Some(one), None], [Some(other), None]] if one != other), "{seen:?}");
+        assert_eq!(ids(), [None, None]);
+        streams.into_iter().for_each(|stream| device.release_stream(stream).unwrap());
+    });
+}

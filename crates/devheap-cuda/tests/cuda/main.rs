@@ -6,6 +6,7 @@ mod captures;
 mod conformance;
 mod failures;
 mod loading;
+mod paging;
 mod streams;
 mod timestamps;
 

@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -300,11 +301,8 @@ def test_a_training_loop_settles_and_is_recorded():
                 optimizer.zero_grad()
                 pages.append(driver.calls_to("cuMemCreate"))
                 devheap.step()
-        rows = [
-            row
-            for name in os.listdir(folder)
-            for row in csv.DictReader(open(f"{folder}/{name}"))
-        ]
+        (trace,) = Path(folder).iterdir()
+        rows = list(csv.DictReader(trace.read_text().splitlines()))
     assert pages[2] == pages[4]
     assert (
         sum(

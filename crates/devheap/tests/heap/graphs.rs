@@ -206,6 +206,36 @@ fn branches_of_a_forked_capture_never_share_a_block() {
 }
 
 #[test]
+fn a_stream_that_joined_unseen_allocates_from_the_pool_and_keeps_its_real_work_protected() {
+    for device in devices() {
+        let rig = Rig::new(device);
+        let [origin, fork, other] = rig.streams();
+        let wait_unseen = |waiter: &Stream, on: &Stream| unsafe {
+            rig.device.declare_capture(waiter.handle(), true).unwrap();
+            let marker = rig.device.record_marker(on.handle()).unwrap();
+            rig.device.wait_on_stream(waiter.handle(), marker).unwrap();
+            rig.device.release_marker(marker).unwrap();
+        };
+        let stall = rig.device.stall(fork.handle());
+        let (graph, (busy, scratch)) = capture(&rig, &origin, &rig.graph_pool().unwrap(), |capture| {
+            // No marker covers this work when the fork joins.
+            let busy = written(&rig, &fork, 4 * MIB).address();
+            wait_unseen(&fork, &origin);
+            (0..2).for_each(|_| unsafe { capture.note_joined(&fork) }.unwrap());
+            let scratch = written(&rig, &fork, 4 * MIB).address();
+            wait_unseen(&origin, &fork);
+            (busy, scratch)
+        });
+        assert!(!overlap(&written(&rig, &other, 4 * MIB), busy, 4 * MIB));
+        drop(stall);
+        assert!(!overlap(&written(&rig, &fork, 4 * MIB), scratch, 4 * MIB));
+        graph.launch(&rig, &origin);
+        drop(graph);
+        assert_all_memory_returns(&rig);
+    }
+}
+
+#[test]
 fn an_ordinary_buffer_that_a_graph_reads_is_held_once_dropped() {
     for (device, drop_inside) in devices().into_iter().flat_map(|device| [(device, true), (device, false)]) {
         let rig = Rig::new(device);
