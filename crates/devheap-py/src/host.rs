@@ -18,6 +18,12 @@ const IDLE_LIMIT: u64 = 1 << 30;
 /// The system is asked about requests this long, so that one it cannot meet is an error and not a later kill.
 const DOUBTFUL_LEN: usize = 256 << 20;
 
+/// Buffers a whole number of huge pages apart fight for the same places in the processor's caches, which slowed
+/// elementwise loops by a third. Padding such lengths moves each neighbour along.
+fn staggered(len: usize) -> usize {
+    if len % system::HUGE_PAGE == 0 { len.saturating_add(4096) } else { len }
+}
+
 pub struct Host {
     stream: Stream,
     book: Arc<AddressBook>,
@@ -44,7 +50,7 @@ impl Host {
             let reason = format!("the system has no memory for {len} bytes");
             return Err(BackendError::Failed { call: "mmap", reason }.into());
         }
-        let address = self.book.insert(self.stream.alloc(len.max(1) as u64)?);
+        let address = self.book.insert(self.stream.alloc(staggered(len.max(1)) as u64)?);
         Ok(std::ptr::with_exposed_provenance_mut(address as usize))
     }
 
@@ -80,7 +86,7 @@ impl Host {
         self.book.remove(pointer.addr() as u64).is_some()
     }
 
-    /// The length of the buffer that starts at the pointer.
+    /// The length of the buffer that starts at the pointer, which may be more than was asked for.
     pub fn len_of(&self, pointer: *mut u8) -> Option<usize> {
         self.book.len_of(pointer.addr() as u64).map(|len| len as usize)
     }

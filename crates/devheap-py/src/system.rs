@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// From this length on, glibc's `calloc` never reuses memory, so programs count on zeros that cost nothing.
 const ALWAYS_LAZY: usize = 32 << 20;

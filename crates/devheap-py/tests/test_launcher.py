@@ -94,6 +94,61 @@ def test_numpy_is_the_default_without_torch(sandbox):
     assert done.returncode == 2 and "has no torch" in done.stderr
 
 
+@pytest.fixture
+def mock_torch(sandbox):
+    """Only what the launcher asks of torch, and a devheap.torch that tells what it was asked."""
+    torch = """
+        import os, sys, types
+        version = types.SimpleNamespace(cuda=os.environ.get("BUILD"))
+        cuda = types.SimpleNamespace(device_count=lambda: int(os.environ["GPUS"]))
+        def install(device):
+            if "REFUSE" in os.environ:
+                raise RuntimeError("too old")
+            print(device)
+        sys.modules["devheap.torch"] = types.SimpleNamespace(install=install)
+    """
+    sandbox.write("torch/__init__.py", torch)
+    optimizer = "hooks = []; register_optimizer_step_post_hook = hooks.append"
+    sandbox.write("torch/optim/optimizer.py", optimizer)
+
+
+@pytest.mark.parametrize(
+    ("build", "gpus", "options", "installed"),
+    [
+        ("13.0", 2, [], ["cuda"]),
+        ("13.0", 0, [], ["cpu"]),
+        ("", 2, [], ["cpu"]),
+        ("13.0", 2, ["--install=cpu", "--install=cuda"] * 2, ["cpu", "cuda"]),
+    ],
+)
+def test_the_default_is_cuda_if_the_script_sees_a_gpu(
+    sandbox, mock_torch, build, gpus, options, installed
+):
+    sandbox.write("job.py", f"import os; os.environ['GPUS'] = '{gpus}'; import torch")
+    done = sandbox.python("-m", "devheap", *options, "job.py", BUILD=build)
+    assert done.stdout.split() == installed
+
+
+def test_a_script_never_goes_on_without_the_allocator(sandbox, mock_torch):
+    sandbox.write("job.py", "try: import torch\nexcept Exception: pass\nprint('ran')")
+    done = sandbox.python("-m", "devheap", "job.py", REFUSE="1")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "devheap: --install cpu failed: too old\n"
+
+
+@pytest.mark.parametrize(("options", "steps"), [([], 3), (["--no-steps"], 0)])
+def test_each_optimizer_step_is_marked(sandbox, mock_torch, options, steps):
+    source = """
+        import numpy
+        from torch.optim.optimizer import hooks
+        for hook in hooks * 3:
+            hook("optimizer", (), {})
+    """
+    sandbox.write("job.py", source)
+    sandbox.python(*LAUNCH, *options, "--record", "run.csv", "job.py")
+    assert [row["action"] for row in sandbox.rows("run.csv")].count("step") == steps
+
+
 def test_it_says_so_when_nothing_was_installed(sandbox):
     sandbox.write("job.py", "")
     assert "did not import numpy" in sandbox.python(*LAUNCH, "job.py").stderr

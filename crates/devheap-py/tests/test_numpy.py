@@ -25,6 +25,14 @@ def test_arrays_come_from_the_heap_and_go_back(sandbox):
     """)
 
 
+def test_large_arrays_of_a_round_size_do_not_share_cache_sets(sandbox):
+    sandbox.check("""
+        devheap.numpy.install()
+        arrays = [np.empty(64 * MIB, np.uint8) for _ in range(8)]
+        assert len({array.ctypes.data % MIB for array in arrays}) == 8
+    """)
+
+
 def test_an_array_made_earlier_keeps_its_allocator(sandbox):
     sandbox.check("""
         early = np.arange(1000)

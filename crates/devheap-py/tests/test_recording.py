@@ -11,7 +11,7 @@ def test_a_recording_replays(sandbox, name):
         devheap.numpy.install()
         with devheap.record("{name}"):
             for _ in range(3):
-                pair = np.empty(MIB, np.uint8), np.empty(2 * MIB, np.uint8)
+                pair = np.empty(MIB, np.uint8), np.empty(3 * MIB, np.uint8)
                 del pair
                 devheap.step()
         np.empty(9 * MIB, np.uint8)
@@ -19,7 +19,7 @@ def test_a_recording_replays(sandbox, name):
     step = ["alloc", "alloc", "free", "free", "step"]
     assert [row["action"] for row in sandbox.rows(name)] == step * 3
     done = sandbox.python(*sandbox.command_line("replay", name, "--json"))
-    assert json.loads(done.stdout)["peak_live_bytes"] == 3 << 20
+    assert json.loads(done.stdout)["peak_live_bytes"] == 4 << 20
 
 
 def test_a_heap_that_comes_into_use_later_is_recorded(sandbox):

@@ -18,7 +18,7 @@ pub fn report(sh: &Shell) -> Result<()> {
     let mut table = Table::new("Array", ["NumPy, ms", "devheap, ms", "Ratio (target: 1)"]);
     for mib in ARRAY_MIB {
         eprintln!("Measuring NumPy with arrays of {mib} MiB");
-        let time = |allocator| {
+        let time = |allocator: &str| {
             let mut command = Command::new(&python);
             command.arg(&script).args([allocator, &mib.to_string()]).env("PYTHONPATH", &package);
             Figures::of(&mut command)?.get("millis_per_step")

@@ -15,8 +15,8 @@ Action = Callable[[ModuleType], None]
 
 def after_import(name: str, action: Action) -> None:
     """Calls `action` with the module, before the statement that imports it returns."""
-    if name in sys.modules:
-        action(sys.modules[name])
+    if module := sys.modules.get(name):
+        action(module)
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
 

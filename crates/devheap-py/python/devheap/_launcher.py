@@ -19,6 +19,8 @@ MEMORY_OF = {
     "numpy": "NumPy's arrays",
 }
 
+_imported: set[str] = set()
+
 
 def main() -> None:
     parser = _parser()
@@ -47,7 +49,7 @@ def main() -> None:
         except OSError as error:
             parser.error(f"cannot write {options.record!r}: {error.strerror}")
 
-    for library in libraries:
+    for library in sorted(libraries):
         chosen = [target for target in targets if LIBRARY_OF[target] == library]
         after_import(library, partial(_install, chosen))
         atexit.register(_say_if_unused, library, os.getpid())
@@ -100,6 +102,7 @@ def _default_target(library: ModuleType) -> str:
 
 
 def _install(targets: list[str], library: ModuleType) -> None:
+    _imported.add(library.__name__)
     for target in targets or [_default_target(library)]:
         try:
             if target == "numpy":
@@ -138,7 +141,7 @@ def _finish_recording() -> None:
 
 
 def _say_if_unused(library: str, process: int) -> None:
-    if library not in sys.modules and os.getpid() == process:
+    if library not in _imported and os.getpid() == process:
         _say(f"the program did not import {library}; --install chooses what to serve")
 
 
