@@ -94,3 +94,31 @@ fn unknown(kind: &str, handle: usize) -> Box<Failure> {
         _ => invalid(format_args!("{handle:#x} is no {kind}, or one that has been destroyed")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Object for usize {
+        const KIND: &str = "number";
+        const IN_USE: &str = "";
+
+        fn table() -> &'static Table<Self> {
+            static TABLE: Table<usize> = Table::new();
+            &TABLE
+        }
+    }
+
+    #[test]
+    fn a_full_table_refuses_until_a_slot_is_free_and_old_handles_stay_dead() {
+        let handles: Vec<_> = (0..SLOTS).map(|number| number.into_handle().unwrap()).collect();
+        assert!(SLOTS.into_handle().is_err());
+        // SAFETY: no other thread has these handles.
+        unsafe {
+            usize::destroy(handles[7]).unwrap();
+            assert_eq!(**usize::find(SLOTS.into_handle().unwrap()).unwrap(), SLOTS);
+            assert!(usize::find(handles[7]).is_err());
+            assert_eq!(**usize::find(handles[8]).unwrap(), 8);
+        }
+    }
+}

@@ -94,6 +94,18 @@ fn open(device: &str, options: HeapOptions) -> Outcome<Heap> {
         .build()?)
 }
 
+/// Without `bufferDeviceAddress`, every Vulkan segment starts at 0, and two blocks could have one address.
+#[cfg(feature = "vulkan")]
+fn ensure_has_addresses(heap: &Heap) -> devheap::Result<()> {
+    if heap.backend_as::<devheap::vulkan::VulkanDevice>().is_some() {
+        let probe = Heap::builder(heap.backend().clone()).virtual_memory(false).build()?;
+        if probe.stream()?.alloc(1)?.address() == 0 {
+            return Err(devheap::backend::BackendError::Unsupported("buffer device addresses").into());
+        }
+    }
+    Ok(())
+}
+
 /// Opens a heap on a device: "cuda:1", "xpu", "vulkan", "host", "sim", or "auto" for the first accelerator
 /// that opens. `options` may be null. Every call makes a heap of its own.
 #[unsafe(no_mangle)]
@@ -109,6 +121,8 @@ pub unsafe extern "C" fn devheap_heap_open(
         let options =
             if options.is_null() { HeapOptions::default() } else { unsafe { read_growable(options) }? };
         let (heap, blocks) = (open(&device, options)?, AddressBook::new());
+        #[cfg(feature = "vulkan")]
+        ensure_has_addresses(&heap)?;
         CHeap { heap, blocks, recording: Mutex::default(), adopted: Mutex::default() }.into_handle()
     };
     // SAFETY: the caller's promise.

@@ -27,6 +27,16 @@ fn the_examples_run_against_both_libraries() {
     }
 }
 
+/// Vulkan needs the environment that `ci/vulkan.sh` prints.
+#[test]
+fn the_example_runs_on_every_backend() {
+    let program = Program::compile("examples/two_streams.c", Link::Shared);
+    program.run_on(Library::Xre5, &["xpu"]);
+    for device in ["cuda:1", "vulkan", "sim", "auto"] {
+        program.run(&[device]);
+    }
+}
+
 #[test]
 fn a_use_recorded_by_an_interior_pointer_protects_the_whole_block() {
     let program = test_program("interior_use");
@@ -43,6 +53,16 @@ fn a_graph_keeps_its_memory_until_its_pool_is_destroyed() {
 #[test]
 fn bad_input_is_an_error_that_changes_nothing() {
     test_program("bad_input").run(&[]);
+}
+
+#[test]
+fn options_and_flags_take_effect() {
+    test_program("options").run(&[]);
+}
+
+#[test]
+fn a_forked_child_gets_an_error_and_leaves_its_parent_unharmed() {
+    test_program("fork").run(&[]);
 }
 
 #[test]

@@ -45,7 +45,10 @@ impl Program {
     }
 
     pub fn run_on(&self, driver: Library, arguments: &[&str]) -> String {
-        let libraries = env::join_paths([self.0.path(), &driver.directory()]).unwrap();
+        let inherited = env::var_os("LD_LIBRARY_PATH");
+        let ours = [self.0.path().into(), driver.directory()];
+        let libraries =
+            env::join_paths(ours.into_iter().chain(inherited.iter().flat_map(env::split_paths))).unwrap();
         output_of(
             Command::new(self.0.path().join("program")).args(arguments).env("LD_LIBRARY_PATH", libraries),
         )
