@@ -8,6 +8,7 @@ mod peers;
 mod replay;
 mod scaling;
 mod threads;
+mod through_c;
 mod timing;
 mod varlen;
 
@@ -31,6 +32,8 @@ enum Command {
     Footprint { peer: PeerName, trace: PathBuf },
     /// A peer's time per operation on a trace
     Time { peer: PeerName, trace: PathBuf },
+    /// The heap's time per operation on a trace, through the C interface
+    ThroughC { trace: PathBuf },
     /// Time per operation when threads share one allocator
     Threads { allocator: SharedName, threads: NonZeroUsize, trace: PathBuf },
     /// The heap's time per operation and bookkeeping with a number of live blocks
@@ -76,6 +79,7 @@ fn main() -> Result<()> {
             #[cfg(feature = "gpu-allocator")]
             PeerName::GpuAllocator => time::<peers::GpuAllocator>(&read(&trace)?)?,
         },
+        Command::ThroughC { trace } => json!({ "ns_per_op": through_c::ns_per_op(&read(&trace)?)? }),
         Command::Threads { allocator, threads, trace } => share(allocator, threads.get(), &read(&trace)?)?,
         Command::Scaling { pattern, blocks, cold_handles } => {
             let cost = scaling::measure(pattern, blocks.get(), cold_handles)?;

@@ -17,6 +17,7 @@ pub enum Contender {
     TorchExpandable,
     Devheap,
     DevheapSegments,
+    DevheapThroughC,
     OffsetAllocator,
     GpuAllocator,
 }
@@ -28,6 +29,7 @@ impl Contender {
             Self::TorchExpandable => "PyTorch expandable",
             Self::Devheap => "devheap",
             Self::DevheapSegments => "devheap, no virtual memory",
+            Self::DevheapThroughC => "devheap through C",
             Self::OffsetAllocator => "offset-allocator",
             Self::GpuAllocator => "gpu-allocator",
         }
@@ -80,6 +82,7 @@ impl Programs {
         use Contender::*;
         let (program, arguments) = match (contender, measure) {
             (TorchDefault | TorchExpandable, _) => return self.torch_command(contender, measure),
+            (DevheapThroughC, Measure::Time) => (&self.bench, "through-c".into()),
             (_, Measure::Threads(count)) => (&self.bench, format!("threads {} {count}", contender.name())),
             (Devheap | DevheapSegments, Measure::Memory) => {
                 (&self.devheap, "replay --json --min-capacity".into())

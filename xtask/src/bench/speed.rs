@@ -17,8 +17,14 @@ pub fn least_of_rounds(round: impl Fn() -> Result<Vec<f64>>) -> Result<Vec<f64>>
 }
 
 pub fn report(programs: &Programs, traces: &[Input]) -> Result<()> {
-    let contenders =
-        programs.available(&[TorchDefault, TorchExpandable, Devheap, OffsetAllocator, GpuAllocator]);
+    let contenders = programs.available(&[
+        TorchDefault,
+        TorchExpandable,
+        Devheap,
+        DevheapThroughC,
+        OffsetAllocator,
+        GpuAllocator,
+    ]);
     let mut rows = Vec::new();
     for trace in traces {
         let mut row = least_of_rounds(|| {
@@ -26,17 +32,18 @@ pub fn report(programs: &Programs, traces: &[Input]) -> Result<()> {
             figures.iter().map(|run| run.get("ns_per_op")).collect()
         })?;
         let time_of = |wanted| contenders.iter().position(|&contender| contender == wanted).map(|at| row[at]);
-        if let [Some(default), Some(expandable), Some(ours)] =
-            [TorchDefault, TorchExpandable, Devheap].map(time_of)
+        if let [Some(default), Some(expandable), Some(rust), Some(c)] =
+            [TorchDefault, TorchExpandable, Devheap, DevheapThroughC].map(time_of)
         {
-            row.push(default.min(expandable) / ours);
+            row.extend([rust, c].map(|ours| default.min(expandable) / ours));
         }
         rows.push(row);
     }
 
-    let ratio = programs.torch_peer.is_ok().then_some("PyTorch's faster mode / devheap");
+    let ratios = ["PyTorch's faster mode / devheap", "PyTorch's faster mode / devheap through C"];
+    let ratios = ratios.into_iter().filter(|_| programs.torch_peer.is_ok());
     let mut table =
-        Table::new("ns per operation", contenders.iter().map(|contender| contender.name()).chain(ratio));
+        Table::new("ns per operation", contenders.iter().map(|contender| contender.name()).chain(ratios));
     for (trace, row) in traces.iter().zip(&rows) {
         table.row(&trace.name, row.iter().map(|figure| format!("{figure:.1}")));
     }
