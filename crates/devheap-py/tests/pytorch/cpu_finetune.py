@@ -61,7 +61,9 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     losses = []
-    for batch in DataLoader(Passages(rank), BATCH, num_workers=2, multiprocessing_context="fork"):
+    for batch in DataLoader(
+        Passages(rank), BATCH, num_workers=2, multiprocessing_context="fork"
+    ):
         optimizer.zero_grad()
         loss = model(batch, labels=batch).loss
         loss.backward()

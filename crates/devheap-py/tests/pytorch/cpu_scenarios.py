@@ -38,7 +38,9 @@ def assert_served():
 
 def tensors_are_served_aligned_and_freed():
     install()
-    tensors = [block(size).fill_(size % 251) for size in (*range(1, 200), 4097, 3 * MIB + 1)]
+    tensors = [
+        block(size).fill_(size % 251) for size in (*range(1, 200), 4097, 3 * MIB + 1)
+    ]
     install()
     assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors)
     assert all((tensor == len(tensor) % 251).all() for tensor in tensors)
@@ -91,7 +93,9 @@ def earlier_tensors_go_back_to_their_own_allocator():
 def out_of_memory_is_explained_and_survived():
     install()
     kept = block(MIB).fill_(7)
-    with pytest.raises(torch.OutOfMemoryError, match="does not fit in a budget") as caught:
+    with pytest.raises(
+        torch.OutOfMemoryError, match="does not fit in a budget"
+    ) as caught:
         block(1 << 50)
     assert "MiB live" in str(caught.value)
     assert "DefaultCPUAllocator: can't allocate memory" in str(caught.value)
@@ -111,7 +115,9 @@ def the_profiler_sees_allocations_and_frees():
     install()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         block(MIB)
-    usage = {event.key: event.self_cpu_memory_usage for event in profiler.key_averages()}
+    usage = {
+        event.key: event.self_cpu_memory_usage for event in profiler.key_averages()
+    }
     assert (usage["aten::empty"], usage["[memory]"]) == (MIB, -MIB)
 
 
@@ -142,7 +148,8 @@ class Vandal(Dataset):
         assert (self.inherited[-1] == 1).all()
         self.inherited.pop().fill_(2)
         assert_served()
-        return torch.stack([block(MIB).fill_(index + 10) for _ in range(4)])[:, 0].clone()
+        fresh = [block(MIB).fill_(index + 10) for _ in range(4)]
+        return torch.stack([tensor[0] for tensor in fresh])
 
 
 def forked_workers_neither_deadlock_nor_write_to_the_parent():
@@ -155,11 +162,15 @@ def forked_workers_neither_deadlock_nor_write_to_the_parent():
     # So that forks happen while another thread is in the heap.
     thread = threading.Thread(target=churn, daemon=True)
     thread.start()
-    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    loader = DataLoader(
+        dataset, None, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
     for _ in range(10):
         batches = iter(loader)
         fresh = [block(MIB).fill_(3) for _ in range(4)]
-        assert [batch.tolist() for batch in batches] == [[index + 10] * 4 for index in range(4)]
+        assert [batch.tolist() for batch in batches] == [
+            [index + 10] * 4 for index in range(4)
+        ]
         assert all((tensor == 3).all() for tensor in fresh)
         assert all((tensor == 1).all() for tensor in dataset.inherited)
         del fresh
@@ -185,7 +196,11 @@ def failures_name_their_cause_and_change_nothing():
     for name, value, cause in [
         ("CXX", f"{cache}/no-compiler", r"needs a C\+\+20 compiler.*no-compiler"),
         ("CXX", "c++ --no-such-flag", r"(?s)does not compile.*error.*no-such-flag"),
-        ("TORCH_EXTENSIONS_DIR", f"{__file__}/cache", "cannot be cached.*TORCH_EXTENSIONS_DIR"),
+        (
+            "TORCH_EXTENSIONS_DIR",
+            f"{__file__}/cache",
+            "cannot be cached.*TORCH_EXTENSIONS_DIR",
+        ),
     ]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv(name, value)

@@ -51,7 +51,11 @@ def test_failures_name_their_cause_and_change_nothing(tmp_path):
 
 
 def test_ranks_that_race_leave_one_library_that_needs_no_compiler(tmp_path):
-    cache, arrivals, compiler = tmp_path / "cache", tmp_path / "arrivals", tmp_path / "compiler"
+    cache, arrivals, compiler = (
+        tmp_path / "cache",
+        tmp_path / "arrivals",
+        tmp_path / "compiler",
+    )
     arrivals.mkdir()
     # Each rank's compiler waits for the other's, so both have found the cache empty.
     compiler.write_text(

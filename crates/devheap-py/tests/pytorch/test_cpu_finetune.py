@@ -63,7 +63,9 @@ def test_one_process_with_forked_workers_trains_identically(tmp_path):
 
 def test_two_ranks_train_identically_and_each_records_a_trace(tmp_path):
     theirs = train(tmp_path / "theirs", *torchrun())
-    ours = train(tmp_path / "ours", *torchrun(), *DEVHEAP, "--record", tmp_path / "run.csv")
+    ours = train(
+        tmp_path / "ours", *torchrun(), *DEVHEAP, "--record", tmp_path / "run.csv"
+    )
     assert ours[0]["losses"] != ours[1]["losses"]
     assert ours[0]["weights"] == ours[1]["weights"]
 

@@ -43,7 +43,9 @@ def install() -> None:
         hook.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
         hook.restype = ctypes.c_bool
         if not hook(*_native.torch_cpu_hooks()):
-            raise _refusal("another library has set PyTorch's CPU allocator with a higher priority")
+            raise _refusal(
+                "another library has set PyTorch's CPU allocator with a higher priority"
+            )
         _installed = True
 
 
@@ -73,13 +75,16 @@ def _cache() -> Path:
     """The folder in which PyTorch caches its own extensions."""
     if chosen := os.environ.get("TORCH_EXTENSIONS_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(caches, "torch_extensions")
 
 
 def _build_key() -> str:
     """Names what the library must match. Not the compiler: a cached library needs none."""
-    build = (torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver())
-    return hashlib.sha256(repr((build, _FLAGS, _SOURCE.read_bytes())).encode()).hexdigest()[:16]
+    build = (torch.__version__, torch.version.git_version)
+    system = (platform.machine(), platform.libc_ver())
+    inputs = repr((build, system, _FLAGS, _SOURCE.read_bytes()))
+    return hashlib.sha256(inputs.encode()).hexdigest()[:16]
 
 
 def _build(library: Path) -> None:
@@ -102,10 +107,12 @@ def _build(library: Path) -> None:
 
 def _compile(output: Path) -> None:
     compiler = os.environ.get("CXX", "").strip() or "c++"
-    paths = (f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}")
+    inputs = (f"-I{_TORCH}/include", str(_SOURCE), f"-L{_TORCH}/lib", "-lc10")
     try:
-        command = [*shlex.split(compiler), *_FLAGS, *paths, str(_SOURCE), "-lc10", f"-o{output}"]
-        result = subprocess.run(command, capture_output=True, errors="replace", check=False)
+        command = [*shlex.split(compiler), *_FLAGS, *inputs, f"-o{output}"]
+        result = subprocess.run(
+            command, capture_output=True, errors="replace", check=False
+        )
     except (OSError, ValueError) as error:
         raise _refusal(
             f"it needs a C++20 compiler once, and {compiler!r} does not run ({error}). "
