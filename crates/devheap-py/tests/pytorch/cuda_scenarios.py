@@ -301,8 +301,8 @@ def test_a_training_loop_settles_and_is_recorded():
                 optimizer.zero_grad()
                 pages.append(driver.calls_to("cuMemCreate"))
                 devheap.step()
-        (trace,) = Path(folder).iterdir()
-        rows = list(csv.DictReader(trace.read_text().splitlines()))
+        traces = [path.read_text().splitlines() for path in Path(folder).iterdir()]
+    rows = [row for trace in traces for row in csv.DictReader(trace)]
     assert pages[2] == pages[4]
     assert (
         sum(
@@ -335,7 +335,9 @@ def test_what_cannot_work_is_refused_by_name():
         ("MemPool", torch.cuda.MemPool),
         (
             "use_mem_pool",
-            lambda: torch.cuda.use_mem_pool(mock.Mock(id=(0, 1))).__enter__(),
+            lambda: torch.cuda.use_mem_pool(
+                mock.Mock(id=(0, 1), allocator_device=0)
+            ).__enter__(),
         ),
         ("CUDA IPC", lambda: ForkingPickler.dumps(empty(16))),
         ("devheap.record", torch.cuda.memory_snapshot),
@@ -363,6 +365,16 @@ def test_what_cannot_work_is_refused_by_name():
     for name, call in refused:
         with pytest.raises(RuntimeError, match=f"devheap does not support .*{name}"):
             call()
+
+
+def test_compiled_graph_trees_are_refused_by_name():
+    # This backend is reduce-overhead without the kernel compiler.
+    compiled = torch.compile(lambda tensor: tensor + 1, backend="cudagraphs")
+    with pytest.raises(
+        RuntimeError, match="devheap does not support .*reduce-overhead"
+    ):
+        compiled(torch.empty(8, device="cuda"))
+    torch.compiler.reset()
 
 
 def test_a_forked_worker_drops_tensors_quietly():

@@ -32,6 +32,7 @@ _REFUSED = {
         "_C._cuda_beginAllocateCurrentThreadToPool",
         "_C._cuda_beginAllocateCurrentStreamToPool",
         "_C._cuda_beginAllocateToPool",
+        "_C._cuda_checkPoolLiveAllocations",
         "_C._cuda_getCheckpointState",
         "_C._cuda_setCheckpointPoolState",
     ],
