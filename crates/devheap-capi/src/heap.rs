@@ -117,8 +117,8 @@ pub unsafe extern "C" fn devheap_heap_open(
     let make = || {
         // SAFETY: the caller's promise.
         let device = unsafe { string(device, "device's name") }?.to_string_lossy();
-        // SAFETY: the caller's promise.
         let options =
+            // SAFETY: the caller's promise.
             if options.is_null() { HeapOptions::default() } else { unsafe { read_growable(options) }? };
         let (heap, blocks) = (open(&device, options)?, AddressBook::new());
         #[cfg(feature = "vulkan")]
