@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use crate::checks::median;
-use crate::finding::{Finding, Verdict, size};
+use crate::finding::{Finding, Verdict};
 
 /// How much longer than with PyTorch's default allocator a step may take.
 const ALLOWED_SLOWDOWN: f64 = 0.01;
@@ -33,6 +33,11 @@ fn step_seconds(runs: &[Run]) -> f64 {
 
 fn peak_reserved(runs: &[Run]) -> u64 {
     runs.iter().map(|run| run.peak_reserved_bytes).max().unwrap_or(0)
+}
+
+/// Fine enough to show a difference of one page.
+fn mebibytes(bytes: u64) -> String {
+    format!("{} MiB", bytes.div_ceil(1 << 20))
 }
 
 impl Runs {
@@ -83,7 +88,7 @@ impl Runs {
 
     fn memory(&self) -> String {
         let (ours, theirs) = (peak_reserved(&self.devheap), peak_reserved(&self.expandable));
-        format!("{} reserved, against {} in expandable mode", size(ours), size(theirs))
+        format!("{} reserved, against {} in expandable mode", mebibytes(ours), mebibytes(theirs))
     }
 
     fn with_details(&self, finding: Finding) -> Finding {
@@ -95,8 +100,11 @@ impl Runs {
             let times: Vec<_> = runs.iter().map(|run| format!("{:.3} ms", 1e3 * run.step_seconds)).collect();
             finding
                 .with(format_args!("{name}: a step, in each run"), times.join(", "))
-                .with(format_args!("{name}: peak reserved"), size(peak_reserved(runs)))
-                .with(format_args!("{name}: taken from the driver at the end"), size(runs[0].driver_bytes))
+                .with(format_args!("{name}: peak reserved"), mebibytes(peak_reserved(runs)))
+                .with(
+                    format_args!("{name}: taken from the driver at the end"),
+                    mebibytes(runs[0].driver_bytes),
+                )
         })
     }
 }
