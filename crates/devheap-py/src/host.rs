@@ -21,7 +21,7 @@ const DOUBTFUL_LEN: usize = 256 << 20;
 /// Buffers a whole number of huge pages apart fight for the same places in the processor's caches, which slowed
 /// elementwise loops by a third. Padding such lengths moves each neighbour along.
 fn staggered(len: usize) -> usize {
-    if len % system::HUGE_PAGE == 0 { len.saturating_add(4096) } else { len }
+    if len.is_multiple_of(system::HUGE_PAGE) { len.saturating_add(4096) } else { len }
 }
 
 pub struct Host {
