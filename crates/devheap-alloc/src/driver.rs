@@ -46,8 +46,8 @@ impl Driver {
     /// Fails once the device is lost or the driver has shut down, and in a forked child.
     pub fn ensure_alive(&self) -> Result<()> {
         if self.has_forked() {
- return Err(BackendError::Forked);
-}
+            return Err(BackendError::Forked);
+        }
         self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
@@ -91,13 +91,16 @@ impl Driver {
 
     /// Notes a leak, for [`Self::report`].
     pub fn leak(&self, what: String) {
-        if self.is_alive() && !self.is_inherited() { self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
+        if self.is_alive() && !self.is_inherited() {
+            self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
         }
     }
 
     /// Logs the leaks so far. The heap's lock must not be held.
     pub fn report(&self) {
-        if self.is_inherited() { return; }
+        if self.is_inherited() {
+            return;
+        }
         let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
         leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }

@@ -110,7 +110,9 @@ impl Heap {
                 state.trim()?;
             }
             if state.stats.reserved_bytes > budget {
-                return Err(InvalidRequest::Setting("the heap has more memory in use than the new budget").into());
+                return Err(
+                    InvalidRequest::Setting("the heap has more memory in use than the new budget").into()
+                );
             }
             state.settings.budget = budget;
             Ok(())

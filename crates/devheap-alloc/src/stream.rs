@@ -37,6 +37,7 @@ pub struct StreamOptions {
     pub(crate) priority: Priority,
     pub(crate) may_block: bool,
     pub(crate) marker_at_every_free: bool,
+    pub(crate) keeps_its_memory: bool,
 }
 
 impl StreamOptions {
@@ -55,6 +56,15 @@ impl StreamOptions {
     /// could deadlock.
     pub fn may_block(self, may_block: bool) -> Self {
         Self { may_block, ..self }
+    }
+
+    /// Keeps what this stream frees for this stream, as PyTorch's allocator does. That protects programs which
+    /// use a buffer on another stream without saying so, and order only its own stream behind that use.
+    ///
+    /// Others get the memory only at the budget or through `trim`, and the heap then first blocks, with no
+    /// deadline, until all the device's work has ended.
+    pub fn keeps_its_memory(self, keeps_its_memory: bool) -> Self {
+        Self { keeps_its_memory, ..self }
     }
 
     /// Records a marker at every free, instead of when one is needed. Frees are slower, and their memory

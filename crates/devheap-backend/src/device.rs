@@ -136,6 +136,11 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
     /// See the trait.
     unsafe fn synchronize(&self, stream: StreamHandle) -> Result<()>;
 
+    /// Blocks until the work has ended on the streams that other code has made on this device, if it can make any.
+    fn synchronize_unknown_streams(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Records a marker behind all work queued on the stream so far, without blocking.
     ///
     /// # Safety

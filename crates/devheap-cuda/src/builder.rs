@@ -13,24 +13,17 @@ use crate::library::Driver;
 #[must_use]
 pub struct CudaDeviceBuilder {
     pub(crate) virtual_memory: bool,
-    pub(crate) synchronize_before_unmapping: bool,
 }
 
 impl CudaDeviceBuilder {
     pub(crate) fn new() -> Self {
-        Self { virtual_memory: true, synchronize_before_unmapping: false }
+        Self { virtual_memory: true }
     }
 
     /// Whether to offer virtual memory where the device has it, which is the default. Without it all memory
     /// comes from `cuMemAlloc`, as CUDA's legacy IPC needs.
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
-        Self { virtual_memory, ..self }
-    }
-
-    /// Whether pages are unmapped only after all the context's work has ended, as `cuMemFree` has it. This is for
-    /// programs that were written for that rule, and whose work the heap may not know of.
-    pub fn synchronize_before_unmapping(self, synchronize_before_unmapping: bool) -> Self {
-        Self { synchronize_before_unmapping, ..self }
+        Self { virtual_memory }
     }
 
     /// As [`CudaDevice::open`].

@@ -89,11 +89,7 @@ impl CudaDevice {
         info.segment_granularity = SEGMENT_GRANULARITY;
         info.chained_copies = true;
         info.stream_priorities = priorities.0 != priorities.1;
-        let paging = if options.virtual_memory {
-            Paging::new(&context, &meter, options.synchronize_before_unmapping)?
-        } else {
-            None
-        };
+        let paging = if options.virtual_memory { Paging::new(&context, &meter)? } else { None };
         drop(driver);
         let (events, lingering) = Default::default();
         Ok(Arc::new(Self {
@@ -141,11 +137,6 @@ impl CudaDevice {
     pub unsafe fn capture_id(&self, stream: StreamHandle) -> Result<Option<u64>> {
         // SAFETY: the caller's promise.
         unsafe { Stream::of(stream) }.capture_id(&self.context.enter()?)
-    }
-
-    /// Blocks until all the context's work has ended, whoever queued it. This spoils any capture under way.
-    pub fn synchronize_context(&self) -> Result<()> {
-        self.context.enter()?.synchronize()
     }
 
     /// Lets another device read and write this one's pages, now and from now on. Enabling peer access between two
@@ -295,6 +286,10 @@ unsafe impl DeviceBackend for CudaDevice {
             let stream = Stream::of(stream).outside_capture(&driver, "cuStreamSynchronize")?;
             call!(driver, cuStreamSynchronize(stream))
         }
+    }
+
+    fn synchronize_unknown_streams(&self) -> Result<()> {
+        self.context.enter()?.synchronize()
     }
 
     unsafe fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle> {

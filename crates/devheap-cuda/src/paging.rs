@@ -22,7 +22,7 @@ pub(crate) struct Paging {
     meter: Arc<Meter>,
     api: PagingApi,
     page_size: u64,
-    synchronize_before_unmapping: bool,
+
     reach: Mutex<Reach>,
 }
 
@@ -37,11 +37,7 @@ struct Reach {
 
 impl Paging {
     /// `None` if the driver or the device has no virtual memory.
-    pub fn new(
-        context: &Arc<Context>,
-        meter: &Arc<Meter>,
-        synchronize_before_unmapping: bool,
-    ) -> Result<Option<Self>> {
+    pub fn new(context: &Arc<Context>, meter: &Arc<Meter>) -> Result<Option<Self>> {
         let driver = context.enter()?;
         let Some(api) = driver.paging else { return Ok(None) };
         let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
@@ -64,7 +60,7 @@ impl Paging {
             meter: meter.clone(),
             api,
             page_size,
-            synchronize_before_unmapping,
+
             reach: Mutex::new(Reach { devices: vec![context.cudarc().ordinal()], pages: BTreeSet::new() }),
         }))
     }
@@ -242,9 +238,7 @@ unsafe impl VirtualMemory for Paging {
 
     unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
         let driver = self.context.enter()?;
-        if self.synchronize_before_unmapping {
-            driver.synchronize()?;
-        }
+
         let (mut reach, mut unmapped) = (self.reach(), 0);
         // SAFETY: the caller's promise, and the pages that are mapped again go where they just were.
         unsafe {

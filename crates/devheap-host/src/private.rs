@@ -165,7 +165,9 @@ unsafe impl DeviceBackend for PrivateDevice {
 
     unsafe fn copy(&self, _: StreamHandle, to: Span, from: Span) -> Result<()> {
         // SAFETY: the caller vouches for both sides.
-        unsafe { os::pointer(to.address).copy_from_nonoverlapping(os::pointer(from.address), to.len as usize) };
+        unsafe {
+            os::pointer(to.address).copy_from_nonoverlapping(os::pointer(from.address), to.len as usize)
+        };
         Ok(())
     }
 

@@ -119,7 +119,7 @@ impl State {
             self.arenas.iter().filter(|arena| has_holes(arena)).flat_map(|arena| arena.fit.classes());
         for slot in classes.filter_map(slot_of).collect::<Vec<_>>() {
             self.timelines[slot].poll()?;
-            self.sweep(slot);
+            self.sweep(slot)?;
         }
         unless_refused(self.release_idle(u64::MAX, |arena| arena.tenure == Tenure::Draining)).map(drop)
     }

@@ -4,7 +4,7 @@
 //! *pending*, in a freed block that waits for several streams (`pending`). It is *parked*, in a freed
 //! block that graphs or the cache keep (`freed`). Or it is in a hole, which waits for one stream or none (`arena`).
 //!
-//! Nothing here blocks or calls the user: the lock is held throughout.
+//! The lock is held throughout, so nothing here calls the user, and only `outlast_the_device` blocks.
 
 mod arena;
 mod awaited;

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use devheap_core::{Block, ExtentId};
 use smallvec::SmallVec;
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, behind, plain};
+use super::arena::{ArenaId, IN_BOOKS};
 use super::{Fence, Slot, State, Tick};
 
 pub(super) type PendingKey = (ArenaId, ExtentId);
@@ -94,12 +94,9 @@ impl State {
             !ordered
         });
         if pending.others.is_empty() {
-            let arena = &mut self.arenas[arena.index()];
-            if timelines.has_passed(pending.home) {
-                arena.fit.free_as(pending.block, plain(IDLE)).expect(IN_BOOKS);
-            } else {
-                arena.free(pending.block, behind(pending.home), timelines[pending.home.slot].absorb_limit);
-            }
+            let (tag, limit) =
+                (self.tag_behind(pending.home), self.timelines[pending.home.slot].absorb_limit);
+            self.arenas[arena.index()].free(pending.block, tag, limit);
         } else {
             self.pending.insert(arena, pending);
         }

@@ -2,7 +2,7 @@
 
 use devheap_backend::Result;
 
-use super::arena::{IDLE, IN_BOOKS, lane, plain, sealed};
+use super::arena::{Arena, IDLE, IN_BOOKS, lane, plain, sealed, slot_of};
 use super::{Slot, State, Tick};
 
 impl State {
@@ -32,7 +32,7 @@ impl State {
         self.advance_pending();
         for slot in self.timelines.slots() {
             if except.is_none() || self.timelines[slot].is_retired() {
-                self.sweep(slot);
+                self.sweep(slot)?;
             }
         }
         self.drain()
@@ -40,12 +40,18 @@ impl State {
 
     /// Makes idle the holes of a lane whose ticks have passed. A hole enters a lane before its tick has
     /// passed, so there is nothing to find until another tick does.
-    pub(super) fn sweep(&mut self, slot: Slot) {
+    pub(super) fn sweep(&mut self, slot: Slot) -> Result<()> {
         let (at, passed) = (usize::from(slot.0), self.timelines[slot].passed());
         self.swept.resize(self.swept.len().max(at + 1), Tick(0));
-        if std::mem::replace(&mut self.swept[at], passed) == passed {
-            return;
+        if self.swept[at] == passed {
+            return Ok(());
         }
+        let has_holes = |arena: &Arena| arena.fit.classes().any(|class| slot_of(class) == Some(slot));
+        if self.timelines[slot].options.keeps_its_memory && self.arenas.iter().any(has_holes) {
+            self.outlast_the_device()?;
+        }
+        let passed = self.timelines[slot].passed();
+        self.swept[at] = passed;
         for arena in &mut self.arenas {
             let holes = [lane(slot), sealed(slot)].into_iter().flat_map(|class| arena.fit.holes(class, 0));
             let over = holes.filter(|hole| hole.stamp <= passed.0);
@@ -53,6 +59,22 @@ impl State {
                 arena.fit.retag(hole, plain(IDLE)).expect(IN_BOOKS);
             }
         }
+        Ok(())
+    }
+
+    /// The one wait under the lock: nothing may be freed between its start and the sweep.
+    fn outlast_the_device(&mut self) -> Result<()> {
+        for slot in self.timelines.slots() {
+            let timeline = &mut self.timelines[slot];
+            let now = timeline.now();
+            if let Some((tick, marker)) = timeline.marker_for(now)?
+                && marker.wait(None)?
+            {
+                timeline.note_passed(tick);
+            }
+        }
+        self.stats.host_waits += 1;
+        self.driver.call(|backend| backend.synchronize_unknown_streams())
     }
 
     /// A number that changes whenever more work is known to have ended.

@@ -4,9 +4,9 @@
 //! part. A *run* is a row of neighbouring holes and pending blocks that one stream can use all the same.
 
 use devheap_backend::Result;
-use devheap_core::{Extent, ExtentId};
+use devheap_core::{Extent, ExtentId, Tag};
 
-use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of, lane, plain};
+use super::arena::{ArenaId, IDLE, IN_BOOKS, UNMAPPED, behind, fence_of, lane, plain, slot_of};
 use super::{Fence, Lease, Place, Request, State, Tick};
 
 /// A quick search starts from this many holes of each class, and goes this far from each.
@@ -133,11 +133,15 @@ impl State {
         if self.timelines[request.slot].capture.is_some() {
             return extent.class == Some(IDLE) || extent.class == Some(lane(request.slot));
         }
-        let is_free = match extent.class {
-            Some(class) => class != UNMAPPED,
-            None => self.pending.blocks.contains_key(&(arena, extent.id)),
+        let owner = match extent.class {
+            Some(UNMAPPED) => return false,
+            Some(class) => slot_of(class),
+            None => match self.pending.blocks.get(&(arena, extent.id)) {
+                Some(pending) => Some(pending.home.slot),
+                None => return false,
+            },
         };
-        is_free
+        owner.is_none_or(|owner| owner == request.slot || !self.timelines[owner].options.keeps_its_memory)
             && self.fences_of(arena, extent).all(|fence| {
                 self.timelines.is_ordered_after(request.slot, fence)
                     || search.may_wait && self.timelines[fence.slot].is_safe_to_wait_for(fence.tick)
@@ -177,7 +181,7 @@ impl State {
             false => self.timelines[request.slot].now(),
         };
         let own = Fence { slot: request.slot, tick: latest };
-        let rest = if self.timelines.has_passed(own) { plain(IDLE) } else { behind(own) };
+        let rest = self.tag_behind(own);
         let fit = &mut self.arenas[arena.index()].fit;
         from = parts[0].id;
         for part in parts.iter().filter(|part| part.class.is_none()) {
@@ -188,6 +192,17 @@ impl State {
         }
         let block = fit.allocate_at(from, offset, request.size, latest.0).expect(IN_BOOKS);
         Ok(Lease { block, arena, home: request.slot })
+    }
+
+    /// The tag of memory that only this work may still touch.
+    pub(super) fn tag_behind(&mut self, fence: Fence) -> Tag {
+        if !self.timelines.has_passed(fence) {
+            behind(fence)
+        } else if self.timelines[fence.slot].options.keeps_its_memory {
+            behind(self.timelines.now(fence.slot))
+        } else {
+            plain(IDLE)
+        }
     }
 
     /// Claims a window of memory that has just come from the driver. What is left of those `added` bytes goes

@@ -37,9 +37,9 @@ fn a_peer_is_given_the_pages_that_are_mapped_now_and_later() {
 }
 
 #[test]
-fn unmapping_can_wait_for_all_work() {
+fn pages_can_be_unmapped_after_a_wait_for_unknown_streams() {
     on_standin(|driver| unsafe {
-        let device = CudaDevice::builder().synchronize_before_unmapping(true).open(0).unwrap();
+        let device = CudaDevice::open(0).unwrap();
         let (memory, stream) =
             (device.virtual_memory().unwrap(), device.create_stream(Priority::Normal).unwrap());
         let (range, pages) = (memory.reserve_range(PAGE).unwrap(), [memory.allocate_page().unwrap()]);
@@ -52,6 +52,7 @@ fn unmapping_can_wait_for_all_work() {
             thread::sleep(Duration::from_millis(50));
             drop(hold);
         });
+        device.synchronize_unknown_streams().unwrap();
         memory.unmap(span, &pages).unwrap();
         releaser.join().unwrap();
 

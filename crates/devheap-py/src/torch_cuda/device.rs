@@ -46,8 +46,7 @@ pub struct Ledger {
 
 impl Device {
     pub fn open(ordinal: usize, virtual_memory: bool) -> Result<Self> {
-        // PyTorch's own allocator gives memory back only behind all the device's work, and programs rely on it.
-        let backend = CudaDevice::builder().virtual_memory(virtual_memory).synchronize_before_unmapping(true);
+        let backend = CudaDevice::builder().virtual_memory(virtual_memory);
         let (backend, ledger) = (backend.open(ordinal)?, Arc::<Mutex<Ledger>>::default());
         let observed = ledger.clone();
         let heap = Heap::builder(backend.clone())
@@ -162,7 +161,7 @@ impl Device {
         if graphs.is_capturing() {
             return Ok(false);
         }
-        self.backend.synchronize_context()?;
+        self.backend.synchronize_unknown_streams()?;
         graphs.released.clear();
         self.ledger().counters.device_synchronizations += 1;
         Ok(true)

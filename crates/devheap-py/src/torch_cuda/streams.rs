@@ -19,7 +19,7 @@ impl Streams {
             return Ok(stream.clone());
         }
         // Any of them may carry a collective, or wait for one.
-        let options = StreamOptions::new().may_block(true);
+        let options = StreamOptions::new().may_block(true).keeps_its_memory(true);
         // SAFETY: PyTorch never destroys its own streams. The owner of an external one is told in the guide to
         // keep it until `hand_back_unused` has let it go.
         let stream = unsafe { heap.adopt_raw_cuda_stream(raw, options) }?;

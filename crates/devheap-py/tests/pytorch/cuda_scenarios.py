@@ -219,6 +219,23 @@ def test_record_stream_protects_a_tensor_from_reuse():
     )
 
 
+def test_memory_that_one_stream_freed_is_not_lent_to_another():
+    home, user, other = torch.cuda.Stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    host = pinned(8 * MIB, 0)
+    with torch.cuda.stream(home):
+        tensor = filled(8 * MIB, 5)
+    torch.cuda.synchronize()
+    with driver.stalled(user):
+        with torch.cuda.stream(user):
+            host.copy_(tensor, non_blocking=True)
+        address = tensor.data_ptr()
+        del tensor
+        with torch.cuda.stream(other):
+            assert not overlap(empty(8 * MIB), address, 8 * MIB)
+    torch.cuda.synchronize()
+    assert holds(host, 5)
+
+
 def test_a_recorded_stream_stays_followed_across_empty_cache():
     side, tensor = torch.cuda.Stream(), empty(8 * MIB)
     tensor.record_stream(side)

@@ -299,3 +299,22 @@ fn the_host_waits_a_few_times_for_many_markers() {
     a.alloc(8 * MIB).unwrap();
     assert!((1..20).contains(&rig.stats().host_waits));
 }
+
+#[test]
+fn a_stream_that_keeps_its_memory_gives_it_up_only_behind_all_work() {
+    for virtual_memory in [false, true] {
+        let rig = Rig::new(device().capacity(64 * MIB).virtual_memory(virtual_memory));
+        let [home, user, other] =
+            [(); 3].map(|()| rig.stream_with(StreamOptions::new().keeps_its_memory(true)).unwrap());
+        let buffer = home.alloc(32 * MIB).unwrap();
+        let address = buffer.address();
+        rig.write_raw(&user, &buffer);
+        drop(buffer);
+
+        let beside = filled(&other, 32 * MIB, 1);
+        assert!(!overlap(&beside, address, 32 * MIB));
+        assert_eq!(rig.stats().host_waits, 0);
+        // The simulator reports a hazard if this is not behind the use that the heap never heard of.
+        assert!(holds(&other, &filled(&other, 32 * MIB, 2), 2));
+    }
+}
