@@ -9,7 +9,7 @@ import numpy as np
 
 import devheap
 
-LEAST_STEPS = 3
+LEAST_STEPS = 7
 LEAST_SECONDS = 0.5
 
 
