@@ -23,6 +23,7 @@ QUICK = [
     "array_coercion",
     "indexing",
     "item_selection",
+    "mem_policy",
     "records",
     "regression",
     "shape_base",
@@ -78,6 +79,8 @@ def start(handler, selection, folder):
     env = {
         **os.environ,
         "PYTHONPATH": f"{here.parent}{os.pathsep}{package_parent}",
+        # Some tests build an extension with this environment's meson.
+        "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}",
         "PYTHONHASHSEED": "0",
         # Otherwise what is skipped depends on the memory that is free at that moment.
         "NPY_AVAILABLE_MEM": "3GB",
