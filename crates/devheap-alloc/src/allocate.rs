@@ -21,7 +21,7 @@ pub(crate) fn allocate(
     let size = lens[..last.unwrap_or(0)].iter().try_fold(last.map_or(0, |last| lens[last]), |size, len| {
         size.checked_add(len.checked_next_multiple_of(shared.settings.alignment)?)
     });
-    let size = size.ok_or(InvalidRequest::SizeOverflow)?;
+    let size = size.and_then(|size| size.checked_add(wanted.padding)).ok_or(InvalidRequest::SizeOverflow)?;
     let heap = Locked::new(shared)?;
     let request = heap.state.request(slot, lens.iter().sum(), size, wanted)?;
     serve(heap, last.map(|_| request), |heap, mut rest| {

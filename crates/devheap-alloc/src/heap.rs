@@ -115,6 +115,7 @@ impl Heap {
                 );
             }
             state.settings.budget = budget;
+            state.wake_waiters();
             Ok(())
         })
     }

@@ -10,6 +10,7 @@ pub struct AllocOptions {
     pub(crate) pool: Option<Pool>,
     pub(crate) label: Option<Arc<str>>,
     pub(crate) exportable: bool,
+    pub(crate) padding: u64,
 }
 
 impl AllocOptions {
@@ -36,5 +37,10 @@ impl AllocOptions {
     /// Gives the buffer a segment of its own, which never moves and can be [exported](crate::Buffer::export).
     pub fn exportable(self, exportable: bool) -> Self {
         Self { exportable, ..self }
+    }
+
+    /// Keeps this many bytes after the buffer unused. They count as padding, and not as live.
+    pub fn padding(self, padding: u64) -> Self {
+        Self { padding, ..self }
     }
 }

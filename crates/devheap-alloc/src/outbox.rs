@@ -40,6 +40,8 @@ pub(crate) struct Outbox {
     pub observers: Vec<Observer>,
     driver_events: Vec<DriverEvent>,
     pub is_recording: bool,
+    /// Set until a new sink has had its first call.
+    pub is_starting: bool,
     events: Vec<Event>,
     /// Taken out while a thread delivers.
     pub tape: Option<Tape>,
@@ -75,7 +77,7 @@ impl Outbox {
     }
 
     pub fn is_due(&self) -> bool {
-        !self.driver_events.is_empty() || self.events.len() >= BATCH
+        !self.driver_events.is_empty() || self.events.len() >= BATCH || self.is_starting
     }
 
     pub fn is_being_delivered(&self) -> bool {
@@ -99,6 +101,7 @@ impl Outbox {
             observers: self.observers.clone(),
             driver_events: std::mem::take(&mut self.driver_events),
             events: std::mem::take(&mut self.events),
+            is_first: std::mem::take(&mut self.is_starting),
             tape: self.tape.take(),
         }
     }
@@ -108,6 +111,7 @@ pub(crate) struct Delivery {
     observers: Vec<Observer>,
     driver_events: Vec<DriverEvent>,
     events: Vec<Event>,
+    is_first: bool,
     tape: Option<Tape>,
 }
 
@@ -117,7 +121,7 @@ impl Delivery {
         for &event in &self.driver_events {
             self.observers.iter().for_each(|observer| _ = catch_unwind(AssertUnwindSafe(|| observer(event))));
         }
-        if let Some(tape) = self.tape.as_mut().filter(|_| !self.events.is_empty()) {
+        if let Some(tape) = self.tape.as_mut().filter(|_| self.is_first || !self.events.is_empty()) {
             tape.run(|sink| sink.write(&self.events));
         }
         self.tape

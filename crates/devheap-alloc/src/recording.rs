@@ -38,7 +38,7 @@ pub enum Event {
 
 /// Where a recording goes. It is called with no lock held, by one thread at a time, and not again after an error.
 pub trait Sink: Send + 'static {
-    /// Takes the next events.
+    /// Takes the next events. The first call comes as the recording starts, and may have none.
     fn write(&mut self, events: &[Event]) -> io::Result<()>;
 
     /// Ends the recording.
@@ -66,6 +66,7 @@ impl Heap {
         }
         state.outbox.tape = Some(tape);
         state.start_recording();
+        state.outbox.is_starting = true;
         self.shared.unlock_and_deliver(state);
         Ok(Recording(Some(self.shared.clone())))
     }

@@ -166,8 +166,8 @@ impl Stream {
             .as_ref()
             .map(|pool| self.ensure_owns(&pool.0.shared).map(|()| pool.0.key))
             .transpose()?;
-        let (label, exportable) = (options.label.clone(), options.exportable);
-        self.alloc_one(len, Wanted { alignment, pool, label, exportable, ..Wanted::default() })
+        let (label, exportable, padding) = (options.label.clone(), options.exportable, options.padding);
+        self.alloc_one(len, Wanted { alignment, padding, pool, label, exportable, ..Wanted::default() })
     }
 
     /// Allocates buffers that lie one after the other, each at a multiple of the device's alignment. They are

@@ -1,13 +1,13 @@
 //! Graph capture. A capture is named by the stream on which it began, and a graph by its pool.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use devheap::{Capture, Graph, GraphPool};
 
 use crate::arguments::produce;
 use crate::error::{Failure, guard, invalid};
 use crate::handles::{Object, Table};
-use crate::heap::lock;
+use crate::lock::Lock;
 use crate::{CHeap, CStream, Status};
 
 /// The memory of graphs that never run at the same time. They share it, so a launch may overwrite a block
@@ -16,7 +16,7 @@ use crate::{CHeap, CStream, Status};
 pub struct CGraphPool {
     pool: GraphPool,
     /// Any one graph stands for all: what a launch waits for is kept by pool.
-    graph: Mutex<Option<Graph>>,
+    graph: Lock<Option<Graph>>,
     _heap: Arc<CHeap>,
 }
 
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn devheap_graph_pool_create(heap: *mut CHeap, pool: *mut 
     let make = || {
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
-        CGraphPool { pool: heap.heap.graph_pool()?, graph: Mutex::default(), _heap: Arc::clone(&heap) }
+        CGraphPool { pool: heap.heap.graph_pool()?, graph: Lock::default(), _heap: Arc::clone(&heap) }
             .into_handle()
     };
     // SAFETY: the caller's promise.
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn devheap_graph_pool_prepare_launch(
     guard(|| {
         // SAFETY: the caller's promise.
         let (pool, stream) = unsafe { (CGraphPool::find(pool)?, CStream::find(stream)?) };
-        let graph = lock(&pool.graph);
+        let graph = pool.graph.lock()?;
         let graph = graph.as_ref().ok_or_else(|| invalid("no capture into the pool has ended yet"))?;
         Ok(graph.submit(&stream.stream, &[], &mut [], |_| ())?)
     })
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn devheap_capture_begin(stream: *mut CStream, pool: *mut 
     guard(|| {
         // SAFETY: the caller's promise.
         let (stream, pool) = unsafe { (CStream::find(stream)?, CGraphPool::find(pool)?) };
-        let mut open = lock(&stream.capture);
+        let mut open = stream.capture.lock()?;
         // SAFETY: the header passes these conditions on to the caller.
         let capture = unsafe { stream.stream.begin_capture(&pool.pool) }?;
         *open = Some(OpenCapture { capture, pool: Arc::clone(&pool), streams: vec![Arc::clone(&stream)] });
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn devheap_capture_join(stream: *mut CStream, other: *mut 
     guard(|| {
         // SAFETY: the caller's promise.
         let (stream, other) = unsafe { (CStream::find(stream)?, CStream::find(other)?) };
-        let mut open = lock(&stream.capture);
+        let mut open = stream.capture.lock()?;
         let open = open.as_mut().ok_or_else(no_capture)?;
         // SAFETY: the header passes these conditions on to the caller.
         let joined = unsafe { open.capture.join(&other.stream) };
@@ -132,8 +132,8 @@ pub unsafe extern "C" fn devheap_capture_end(stream: *mut CStream) -> Status {
     guard(|| {
         // SAFETY: the caller's promise.
         let stream = unsafe { CStream::find(stream) }?;
-        let open = lock(&stream.capture).take().ok_or_else(no_capture)?;
-        *lock(&open.pool.graph) = Some(open.capture.end());
+        let open = stream.capture.lock()?.take().ok_or_else(no_capture)?;
+        *open.pool.graph.lock()? = Some(open.capture.end());
         Ok(())
     })
 }

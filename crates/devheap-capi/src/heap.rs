@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::c_char;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use devheap::{DeviceName, Heap, Recording};
@@ -11,6 +11,7 @@ use devheap_raw::AddressBook;
 use crate::arguments::{ensure_known_flags, plain_words, produce, read_growable, string};
 use crate::error::{Outcome, failure, guard};
 use crate::handles::{Object, Table};
+use crate::lock::Lock;
 use crate::{DEVHEAP_ERROR_IN_USE, Status};
 
 /// The memory of one device.
@@ -18,9 +19,9 @@ use crate::{DEVHEAP_ERROR_IN_USE, Status};
 pub struct CHeap {
     pub(crate) heap: Heap,
     pub(crate) blocks: Arc<AddressBook>,
-    pub(crate) recording: Mutex<Option<Recording>>,
-    /// The raw handles of the streams that it has adopted.
-    pub(crate) adopted: Mutex<HashSet<usize>>,
+    pub(crate) recording: Lock<Option<Recording>>,
+    /// The raw handles of its streams, created and adopted.
+    pub(crate) raw_streams: Lock<HashSet<usize>>,
 }
 
 impl CHeap {
@@ -43,11 +44,6 @@ impl Object for CHeap {
         static TABLE: Table<CHeap> = Table::new();
         &TABLE
     }
-}
-
-/// Nothing in this crate leaves locked data half changed, so a panic poisons none.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Grow by whole segments, even where the device can map pages.
@@ -123,7 +119,7 @@ pub unsafe extern "C" fn devheap_heap_open(
         let (heap, blocks) = (open(&device, options)?, AddressBook::new());
         #[cfg(feature = "vulkan")]
         ensure_has_addresses(&heap)?;
-        CHeap { heap, blocks, recording: Mutex::default(), adopted: Mutex::default() }.into_handle()
+        CHeap { heap, blocks, recording: Lock::default(), raw_streams: Lock::default() }.into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(heap, make) })
@@ -145,7 +141,7 @@ pub unsafe extern "C" fn devheap_heap_close(heap: *mut CHeap) -> Status {
                 format!("the heap still has {bytes} live bytes in {blocks} block(s): free them first");
             return Err(failure(DEVHEAP_ERROR_IN_USE, message));
         }
-        if lock(&found.recording).is_some() {
+        if found.recording.lock().is_ok_and(|recording| recording.is_some()) {
             return Err(failure(DEVHEAP_ERROR_IN_USE, "the heap is being recorded: finish that first"));
         }
         // SAFETY: the caller's promise, and `found` is not used again.

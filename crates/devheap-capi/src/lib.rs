@@ -18,6 +18,7 @@ mod error;
 mod figures;
 mod handles;
 mod heap;
+mod lock;
 mod recording;
 mod status;
 mod stream;

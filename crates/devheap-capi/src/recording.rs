@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use crate::arguments::string;
 use crate::error::{failure, guard, invalid};
 use crate::handles::Object;
-use crate::heap::lock;
 use crate::{CHeap, DEVHEAP_ERROR_FILE, Status};
 
 /// Starts writing every allocation, free, recorded use and step to a file that `devheap replay` reads. It is
@@ -16,7 +15,7 @@ pub unsafe extern "C" fn devheap_recording_start(heap: *mut CHeap, path: *const 
     guard(|| {
         // SAFETY: the caller's promise.
         let (heap, path) = unsafe { (CHeap::find(heap)?, string(path, "path")?) };
-        let mut recording = lock(&heap.recording);
+        let mut recording = heap.recording.lock()?;
         if recording.is_some() {
             return Err(invalid("the heap is being recorded already"));
         }
@@ -32,7 +31,7 @@ pub unsafe extern "C" fn devheap_recording_finish(heap: *mut CHeap) -> Status {
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
         let recording =
-            lock(&heap.recording).take().ok_or_else(|| invalid("the heap is not being recorded"))?;
+            heap.recording.lock()?.take().ok_or_else(|| invalid("the heap is not being recorded"))?;
         let incomplete =
             |why| failure(DEVHEAP_ERROR_FILE, format_args!("the recording is incomplete: {why}"));
         recording.finish().map_err(incomplete)

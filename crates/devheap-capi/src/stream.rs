@@ -1,7 +1,7 @@
 //! Streams: the heap's own, and the caller's.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use devheap::backend::{BackendError, Priority};
 use devheap::{Heap, Stream, StreamOptions};
@@ -10,7 +10,7 @@ use crate::arguments::{ensure_known_flags, produce};
 use crate::capture::OpenCapture;
 use crate::error::{Outcome, guard, invalid};
 use crate::handles::{Object, Table};
-use crate::heap::lock;
+use crate::lock::Lock;
 use crate::{CHeap, Status};
 
 /// A queue of device work that runs in order, and the way to allocate for it.
@@ -19,14 +19,39 @@ pub struct CStream {
     pub(crate) stream: Stream,
     pub(crate) heap: Arc<CHeap>,
     /// The capture that began on this stream.
-    pub(crate) capture: Mutex<Option<OpenCapture>>,
-    /// The raw handle, if it is the caller's.
-    adopted: Option<usize>,
+    pub(crate) capture: Lock<Option<OpenCapture>>,
+    /// After `stream`, so that the name is free only once the stream is handed back.
+    raw: Option<RawName>,
 }
 
 impl CStream {
-    fn new(heap: &Arc<CHeap>, stream: Stream, adopted: Option<usize>) -> Self {
-        Self { stream, heap: heap.clone(), capture: Mutex::default(), adopted }
+    fn new(heap: &Arc<CHeap>, stream: Stream, raw: Option<RawName>) -> Self {
+        Self { stream, heap: heap.clone(), capture: Lock::default(), raw }
+    }
+}
+
+/// A raw handle, which only one of a heap's streams may have. Under a second name, the heap could poll a stream that
+/// it knows to be captured under the first.
+#[derive(Debug)]
+struct RawName {
+    heap: Arc<CHeap>,
+    address: usize,
+}
+
+impl RawName {
+    fn claim(heap: &Arc<CHeap>, raw: *mut c_void) -> Outcome<Self> {
+        if !heap.raw_streams.lock()?.insert(raw.expose_provenance()) {
+            return Err(invalid(format_args!("the heap has created or adopted the stream {raw:p} already")));
+        }
+        Ok(Self { heap: heap.clone(), address: raw.addr() })
+    }
+}
+
+impl Drop for RawName {
+    fn drop(&mut self) {
+        if let Ok(mut names) = self.heap.raw_streams.lock() {
+            names.remove(&self.address);
+        }
     }
 }
 
@@ -37,14 +62,6 @@ impl Object for CStream {
     fn table() -> &'static Table<Self> {
         static TABLE: Table<CStream> = Table::new();
         &TABLE
-    }
-}
-
-impl Drop for CStream {
-    fn drop(&mut self) {
-        if let Some(raw) = self.adopted {
-            lock(&self.heap.adopted).remove(&raw);
-        }
     }
 }
 
@@ -77,7 +94,10 @@ pub unsafe extern "C" fn devheap_stream_create(
     let make = || {
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
-        CStream::new(&heap, heap.heap.stream_with(options(flags)?)?, None).into_handle()
+        let stream = heap.heap.stream_with(options(flags)?)?;
+        // A device may have no raw handles, or reuse one whose stream another thread is still handing back.
+        let name = raw_handle(&stream).and_then(|raw| RawName::claim(&heap, raw)).ok();
+        CStream::new(&heap, stream, name).into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(stream, make) })
@@ -98,13 +118,10 @@ pub unsafe extern "C" fn devheap_stream_adopt(
     let make = || {
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
+        let name = RawName::claim(&heap, raw)?;
         // SAFETY: the caller's promise.
         let stream = unsafe { adopt(&heap.heap, raw, options(flags)?) }?;
-        // Under a second name, the heap could poll a stream that it knows to be captured under the first.
-        if !lock(&heap.adopted).insert(raw.addr()) {
-            return Err(invalid(format_args!("the heap has adopted the stream {raw:p} already")));
-        }
-        CStream::new(&heap, stream, Some(raw.addr())).into_handle()
+        CStream::new(&heap, stream, Some(name)).into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(stream, make) })
@@ -136,21 +153,22 @@ pub unsafe extern "C" fn devheap_stream_destroy(stream: *mut CStream) -> Status 
 /// none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn devheap_stream_raw(stream: *mut CStream, raw: *mut *mut c_void) -> Status {
+    let of = |stream: &CStream| match &stream.raw {
+        Some(name) => Ok(std::ptr::with_exposed_provenance_mut(name.address)),
+        None => raw_handle(&stream.stream),
+    };
     // SAFETY: the caller's promise.
-    guard(|| unsafe { produce(raw, || raw_handle(&*CStream::find(stream)?)) })
+    guard(|| unsafe { produce(raw, || of(&*CStream::find(stream)?)) })
 }
 
-fn raw_handle(stream: &CStream) -> Outcome<*mut c_void> {
-    if let Some(raw) = stream.adopted {
-        return Ok(std::ptr::with_exposed_provenance_mut(raw));
-    }
+fn raw_handle(stream: &Stream) -> Outcome<*mut c_void> {
     #[cfg(feature = "cuda")]
-    if stream.stream.backend_as::<devheap::cuda::CudaDevice>().is_some() {
-        return Ok(devheap::cuda::CudaStreamExt::cuda_stream(&stream.stream)?.cu_stream().cast());
+    if stream.backend_as::<devheap::cuda::CudaDevice>().is_some() {
+        return Ok(devheap::cuda::CudaStreamExt::cuda_stream(stream)?.cu_stream().cast());
     }
     #[cfg(feature = "xpu")]
-    if stream.stream.backend_as::<devheap::xpu::XpuDevice>().is_some() {
-        return Ok(devheap::xpu::XpuStream::xpu_stream(&stream.stream)?.cast());
+    if stream.backend_as::<devheap::xpu::XpuDevice>().is_some() {
+        return Ok(devheap::xpu::XpuStream::xpu_stream(stream)?.cast());
     }
     Err(BackendError::Unsupported("raw stream handles").into())
 }

@@ -23,6 +23,8 @@ pub(crate) struct Paging {
     api: PagingApi,
     page_size: u64,
 
+    /// Whether a network card can be given the pages.
+    allows_rdma: bool,
     reach: Mutex<Reach>,
 }
 
@@ -40,27 +42,28 @@ impl Paging {
     pub fn new(context: &Arc<Context>, meter: &Arc<Meter>) -> Result<Option<Self>> {
         let driver = context.enter()?;
         let Some(api) = driver.paging else { return Ok(None) };
-        let attribute = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-        let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let (mut is_supported, mut page_size) = (0, 0);
-        // SAFETY: these only write their first argument.
-        unsafe {
-            call!(driver, cuDeviceGetAttribute(&mut is_supported, attribute, context.cudarc().cu_device()))?;
-            if is_supported != 0 {
-                call!(
-                    driver,
-                    api,
-                    cuMemGetAllocationGranularity(&mut page_size, &properties(context), minimum)
-                )?;
-            }
+        let has = |attribute| {
+            let (mut value, device) = (0, context.cudarc().cu_device());
+            // SAFETY: it only writes the value.
+            unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value != 0)
+        };
+        if !has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+            return Ok(None);
         }
+        // Drivers before 11.3 do not know the attribute.
+        let rdma = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        let allows_rdma = has(rdma).unwrap_or(false);
+        let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        let (properties, mut page_size) = (properties(context, allows_rdma), 0);
+        // SAFETY: it only writes the size.
+        unsafe { call!(driver, api, cuMemGetAllocationGranularity(&mut page_size, &properties, minimum)) }?;
         let page_size = page_size as u64;
         Ok(page_size.is_power_of_two().then(|| Self {
             context: context.clone(),
             meter: meter.clone(),
             api,
             page_size,
-
+            allows_rdma,
             reach: Mutex::new(Reach { devices: vec![context.cudarc().ordinal()], pages: BTreeSet::new() }),
         }))
     }
@@ -173,13 +176,15 @@ fn location(ordinal: usize) -> CUmemLocation {
     unsafe { mem::transmute::<[i32; 2], CUmemLocation>(fields) }
 }
 
-fn properties(context: &Context) -> CUmemAllocationProp {
-    CUmemAllocationProp {
+fn properties(context: &Context, allows_rdma: bool) -> CUmemAllocationProp {
+    let mut properties = CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         location: location(context.cudarc().ordinal()),
         // SAFETY: zero is valid for every field, and asks for nothing.
         ..unsafe { mem::zeroed() }
-    }
+    };
+    properties.allocFlags.gpuDirectRDMACapable = allows_rdma.into();
+    properties
 }
 
 // SAFETY: every page is an allocation of its own, and the driver's mappings take effect when its calls return.
@@ -208,7 +213,8 @@ unsafe impl VirtualMemory for Paging {
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
-        let (driver, properties, mut page) = (self.context.enter()?, properties(&self.context), 0);
+        let (driver, properties, mut page) =
+            (self.context.enter()?, properties(&self.context, self.allows_rdma), 0);
         // SAFETY: it only writes the handle.
         unsafe { call!(driver, self.api, cuMemCreate(&mut page, self.page_size as usize, &properties, 0)) }?;
         self.meter.allocated(self.page_size);

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
-use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle, TimestampHandle};
+use devheap_backend::{BackendError, ForkWatch, MarkerHandle, Result, StreamHandle, TimestampHandle};
 
 use crate::timeline::Marker;
 use crate::{lock, os, unknown_handle};
@@ -71,6 +71,7 @@ impl Registry {
 #[derive(Debug)]
 pub struct Streams {
     registry: Mutex<Registry>,
+    fork: ForkWatch,
     /// Dropping this disconnects `closed`, which ends every hold.
     open: Option<Sender<Infallible>>,
     closed: Receiver<Infallible>,
@@ -79,7 +80,7 @@ pub struct Streams {
 impl Streams {
     pub fn new() -> Self {
         let (open, closed) = bounded(0);
-        Self { registry: Mutex::default(), open: Some(open), closed }
+        Self { fork: ForkWatch::new(), registry: Mutex::default(), open: Some(open), closed }
     }
 
     /// Starts a thread that passes each queued job to `run`, which must not unwind.
@@ -189,6 +190,10 @@ impl Streams {
 
 impl Drop for Streams {
     fn drop(&mut self) {
+        if self.fork.has_forked() {
+            // The threads are the parent's, and so are any locks inside the channels.
+            return mem::forget((self.open.take(), mem::take(&mut self.registry)));
+        }
         self.open = None;
         let registry = mem::take(&mut *lock(&self.registry));
         let is_kernel = registry.owns_current_thread();

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use devheap::backend::BackendError;
 use devheap::host::PrivateDevice;
-use devheap::{Heap, Release, Result, Stream};
+use devheap::{AllocOptions, Heap, Release, Result, Stream};
 use devheap_raw::AddressBook;
 
 use crate::{installed, system};
@@ -20,9 +20,7 @@ const DOUBTFUL_LEN: usize = 256 << 20;
 
 /// Buffers a whole number of huge pages apart fight for the same places in the processor's caches, which slowed
 /// elementwise loops by a third. Padding such lengths moves each neighbour along.
-fn staggered(len: usize) -> usize {
-    if len.is_multiple_of(system::HUGE_PAGE) { len.saturating_add(4096) } else { len }
-}
+const STAGGER: u64 = 4096;
 
 pub struct Host {
     stream: Stream,
@@ -50,7 +48,13 @@ impl Host {
             let reason = format!("the system has no memory for {len} bytes");
             return Err(BackendError::Failed { call: "mmap", reason }.into());
         }
-        let address = self.book.insert(self.stream.alloc(staggered(len.max(1)) as u64)?);
+        let buffer = match len.max(1) {
+            len if len.is_multiple_of(system::HUGE_PAGE) => {
+                self.stream.alloc_with(len as u64, &AllocOptions::new().padding(STAGGER))
+            }
+            len => self.stream.alloc(len as u64),
+        };
+        let address = self.book.insert(buffer?);
         Ok(std::ptr::with_exposed_provenance_mut(address as usize))
     }
 

@@ -194,3 +194,21 @@ def test_bad_usage_is_refused_before_the_script_runs(sandbox, args, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert (sandbox.folder / "job.py").read_text() == "print('ran')"
+
+
+def test_a_handler_that_reaches_only_one_task_is_said_to(sandbox):
+    source = "import asyncio\nasync def load(): import numpy\nasyncio.run(load())"
+    sandbox.write("late.py", source)
+    assert "only in the thread or task" in sandbox.python(*LAUNCH, "late.py").stderr
+
+
+def test_a_script_may_install_what_the_launcher_does_and_a_failure_ends_it(sandbox):
+    sandbox.write("torch.py", "class version: cuda = None\n__version__ = '0'")
+    sandbox.write("own.py", "import devheap.torch\ndevheap.torch.install()")
+    sandbox.write(
+        "late.py",
+        "import threading\nthreading.Thread(target=__import__, args=['torch']).start()",
+    )
+    for script in "own.py", "late.py":
+        done = sandbox.python("-m", "devheap", "--install", "cuda", script)
+        assert done.returncode == 2 and "not built for CUDA" in done.stderr

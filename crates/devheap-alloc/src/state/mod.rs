@@ -241,6 +241,9 @@ impl State {
 impl Drop for State {
     /// Every stream is gone by now. Memory goes back only if all their work is known to have ended.
     fn drop(&mut self) {
+        if self.driver.has_forked() {
+            self.outbox.disown();
+        }
         if !self.timelines.slots().all(|slot| self.timelines[slot].outlast()) {
             return self
                 .driver

@@ -66,8 +66,11 @@ impl State {
     fn outlast_the_device(&mut self) -> Result<()> {
         for slot in self.timelines.slots() {
             let timeline = &mut self.timelines[slot];
-            let now = timeline.now();
-            if let Some((tick, marker)) = timeline.marker_for(now)?
+            if !timeline.is_retired() {
+                let now = timeline.now();
+                timeline.marker_for(now)?;
+            }
+            if let Some((tick, marker)) = timeline.marker_after(usize::MAX)
                 && marker.wait(None)?
             {
                 timeline.note_passed(tick);

@@ -14,6 +14,7 @@ use crate::{Event, Result, Strategy};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Wanted {
     pub alignment: u64,
+    pub padding: u64,
     pub pool: Option<PoolKey>,
     pub label: Option<Arc<str>>,
     pub exportable: bool,

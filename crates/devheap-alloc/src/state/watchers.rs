@@ -27,7 +27,7 @@ impl State {
         self.refresh_timelines();
     }
 
-    pub(super) fn wake_waiters(&self) {
+    pub fn wake_waiters(&self) {
         self.waiters.iter().for_each(|thread| thread.unpark());
     }
 

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 from functools import partial
 from types import ModuleType
 
@@ -112,8 +113,18 @@ def _install(targets: list[str], library: ModuleType) -> None:
         except (RuntimeError, OSError, ImportError) as error:
             # An exception from an import is often caught and taken for a missing library.
             _say(f"--install {target} failed: {error}")
+            if threading.current_thread() is not threading.main_thread():
+                os._exit(2)
             raise SystemExit(2) from error
         _say(f"serving {MEMORY_OF[target]}")
+        if target == "numpy" and not _is_main_context():
+            _say("only in the thread or task that imported numpy: import it at the top")
+
+
+def _is_main_context() -> bool:
+    asyncio = sys.modules.get("asyncio")
+    in_task = asyncio is not None and asyncio._get_running_loop() is not None
+    return threading.current_thread() is threading.main_thread() and not in_task
 
 
 def _mark_optimizer_steps(_torch: ModuleType) -> None:

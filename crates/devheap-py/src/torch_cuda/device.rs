@@ -148,9 +148,21 @@ impl Device {
     pub fn empty_cache(&self) -> Result<()> {
         if self.settle()? {
             self.heap.trim()?;
-            self.routes_mut().streams.hand_back_unused();
         }
         Ok(())
+    }
+
+    /// Lets go of the streams that no buffer needs, so that their owners may destroy them. A stream that is still
+    /// recorded stays: adopted anew, it would have two names, and the heap would know only one to be captured.
+    pub fn hand_back_unused(&self, is_recorded: impl Fn(&Stream) -> bool) {
+        let Routes { streams, graphs } = &mut *self.routes_mut();
+        if !graphs.is_capturing() {
+            streams.retain(|stream| stream.usage().buffers > 0 || is_recorded(stream));
+        }
+    }
+
+    pub fn has_recorded(&self, stream: &Stream) -> bool {
+        self.ledger().recorded.values().flatten().any(|recorded| recorded.handle() == stream.handle())
     }
 
     /// Waits for all the device's work and closes the released pools, unless a capture forbids it.

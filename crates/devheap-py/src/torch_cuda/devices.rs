@@ -41,6 +41,11 @@ impl Devices {
         (!opened.fork.has_forked()).then_some(&opened.device)
     }
 
+    /// Whether this is a forked child of a process that had opened a device.
+    pub fn are_inherited(&self) -> bool {
+        self.all.iter().find_map(OnceLock::get).is_some_and(|opened| opened.fork.has_forked())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Device> {
         (0..self.all.len() as c_int).filter_map(|index| self.get(index))
     }

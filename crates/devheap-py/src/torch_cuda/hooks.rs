@@ -27,8 +27,11 @@ pub fn addresses() -> [(&'static str, usize); 7] {
 }
 
 /// The methods that it has no setter for, or whose setter tells too little, and what replaces each.
-pub fn overrides(own: &Methods) -> [(usize, usize); 6] {
-    [
+pub fn overrides(own: &Methods) -> Vec<(usize, usize)> {
+    vec![
+        #[cfg(target_arch = "x86_64")]
+        (own.snapshot, snapshot as *const () as usize),
+        (own.attach_tracker, attach_tracker as *const () as usize),
         (own.raw_delete as usize, raw_delete as *const () as usize),
         (own.record_stream, record_stream as *const () as usize),
         (own.cache_info, cache_info as *const () as usize),
@@ -57,7 +60,13 @@ extern "C-unwind" fn free(address: u64, len: usize, index: c_int, _stream: CUstr
 }
 
 extern "C-unwind" fn empty_cache() {
-    or_throw(|devices| devices.iter().try_for_each(Device::empty_cache));
+    or_throw(|devices| {
+        devices.iter().try_for_each(|device| {
+            device.empty_cache()?;
+            device.hand_back_unused(|stream| devices.iter().any(|any| any.has_recorded(stream)));
+            Ok(())
+        })
+    });
 }
 
 extern "C-unwind" fn set_fraction(fraction: f64, index: c_int) {
@@ -82,11 +91,36 @@ extern "C" fn release_pool(index: c_int, pool: PoolId) {
 
 /// All empty allocations have the address 0, which the pluggable allocator would let only one of them free.
 unsafe extern "C-unwind" fn raw_delete(this: This, address: u64) {
-    if address != 0 {
+    // PyTorch's own takes a lock, which a forked child may have inherited held.
+    if address != 0 && !plugin().devices.are_inherited() {
         // SAFETY: the call is passed on as it came.
         unsafe { (plugin().torch.methods.raw_delete)(this, address) }
     }
 }
+
+/// NCCL's set-up lists the segments that it might register, and must not fail. The allocator that was replaced has
+/// none, and knows how to say so in this version's layout.
+#[cfg(target_arch = "x86_64")]
+unsafe extern "C-unwind" fn snapshot(
+    result: *mut c_void,
+    _: This,
+    pool: PoolId,
+    traces: bool,
+) -> *mut c_void {
+    let super::Plugin { vtable, replaced, .. } = plugin();
+    let slot =
+        vtable[super::cxx::VTABLE_HEADER..].iter().position(|&it| it == snapshot as *const () as usize);
+    let replaced = *replaced as This;
+    // SAFETY: PyTorch never destroys its own allocator, which has this method in the same slot.
+    unsafe {
+        let methods = (*replaced).vtable.load(std::sync::atomic::Ordering::Relaxed);
+        let method = methods.add(slot.expect("this was called through the table"));
+        method.cast::<super::libtorch::Snapshot>().read()(result, replaced, pool, traces)
+    }
+}
+
+/// NCCL also asks to hear of new segments. It hears of none, and so uses buffers of its own.
+extern "C" fn attach_tracker(_: This, _tracker: *mut c_void) {}
 
 /// Memory from elsewhere is ignored, as PyTorch's own allocator ignores it.
 extern "C-unwind" fn record_stream(_: This, data: &DataPtr, stream: TorchStream) {

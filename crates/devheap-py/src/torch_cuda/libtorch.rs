@@ -64,6 +64,9 @@ pub type EnablePeerAccess = unsafe extern "C-unwind" fn(This, DeviceIndex, Devic
 pub type MemcpyAsync =
     unsafe extern "C-unwind" fn(This, u64, c_int, u64, c_int, usize, CUstream, bool) -> c_int;
 
+/// On x86-64, the place for the result is the first argument and is returned.
+pub type Snapshot = unsafe extern "C-unwind" fn(*mut c_void, This, PoolId, bool) -> *mut c_void;
+
 /// The allocator's own methods, of those that are replaced.
 pub struct Methods {
     pub raw_delete: RawDelete,
@@ -72,6 +75,8 @@ pub struct Methods {
     pub cache_info: usize,
     pub get_memory_fraction: usize,
     pub record_stream: usize,
+    pub snapshot: usize,
+    pub attach_tracker: usize,
 }
 
 pub struct LibTorch {
@@ -107,6 +112,10 @@ impl LibTorch {
                     raw_delete: library.get(&method("10raw_deleteEPv"))?,
                     enable_peer_access: library.get(&method("16enablePeerAccessEaa"))?,
                     memcpy_async: library.get(&method("11memcpyAsyncEPviPKvimP11CUstream_stb"))?,
+                    snapshot: library.get(&method("8snapshotESt4pairIyyEb"))?,
+                    attach_tracker: library.get(&method(
+                        "27attachAllocatorTraceTrackerESt8functionIFvRKN3c1022CachingDeviceAllocator10TraceEntryEEE",
+                    ))?,
                     cache_info: library.get(&method("9cacheInfoEaPm"))?,
                     get_memory_fraction: library.get(&method("17getMemoryFractionEa"))?,
                     record_stream: library.get(&method("12recordStreamERKN3c107DataPtrENS3_4cuda10CUDAStreamE"))?,

@@ -29,6 +29,8 @@ struct Plugin {
     torch: LibTorch,
     /// The pluggable allocator's vtable, with some methods of ours.
     vtable: Vec<usize>,
+    /// The address of PyTorch's own allocator.
+    replaced: usize,
     devices: Devices,
 }
 
@@ -52,7 +54,8 @@ fn torch_cuda_hooks() -> PyResult<HashMap<&'static str, usize>> {
     // SAFETY: this is an exported vtable.
     let vtable = unsafe { cxx::override_methods(torch.vtable, &hooks::overrides(&torch.methods)) };
     let vtable = vtable.map_err(PyRuntimeError::new_err)?;
-    PLUGIN.get_or_init(|| Plugin { torch, vtable, devices: Devices::new() });
+    let replaced = torch.allocator.load(SeqCst).expose_provenance();
+    PLUGIN.get_or_init(|| Plugin { torch, vtable, replaced, devices: Devices::new() });
     Ok(hooks::addresses().into())
 }
 
@@ -60,7 +63,7 @@ fn torch_cuda_hooks() -> PyResult<HashMap<&'static str, usize>> {
 #[pyfunction]
 fn torch_cuda_take_over(virtual_memory: bool) -> PyResult<()> {
     let not_ours = || PyRuntimeError::new_err("PyTorch's current allocator is not a new pluggable one");
-    let Plugin { torch, vtable, devices } = PLUGIN.get().ok_or_else(not_ours)?;
+    let Plugin { torch, vtable, devices, .. } = PLUGIN.get().ok_or_else(not_ours)?;
     devices.allow_virtual_memory(virtual_memory);
     // SAFETY: PyTorch never destroys its current allocator, and every allocator starts with its vtable.
     let allocator = unsafe { torch.allocator.load(SeqCst).as_ref() }.ok_or_else(not_ours)?;

@@ -27,8 +27,8 @@ impl Streams {
         Ok(stream)
     }
 
-    /// Lets go of the streams that have no buffers, so that their owners may destroy them.
-    pub fn hand_back_unused(&mut self) {
-        self.0.retain(|(raw, stream)| *raw == 0 || stream.usage().buffers > 0);
+    /// Hands back the others, but for the default stream, which nobody destroys.
+    pub fn retain(&mut self, is_needed: impl Fn(&Stream) -> bool) {
+        self.0.retain(|(raw, stream)| *raw == 0 || is_needed(stream));
     }
 }

@@ -43,6 +43,15 @@ def test_a_graph_keeps_its_memory_until_it_is_destroyed():
     assert driver.reserved_bytes() == 0
 
 
+def test_a_tensor_recorded_on_the_captured_stream_comes_back_after_the_graph():
+    side, source, recorded = torch.cuda.Stream(), filled(MIB, 1), [empty(32 * MIB)]
+    recorded[0].record_stream(side)
+    graph, result = capture(lambda: (recorded.clear(), source.clone()), stream=side)
+    del graph, result, source
+    tidy()
+    assert driver.reserved_bytes() == 0
+
+
 def test_memory_freed_in_a_capture_is_reused_there_and_by_the_pool():
     source, pool = filled(16 * MIB, 4), torch.cuda.graph_pool_handle()
 

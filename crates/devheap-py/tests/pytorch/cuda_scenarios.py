@@ -15,6 +15,9 @@ from cuda_rig import CAPACITY, MIB, driver, empty, filled, holds, overlap, pinne
 
 import devheap.torch
 
+# The call that C++ code makes, which install() hides from Python.
+cxx_snapshot = torch._C._cuda_memorySnapshot
+
 KEPT_UNTIL_EXIT = []
 
 
@@ -234,6 +237,11 @@ def test_memory_that_one_stream_freed_is_not_lent_to_another():
             assert not overlap(empty(8 * MIB), address, 8 * MIB)
     torch.cuda.synchronize()
     assert holds(host, 5)
+
+
+def test_nccl_can_list_the_segments_that_it_would_register():
+    tensor = empty(MIB)
+    assert tensor.is_cuda and cxx_snapshot((0, 0))["segments"] == []
 
 
 def test_a_recorded_stream_stays_followed_across_empty_cache():

@@ -74,3 +74,18 @@ fn private_host_memory_works_on_in_a_child_which_has_its_own_copy() {
     });
     assert_eq!((verdicts, first_byte(&kept)), ([true; 20], 1));
 }
+
+#[test]
+fn a_child_that_drops_a_recorded_heap_leaves_its_parents_trace_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, heap) = (folder.path().join("run.csv.gz"), devheap::open("host").unwrap());
+    let stream = heap.stream().unwrap();
+    let mut all = Some((devheap::record_to_file(&heap, &path).unwrap(), stream, heap));
+    assert!(holds_in_a_child(|| all.take().is_some()));
+
+    let (recording, stream, _heap) = all.unwrap();
+    drop(stream.alloc(MIB));
+    recording.finish().unwrap();
+    let trace = devheap::trace::Trace::read(std::fs::File::open(path).unwrap()).unwrap();
+    assert_eq!(trace.peak_live_bytes(), MIB);
+}

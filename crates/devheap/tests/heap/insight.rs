@@ -1,7 +1,7 @@
 //! Statistics, labels, observers, dumps, leaks and recordings.
 
 use std::io;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use devheap::backend::DeviceBackend;
 use devheap::{AllocOptions, DriverEvent, Event, Heap, Holder, Sink};
@@ -94,12 +94,13 @@ impl<F: FnMut(&[Event]) -> io::Result<()> + Send + 'static> Sink for Calls<F> {
 #[test]
 fn a_recording_starts_with_what_is_live_and_has_every_event_in_order() {
     let rig = Rig::new(device());
-    let ([a, b], all) = (rig.streams(), Arc::new(OnceLock::new()));
+    let ([a, b], all) = (rig.streams(), Arc::new(Mutex::new(Vec::new())));
     let earlier = a.alloc(256).unwrap();
     let seen = all.clone();
     let recording = rig
         .record(Calls(move |events: &[Event]| {
-            seen.set(events.to_vec()).map_err(|_| io::Error::other("twice"))
+            seen.lock().unwrap().extend_from_slice(events);
+            Ok(())
         }))
         .unwrap();
     assert!(rig.record(Calls(|_: &[Event]| Ok(()))).is_err());
@@ -108,7 +109,7 @@ fn a_recording_starts_with_what_is_live_and_has_every_event_in_order() {
     drop(earlier);
     rig.mark_step();
     recording.finish().unwrap();
-    let events = all.get().unwrap();
+    let events = all.lock().unwrap();
     let [Event::Alloc { id: first, size: 256, stream: 0 }, Event::Alloc { id, size: 3, stream: 1 }, ..] =
         events[..]
     else {

@@ -96,3 +96,13 @@ fn growing_in_place_is_refused_by_name_without_virtual_memory() {
         matches!(refused, Error::Device(BackendError::Unsupported(what)) if what.contains("virtual memory"))
     );
 }
+
+#[test]
+fn padding_keeps_the_next_buffer_away_and_is_not_live() {
+    let rig = Rig::new(device());
+    let [stream] = rig.streams();
+    let padded = stream.alloc_with(2 * MIB, &devheap::AllocOptions::new().padding(4 * KIB)).unwrap();
+    let next = stream.alloc(2 * MIB).unwrap();
+    assert_eq!((next.address() - padded.address(), rig.stats().live_bytes), (2 * MIB + 4 * KIB, 4 * MIB));
+    assert!(stream.alloc_with(1, &devheap::AllocOptions::new().padding(u64::MAX)).is_err());
+}

@@ -126,3 +126,12 @@ fn a_full_disk_fails_the_recording_and_not_the_heap() {
     (0..20_000).for_each(|_| drop(stream.alloc(KIB).unwrap()));
     assert_eq!(recording.finish().unwrap_err().kind(), std::io::ErrorKind::StorageFull);
 }
+
+#[test]
+fn a_job_that_is_killed_early_does_not_leave_the_previous_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, rig) = (folder.path().join("run.csv"), Rig::new(device()));
+    std::fs::write(&path, "action,id,size,stream\nalloc,1,4096,0\n").unwrap();
+    let _recording = devheap::record_to_file(&rig, &path).unwrap();
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "action,id,size,stream\n");
+}

@@ -20,13 +20,15 @@ def install(device: str = "cuda", *, virtual_memory: bool = True) -> None:
 
     Calling it again does nothing. If it cannot install, it changes nothing and raises RuntimeError.
     """
+    if device not in ("cuda", "cpu"):
+        raise ValueError(f'device must be "cuda" or "cpu", not {device!r}')
+    if device == "cpu" and not virtual_memory:
+        raise ValueError('virtual_memory is a setting of device="cuda"')
+    # Before any lock: under `python -m devheap`, this import calls `install` itself.
+    importlib.import_module("torch")
     if device == "cuda":
         with _lock:
             _install_cuda(bool(virtual_memory))
-    elif device != "cpu":
-        raise ValueError(f'device must be "cuda" or "cpu", not {device!r}')
-    elif not virtual_memory:
-        raise ValueError('virtual_memory is a setting of device="cuda"')
     else:
         from devheap.torch import _cpu
 
