@@ -34,7 +34,7 @@ impl<'a, A: Allocator> Replay<'a, A> {
                     self.allocator
                         .free(self.slots[slot as usize].take().expect("a trace frees only live blocks"))?;
                 }
-                Row::Record { .. } | Row::Step => {}
+                Row::Record { .. } | Row::Step | Row::Oom { .. } => {}
             }
         }
         Ok(())

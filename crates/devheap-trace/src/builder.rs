@@ -30,6 +30,7 @@ impl TraceBuilder {
                 stream_ids: vec![0],
                 slots: 0,
                 steps: 0,
+                ooms: 0,
                 peak_live_bytes: 0,
                 lines: LineMap::default(),
             },
@@ -56,6 +57,11 @@ impl TraceBuilder {
             Event::Record { id, stream } => {
                 let slot = self.live.get(&id).ok_or(InvalidEvent::UnknownId(id))?.slot;
                 Row::Record { slot, stream: self.stream_index(stream)? }
+            }
+            Event::Oom { size, stream } => {
+                let stream = self.stream_index(stream)?;
+                self.trace.ooms += 1;
+                Row::Oom { size, stream }
             }
             Event::Step => {
                 self.trace.steps += 1;

@@ -19,6 +19,7 @@
 mod builder;
 mod error;
 pub mod graph;
+mod history;
 pub mod limits;
 mod read;
 mod text;
@@ -28,5 +29,6 @@ mod writer;
 
 pub use builder::TraceBuilder;
 pub use error::{InvalidEvent, ReadError};
+pub use history::{Format, Frame, History, Recorded, RecordedFailure};
 pub use trace::{Event, Row, Trace};
 pub use writer::TraceWriter;

@@ -26,6 +26,13 @@ pub enum Event {
     },
     /// An iteration ends and the device drains.
     Step,
+    /// A request failed. A replay tries it, and frees it at once.
+    Oom {
+        /// The bytes requested.
+        size: u64,
+        /// Its stream.
+        stream: u64,
+    },
 }
 
 /// An [`Event`] in 16 bytes, with indices for ids, so that replaying it looks nothing up.
@@ -54,6 +61,13 @@ pub enum Row {
     },
     /// An iteration ends and the device drains.
     Step,
+    /// A request failed. A replay tries it, and frees it at once.
+    Oom {
+        /// The bytes requested.
+        size: u64,
+        /// An index into [`Trace::stream_ids`].
+        stream: u16,
+    },
 }
 
 const _: () = assert!(size_of::<Row>() == 16);
@@ -66,6 +80,7 @@ pub struct Trace {
     pub(crate) stream_ids: Vec<u64>,
     pub(crate) slots: u32,
     pub(crate) steps: u64,
+    pub(crate) ooms: u64,
     pub(crate) peak_live_bytes: u64,
     pub(crate) lines: LineMap,
 }
@@ -99,6 +114,7 @@ impl Trace {
                 Event::Record { id: id_in_slot[slot as usize], stream: self.stream_ids[usize::from(stream)] }
             }
             Row::Step => Event::Step,
+            Row::Oom { size, stream } => Event::Oom { size, stream: self.stream_ids[usize::from(stream)] },
         })
     }
 
@@ -119,7 +135,7 @@ impl Trace {
 
     /// How many `alloc`, `free` and `record` rows there are.
     pub fn ops(&self) -> u64 {
-        self.rows.len() as u64 - self.steps
+        self.rows.len() as u64 - self.steps - self.ooms
     }
 
     /// How many `step` rows there are.
@@ -127,7 +143,12 @@ impl Trace {
         self.steps
     }
 
-    /// The largest sum of the sizes of blocks that are live at one time.
+    /// How many `oom` rows there are.
+    pub fn ooms(&self) -> u64 {
+        self.ooms
+    }
+
+    /// The largest sum of the sizes of blocks that are live at one time. Requests that failed are not among them.
     pub fn peak_live_bytes(&self) -> u64 {
         self.peak_live_bytes
     }
@@ -151,6 +172,7 @@ impl Trace {
                     self.peak_live_bytes = self.peak_live_bytes.max(live_bytes);
                 }
                 Row::Free { slot } => live_bytes -= size_in_slot[*slot as usize],
+                Row::Oom { size, .. } => *size = size.div_ceil(divisor.get()),
                 Row::Record { .. } | Row::Step => {}
             }
         }

@@ -32,6 +32,7 @@ impl fmt::Display for Event {
             Self::Alloc { id, size, stream } => write!(f, "alloc,{id},{size},{stream}"),
             Self::Free { id } => write!(f, "free,{id},,"),
             Self::Record { id, stream } => write!(f, "record,{id},,{stream}"),
+            Self::Oom { size, stream } => write!(f, "oom,,{size},{stream}"),
             Self::Step => f.write_str("step,,,"),
         }
     }

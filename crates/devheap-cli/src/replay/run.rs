@@ -125,6 +125,10 @@ impl Player<'_> {
             }
             Row::Free { slot } => self.work.use_and_free(self.blocks[slot as usize].take().expect(LIVE))?,
             Row::Step => self.step()?,
+            Row::Oom { size, stream } => match self.rig.stream(stream).alloc(size) {
+                Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
+                outcome => drop(outcome?),
+            },
         }
         Ok(None)
     }

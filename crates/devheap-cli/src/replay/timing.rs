@@ -132,6 +132,7 @@ fn play_rare(
         Row::Record { slot, stream } => buffers[slot as usize]
             .iter()
             .try_for_each(|buffer| buffer.record_use(&streams[usize::from(stream)])),
+        Row::Oom { .. } => Ok(()),
         _ => {
             clock.step();
             Ok(())

@@ -103,7 +103,7 @@ fn ns_per_op<A: Allocator>(allocator: &A, trace: &Trace) -> Result<f64> {
             match row {
                 Row::Alloc { slot, size, .. } => blocks[slot as usize] = Some(allocator.alloc(size)?),
                 Row::Free { slot } => allocator.free(blocks[slot as usize].take().context("freed twice")?)?,
-                Row::Record { .. } | Row::Step => {}
+                Row::Record { .. } | Row::Step | Row::Oom { .. } => {}
             }
         }
         samples.push(start.elapsed().as_nanos() as f64 / trace.ops() as f64);
