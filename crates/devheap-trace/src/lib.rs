@@ -22,6 +22,7 @@ pub mod graph;
 mod history;
 pub mod limits;
 mod read;
+mod snapshot;
 mod text;
 mod trace;
 mod write;
