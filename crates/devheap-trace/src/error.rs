@@ -1,6 +1,7 @@
 use std::{fmt, io};
 
 use crate::limits::{MAX_ROW_BYTES, MAX_ROWS, MAX_STREAMS, MAX_TEXT_BYTES};
+use crate::snapshot;
 
 /// Why an event cannot follow those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,18 +24,26 @@ pub enum InvalidEvent {
     TooManyRows,
 }
 
-/// Why a file is not a trace. Its text is one line, and safe to print on a terminal.
+/// Why a file cannot be read. Its text is one line, and safe to print on a terminal.
 #[derive(Debug, thiserror::Error)]
-#[error("line {line}: {problem}")]
+#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 pub struct ReadError {
-    pub(crate) line: u64,
-    pub(crate) problem: Problem,
+    line: Option<u64>,
+    problem: Problem,
 }
 
 impl ReadError {
-    /// The line at fault, counted from 1.
-    pub fn line(&self) -> u64 {
+    /// The line at fault, counted from 1. There is none if the file is not text, or is at fault as a whole.
+    pub fn line(&self) -> Option<u64> {
         self.line
+    }
+
+    pub(crate) fn new(problem: impl Into<Problem>) -> Self {
+        Self { line: None, problem: problem.into() }
+    }
+
+    pub(crate) fn at(line: u64, problem: impl Into<Problem>) -> Self {
+        Self { line: Some(line), problem: problem.into() }
     }
 }
 
@@ -65,7 +74,7 @@ pub(crate) enum Problem {
         "{0} lies past the header's last column; name its column, or take the separator out of the number"
     )]
     StrayCell(Excerpt),
-    #[error("unknown action {0}; expected alloc, free, record or step")]
+    #[error("unknown action {0}; expected alloc, free, record, oom or step")]
     UnknownAction(Excerpt),
     #[error("the {0} is missing")]
     MissingCell(&'static str),
@@ -73,6 +82,8 @@ pub(crate) enum Problem {
     BadNumber { column: &'static str, text: Excerpt, flaw: NumberFlaw },
     #[error(transparent)]
     Invalid(#[from] InvalidEvent),
+    #[error(transparent)]
+    Snapshot(#[from] snapshot::Problem),
 }
 
 impl From<io::Error> for Problem {

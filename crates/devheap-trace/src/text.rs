@@ -8,11 +8,22 @@ use flate2::read::MultiGzDecoder;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// The file as UTF-8, decompressed and without a byte-order mark.
-pub(crate) fn text_of<'a>(mut file: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
+pub(crate) fn text_of<'a>(file: impl Read + 'a) -> io::Result<impl BufRead + 'a> {
+    Ok(BufReader::new(decoded(decompressed(file)?)))
+}
+
+pub(crate) fn decompressed<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let (start, file) = peek(file, GZIP_MAGIC.len())?;
+    Ok(if start == GZIP_MAGIC { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
+}
+
+pub(crate) fn decoded(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+/// Up to `len` bytes from the start of a file that may be a pipe, and the whole file again.
+pub(crate) fn peek(mut file: impl Read, len: usize) -> io::Result<(Vec<u8>, impl Read)> {
     let mut start = Vec::new();
-    file.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start)?;
-    let gzipped = start == GZIP_MAGIC;
-    let file = Cursor::new(start).chain(file);
-    let bytes: Box<dyn Read> = if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)))
+    file.by_ref().take(len as u64).read_to_end(&mut start)?;
+    Ok((start.clone(), Cursor::new(start).chain(file)))
 }

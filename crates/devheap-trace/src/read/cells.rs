@@ -11,6 +11,7 @@ enum Action {
     Alloc,
     Free,
     Record,
+    Oom,
     Step,
 }
 
@@ -45,6 +46,7 @@ pub(super) fn event(row: &ByteRecord, header: &Header) -> Result<Option<Event>, 
         },
         Action::Free => Event::Free { id: number(header.id)? },
         Action::Record => Event::Record { id: number(header.id)?, stream: number(header.stream)? },
+        Action::Oom => Event::Oom { size: number(header.size)?, stream: number(header.stream)? },
         Action::Step => Event::Step,
     }))
 }
@@ -64,7 +66,7 @@ pub(super) fn bare(cell: &[u8]) -> &[u8] {
 }
 
 fn action(word: &[u8]) -> Option<Action> {
-    [("alloc", Action::Alloc), ("free", Action::Free), ("record", Action::Record), ("step", Action::Step)]
+    [("alloc", Action::Alloc), ("free", Action::Free), ("record", Action::Record), ("oom", Action::Oom), ("step", Action::Step)]
         .into_iter()
         .find_map(|(name, action)| word.eq_ignore_ascii_case(name.as_bytes()).then_some(action))
 }

@@ -42,13 +42,13 @@ impl Header {
         for _ in 0..=MAX_TITLE_LINES {
             let text = lines.next_line();
             let line = lines.row_line();
-            let Some(text) = text.map_err(|error| ReadError { line, problem: error.into() })? else { break };
+            let Some(text) = text.map_err(|error| ReadError::at(line, error))? else { break };
 
             let splits = DELIMITERS.map(|delimiter| (delimiter, split(&text, delimiter)));
             if splits.iter().any(|(_, row)| cells::looks_like_event(row)) {
                 // Skipping it as a title would lose a row.
                 if nearest.as_ref().is_none_or(|(named, _)| *named < 2) {
-                    return Err(ReadError { line, problem: Problem::NoHeader(Excerpt::new(&text)) });
+                    return Err(ReadError::at(line, Problem::NoHeader(Excerpt::new(&text))));
                 }
                 break;
             }
@@ -60,11 +60,11 @@ impl Header {
                 let named = COLUMNS.iter().filter(|name| indices_of(names, name).next().is_some()).count();
                 if nearest.as_ref().is_none_or(|(most, _)| named > *most) {
                     let problem = if named < 2 { Problem::NoHeader(Excerpt::new(&text)) } else { problem };
-                    nearest = Some((named, ReadError { line, problem }));
+                    nearest = Some((named, ReadError::at(line, problem)));
                 }
             }
         }
-        Err(nearest.map_or(ReadError { line: 1, problem: Problem::Empty }, |(_, error)| error))
+        Err(nearest.map_or(ReadError::at(1, Problem::Empty), |(_, error)| error))
     }
 
     fn parse(names: &ByteRecord, delimiter: u8) -> Result<Self, Problem> {

@@ -20,12 +20,12 @@ impl Trace {
     /// Columns are found by name, in any order and case, and others are ignored. Cells are separated
     /// by commas, semicolons, tabs or bars. A title above the header and empty rows are skipped.
     pub fn read(file: impl Read) -> Result<Self, ReadError> {
-        let text = text_of(file).map_err(|error| ReadError { line: 1, problem: error.into() })?;
+        let text = text_of(file).map_err(|error| ReadError::at(1, error))?;
         let mut lines = Lines::new(text);
         let header = Header::find(&mut lines)?;
         let mut rows = header::dialect(header.delimiter).from_reader(lines);
         read_rows(&mut rows, &header)
-            .map_err(|problem| ReadError { line: rows.get_ref().row_line(), problem })
+            .map_err(|problem| ReadError::at(rows.get_ref().row_line(), problem))
     }
 }
 

@@ -9,7 +9,7 @@ fn assert_refused(file: impl Read, line: u64, cause: &str) {
     let error = Trace::read(file).unwrap_err();
     let text = error.to_string();
     assert!(text.starts_with(&format!("line {line}: ")) && text.contains(cause), "{text}");
-    assert_eq!(error.line(), line);
+    assert_eq!(error.line(), Some(line));
 }
 
 #[test]
