@@ -21,7 +21,7 @@ const EXIT_STATUS: &str =
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
-    /// Replay an allocation trace through the heap, and print what it cost
+    /// Replay a trace, a PyTorch snapshot or an RMM log through the heap, and print what it cost
     #[command(after_help = EXIT_STATUS)]
     Replay(ReplayArgs),
     /// Run an op graph within a memory budget, and print what a step takes
@@ -33,8 +33,12 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct ReplayArgs {
-    /// A CSV trace, plain or gzipped, or - for standard input
-    pub(crate) file: PathBuf,
+    /// A trace, a PyTorch snapshot or an RMM log, plain or gzipped, or - for standard input; or one for each rank
+    #[arg(value_name = "FILE", required = true)]
+    pub(crate) files: Vec<PathBuf>,
+    /// Which device of a snapshot [default: the busiest]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) device: Option<usize>,
     /// sim, host, cuda, xpu or vulkan, and which of its devices
     #[arg(long, value_name = "NAME[:N]", default_value = "sim")]
     pub(crate) backend: DeviceName,
@@ -59,6 +63,9 @@ pub(crate) struct ReplayArgs {
     /// Write `id,address` for each allocation, in order
     #[arg(long, value_name = "OUT.csv")]
     pub(crate) placements: Option<PathBuf>,
+    /// Write a page that shows the verdict and where the memory went, and needs no network
+    #[arg(long, value_name = "OUT.html")]
+    pub(crate) report: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -89,6 +96,9 @@ pub(crate) struct RunArgs {
     /// Write what the device did, as `event,id,start,end,offset`
     #[arg(long, value_name = "OUT.csv")]
     pub(crate) timeline: Option<PathBuf>,
+    /// Write a page that shows what the device did over time, and needs no network
+    #[arg(long, value_name = "OUT.html")]
+    pub(crate) report: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug)]

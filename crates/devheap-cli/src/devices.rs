@@ -12,7 +12,7 @@ use crate::terminal::{self, escaped, size};
 pub(crate) fn command(json: bool, out: &mut dyn Write) -> Result<Status> {
     let devices = devheap::devices();
     if json {
-        terminal::print(out, format_args!("{}\n", to_json(&devices)))?;
+        terminal::print_json(out, &to_json(&devices))?;
     } else {
         terminal::print(out, Listing(&devices))?;
     }

@@ -3,8 +3,16 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use devheap::trace::History;
+use devheap::trace::limits::MAX_TEXT_BYTES;
+
 use crate::status::{Failure, Result};
 use crate::terminal;
+
+/// Reads a trace, one device of a snapshot, or an RMM log.
+pub(crate) fn history(path: &Path, device: Option<usize>) -> Result<History> {
+    read(path, MAX_TEXT_BYTES, |file| History::read(file, device))
+}
 
 /// Parses a file of at most `limit` bytes, or standard input for `-`. An error names the file.
 pub(crate) fn read<T, E: Display>(

@@ -3,7 +3,9 @@
 mod args;
 mod device;
 mod devices;
+mod frames;
 mod input_file;
+mod origin;
 mod output_file;
 mod pattern;
 mod replay;

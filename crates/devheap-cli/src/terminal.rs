@@ -6,6 +6,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::Value;
 
 use crate::status::{Failure, Result};
 
@@ -17,6 +18,18 @@ pub(crate) fn print(out: &mut dyn Write, report: impl Display) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Prints one object in plain ASCII, which reads back the same and holds nothing that a terminal would act on.
+pub(crate) fn print_json(out: &mut dyn Write, object: &Value) -> Result<()> {
+    let mut text = String::new();
+    for unit in object.to_string().encode_utf16() {
+        match unit {
+            ..0x7f => text.push(char::from(unit as u8)),
+            _ => text += &format!("\\u{unit:04x}"),
+        }
+    }
+    print(out, format_args!("{text}\n"))
 }
 
 pub(crate) fn complain(text: impl Display) {

@@ -1,70 +1,90 @@
 //! `devheap replay`: one run of a trace from an empty heap, then on request a search and a timing,
 //! each on heaps and devices of its own.
 
+mod peak;
+mod ranks;
 mod report;
 mod rig;
 mod run;
 mod search;
 mod table;
 mod timing;
+mod verdict;
 mod work;
 
 use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::path::Path;
 
-use devheap::trace::Trace;
-use devheap::trace::limits::MAX_TEXT_BYTES;
+use devheap::trace::{History, Trace};
 
+use self::ranks::Ranks;
 use self::report::Report;
-use self::rig::{Rig, Settings};
 use crate::args::ReplayArgs;
 use crate::output_file::OutputFile;
-use crate::status::{Result, Status};
+use crate::status::{Failure, Result, Status};
 use crate::{input_file, terminal};
 
 pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
-    let placements = args.placements.as_deref().map(|path| OutputFile::new(path, &args.file)).transpose()?;
-    let mut trace = input_file::read(&args.file, MAX_TEXT_BYTES, |file| Trace::read(file))?;
-    trace.scale_down(args.scale);
-
-    let settings = Settings {
-        backend: args.backend,
-        capacity: args.capacity,
-        virtual_memory: !args.no_virtual_memory,
-        verify: args.verify,
-    };
-    let rig = Rig::new(&trace, settings)?;
-    if args.verify && rig.backend().info().is_emulated {
-        work::check_bytes_fit(&trace, settings, args.scale.get())?;
+    if args.placements.is_some() && args.files.len() > 1 {
+        return Err(Failure::BadInput("--placements describes one file; replay each file by itself".into()));
     }
-    let mut addresses = Vec::new();
-    let run = run::replay(&trace, &rig, "Replaying", placements.is_some().then_some(&mut addresses))?;
-    let mut report = Report::new(args, &trace, &rig, run);
-    drop(rig);
-
-    // A device that gains virtual memory at a smaller capacity must not change the heap that is measured.
-    let settings = Settings { verify: false, virtual_memory: report.virtual_memory, ..settings };
-    if args.min_capacity {
-        report.search = Some(search::min_capacity(&trace, settings, &report.run)?);
+    if args.placements.is_some() && args.placements == args.report {
+        return Err(Failure::BadInput("--placements and --report name the same file".into()));
     }
-    if args.time {
-        let fits = report.run.out_of_memory.is_none();
-        report.timing = Some(if fits { timing::measure(&trace, settings)? } else { None });
+    let placements = output_file(args.placements.as_deref(), args)?;
+    let page = output_file(args.report.as_deref(), args)?;
+
+    let mut ranks = Ranks::default();
+    let mut drafts = Vec::new();
+    // Only a page needs every history at once.
+    for files in args.files.chunks(if page.is_some() { args.files.len() } else { 1 }) {
+        let histories = files.iter().map(|file| read(file, args)).collect::<Result<Vec<_>>>()?;
+        let reports =
+            files.iter().zip(&histories).map(|(file, history)| Report::measure(args, file, history));
+        let reports = reports.collect::<Result<Vec<_>>>()?;
+        reports.iter().for_each(|report| ranks.add(report));
+        if let Some(file) = placements.as_ref().filter(|_| ranks.status() == Status::Done) {
+            let Report { history, observations, .. } = &reports[0];
+            drafts.push(file.draft(|out| write_placements(out, &history.trace, &observations.addresses))?);
+        }
     }
 
-    let status = report.status();
-    let draft = placements
-        .as_ref()
-        .filter(|_| status == Status::Done)
-        .map(|file| file.draft(|out| write_placements(out, &trace, &addresses)))
-        .transpose()?;
     if json {
-        report.troubles().for_each(terminal::complain);
-        terminal::print(out, format_args!("{}\n", report.to_json()))?;
+        ranks.complaints().for_each(terminal::complain);
+        terminal::print_json(out, &ranks.to_json())?;
     } else {
-        terminal::print(out, &report)?;
+        terminal::print(out, &ranks)?;
     }
-    draft.map_or(Ok(()), |draft| draft.commit())?;
-    Ok(status)
+    drafts.into_iter().try_for_each(|draft| draft.commit())?;
+    Ok(ranks.status())
+}
+
+/// Checks the path against every input.
+fn output_file(path: Option<&Path>, args: &ReplayArgs) -> Result<Option<OutputFile>> {
+    let Some(path) = path else { return Ok(None) };
+    args.files.iter().try_fold(None, |_, input| OutputFile::new(path, input).map(Some))
+}
+
+fn read(file: &Path, args: &ReplayArgs) -> Result<History> {
+    let mut history = input_file::history(file, args.device)?;
+    scale_down(&mut history, args.scale);
+    Ok(history)
+}
+
+/// What PyTorch reserved shrinks with the trace, so that the two still compare.
+fn scale_down(history: &mut History, divisor: NonZeroU64) {
+    history.trace.scale_down(divisor);
+    let Some(recorded) = &mut history.recorded else { return };
+    let of_failures = recorded.failures.iter_mut().flat_map(|failure| {
+        [&mut failure.requested_bytes, &mut failure.reserved_bytes]
+            .into_iter()
+            .chain(&mut failure.device_free_bytes)
+    });
+    let over_time = recorded.reserved.iter_mut().map(|(_, bytes)| bytes);
+    for bytes in over_time.chain(of_failures).chain([&mut recorded.peak_reserved_bytes]) {
+        *bytes = bytes.div_ceil(divisor.get());
+    }
 }
 
 fn write_placements(out: &mut dyn Write, trace: &Trace, addresses: &[u64]) -> io::Result<()> {

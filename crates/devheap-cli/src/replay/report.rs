@@ -1,23 +1,35 @@
 //! What a replay found, its exit status, and its form for scripts.
 
-use devheap::trace::Trace;
+use std::path::Path;
+
+use devheap::trace::History;
 use serde_json::{Value, json};
 
-use super::rig::Rig;
-use super::run::{Run, describe};
-use super::search::Search;
-use super::timing::Timing;
+use super::rig::{Rig, Settings};
+use super::run::{self, Observations, Run, describe};
+use super::search::{self, Search};
+use super::timing::{self, Timing};
+use super::verdict::Retry;
+use super::{peak, work};
 use crate::args::ReplayArgs;
 use crate::device::Identity;
-use crate::status::Status;
+use crate::origin;
+use crate::status::{Result, Status};
 
 pub(super) struct Report<'a> {
     pub(super) args: &'a ReplayArgs,
-    pub(super) trace: &'a Trace,
+    pub(super) file: &'a Path,
+    pub(super) history: &'a History,
+    /// The peak live bytes, with the requests that failed.
+    pub(super) needed_bytes: u64,
     pub(super) device: Identity,
     pub(super) virtual_memory: bool,
     pub(super) capacity: u64,
     pub(super) run: Run,
+    /// Empty unless placements or a page were asked for.
+    pub(super) observations: Observations,
+    /// None with `--capacity`, which takes its place.
+    pub(super) retry: Option<Retry>,
     /// None unless it was asked for.
     pub(super) search: Option<Search>,
     /// None unless it was asked for, and inside that none if there was nothing to time.
@@ -25,21 +37,50 @@ pub(super) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn new(args: &'a ReplayArgs, trace: &'a Trace, rig: &Rig, run: Run) -> Self {
-        Self {
-            args,
-            trace,
-            device: rig.device.identity(args.backend),
-            virtual_memory: rig.settings.virtual_memory && rig.backend().virtual_memory().is_some(),
-            capacity: rig.capacity(),
-            run,
-            search: None,
-            timing: None,
+    /// Makes the replays that the command line asks for.
+    pub(super) fn measure(args: &'a ReplayArgs, file: &'a Path, history: &'a History) -> Result<Self> {
+        let trace = &history.trace;
+        let settings = Settings {
+            backend: args.backend,
+            capacity: args.capacity,
+            virtual_memory: !args.no_virtual_memory,
+            verify: args.verify,
+        };
+        let rig = Rig::new(trace, settings)?;
+        if args.verify && rig.backend().info().is_emulated {
+            work::check_bytes_fit(trace, settings, args.scale.get())?;
         }
+        let mut observations = Observations::default();
+        let observe = args.placements.is_some() || args.report.is_some();
+        let run = run::replay(trace, &rig, "Replaying", observe.then_some(&mut observations))?;
+        let (device, capacity) = (rig.device.identity(args.backend), rig.capacity());
+        let virtual_memory = settings.virtual_memory && rig.backend().virtual_memory().is_some();
+        drop(rig);
+
+        // A device that gains virtual memory at a smaller capacity must not change the heap that is measured.
+        let settings = Settings { verify: false, virtual_memory, ..settings };
+        let time = || if run.out_of_memory.is_none() { timing::measure(trace, settings) } else { Ok(None) };
+        Ok(Self {
+            args,
+            file,
+            history,
+            needed_bytes: peak::needed_bytes(trace),
+            device,
+            virtual_memory,
+            capacity,
+            retry: if args.capacity.is_none() { Retry::run(history, settings)? } else { None },
+            search: args.min_capacity.then(|| search::min_capacity(trace, settings, &run)).transpose()?,
+            timing: args.time.then(time).transpose()?,
+            run,
+            observations,
+        })
     }
 
     pub(super) fn status(&self) -> Status {
-        if self.run.findings.hazards > 0 || self.search.as_ref().is_some_and(|search| search.hazards > 0) {
+        if self.run.findings.hazards > 0
+            || self.search.as_ref().is_some_and(|search| search.hazards > 0)
+            || self.retry.as_ref().is_some_and(|retry| !retry.hazards.is_empty())
+        {
             Status::Broken
         } else if self.run.out_of_memory.is_some() {
             Status::DoesNotFit
@@ -51,23 +92,40 @@ impl<'a> Report<'a> {
     /// Why the status is not [`Status::Done`], in words.
     pub(super) fn troubles(&self) -> impl Iterator<Item = String> {
         let refusal = self.run.out_of_memory.iter().map(|refusal| {
-            format!("The trace does not fit, at {}:\n{}", describe(self.trace, refusal.row), refusal.error)
+            format!(
+                "The trace does not fit, at {}:\n{}",
+                describe(&self.history.trace, refusal.row),
+                refusal.error
+            )
         });
         let in_search = self.search.iter().flat_map(|search| &search.first_hazard);
-        let hazards = self.run.findings.first_hazards.iter().chain(in_search);
+        let in_retry = self.retry.iter().flat_map(|retry| &retry.hazards);
+        let hazards = self.run.findings.first_hazards.iter().chain(in_search).chain(in_retry);
         refusal.chain(hazards.map(|hazard| format!("Hazard: {hazard}")))
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory } = &self.run;
+        let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory, .. } = &self.run;
+        let (recorded, retry) = (self.history.recorded.as_ref(), self.retry.as_ref());
         let mut object = json!({
+            "format": origin::key(self.history),
+            "warnings": self.history.warnings,
+            "verdict": self.verdict().headline,
+            "snapshot_device": recorded.map(|recorded| recorded.device),
+            "snapshot_devices": recorded.map(|recorded| &recorded.devices),
+            "partial_history": recorded.map(|recorded| recorded.is_partial),
+            "recorded_peak_reserved_bytes": recorded.map(|recorded| recorded.peak_reserved_bytes),
+            "recorded_capacity_bytes": retry.map(|retry| retry.capacity),
+            "fits_recorded_capacity": retry.map(|retry| retry.refusal.is_none()),
+            "failed_requests": self.history.trace.ooms(),
+            "peak_needed_bytes": self.needed_bytes,
             "virtual_memory": self.virtual_memory,
             "capacity_bytes": self.capacity,
             "scale": self.args.scale,
-            "ops": self.trace.ops(),
-            "steps": self.trace.steps(),
-            "streams": self.trace.stream_ids().len(),
-            "peak_live_bytes": self.trace.peak_live_bytes(),
+            "ops": self.history.trace.ops(),
+            "steps": self.history.trace.steps(),
+            "streams": self.history.trace.stream_ids().len(),
+            "peak_live_bytes": self.history.trace.peak_live_bytes(),
             "peak_reserved_bytes": peak_reserved_bytes,
             "driver_calls": costs.driver_calls,
             "remapped_bytes": costs.remapped_bytes,
@@ -80,7 +138,7 @@ impl<'a> Report<'a> {
         });
         self.device.add_keys(&mut object);
         if let Some(refusal) = out_of_memory {
-            object["out_of_memory"]["line"] = json!(self.trace.line_of(refusal.row));
+            object["out_of_memory"]["line"] = json!(self.history.trace.line_of(refusal.row));
         }
         if self.args.verify {
             object["verified_bytes"] = json!(findings.verified_bytes);
@@ -108,23 +166,17 @@ impl<'a> Report<'a> {
 #[cfg(test)]
 mod tests {
     use clap::Parser;
-    use devheap::trace::Event;
 
     use super::*;
     use crate::args::{Cli, Command};
-    use crate::replay::rig::Settings;
 
     #[test]
     fn a_hazard_in_any_run_outranks_not_fitting() {
         let Command::Replay(args) = Cli::parse_from(["devheap", "replay", "-"]).command else {
             unreachable!()
         };
-        let trace = Trace::from_events([Event::Alloc { id: 0, size: 1 << 50, stream: 0 }]).unwrap();
-        let settings =
-            Settings { backend: args.backend, capacity: None, virtual_memory: true, verify: false };
-        let rig = Rig::new(&trace, settings).unwrap();
-        let run = crate::replay::run::replay(&trace, &rig, "", None).unwrap();
-        let mut report = Report::new(&args, &trace, &rig, run);
+        let history = History::read(&b"action,id,size,stream\nalloc,0,1125899906842624,0"[..], None).unwrap();
+        let mut report = Report::measure(&args, &args.files[0], &history).unwrap();
         assert_eq!(report.status().code(), 1);
         report.search = Some(Search { hazards: 1, ..Search::default() });
         assert_eq!(report.status().code(), 3);

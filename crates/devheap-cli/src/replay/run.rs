@@ -15,6 +15,8 @@ const ROWS_PER_PROGRESS_UPDATE: usize = 256;
 #[derive(Debug)]
 pub(super) struct Run {
     pub(super) peak_reserved_bytes: u64,
+    /// The peak until the first `oom` row was tried, if one was.
+    pub(super) peak_reserved_before_oom: Option<u64>,
     pub(super) costs: Costs,
     pub(super) last_step: Option<Costs>,
     pub(super) findings: Findings,
@@ -27,6 +29,15 @@ pub(super) struct Costs {
     pub(super) remapped_bytes: u64,
     pub(super) stream_waits: u64,
     pub(super) host_waits: u64,
+}
+
+/// Where the heap put things, up to the end of the trace or the row that did not fit.
+#[derive(Debug, Default)]
+pub(super) struct Observations {
+    /// One for each `alloc` row.
+    pub(super) addresses: Vec<u64>,
+    /// A row, and the reserved bytes from that row on.
+    pub(super) reserved: Vec<(usize, u64)>,
 }
 
 /// The row that did not fit.
@@ -57,14 +68,20 @@ impl Costs {
     }
 }
 
-/// Replays the trace, and appends each allocation's address to `addresses`.
-pub(super) fn replay(trace: &Trace, rig: &Rig, task: &str, addresses: Option<&mut Vec<u64>>) -> Result<Run> {
+/// Replays the trace, and fills `observations` on the way.
+pub(super) fn replay(
+    trace: &Trace,
+    rig: &Rig,
+    task: &str,
+    observations: Option<&mut Observations>,
+) -> Result<Run> {
     let progress = terminal::progress(task, trace.rows().len() as u64);
     let mut player = Player {
         rig,
         work: Work::new(trace, rig)?,
         blocks: std::iter::repeat_with(|| None).take(trace.slots()).collect(),
-        addresses,
+        observations,
+        peak_reserved_before_oom: None,
         steps_left: trace.steps(),
         last_step_start: None,
         last_step: None,
@@ -75,6 +92,7 @@ pub(super) fn replay(trace: &Trace, rig: &Rig, task: &str, addresses: Option<&mu
             progress.set_position(index as u64);
         }
         out_of_memory = player.play(index, row).map_err(|failure| failure.at(describe(trace, index)))?;
+        player.observe_reserved(index);
         if out_of_memory.is_some() {
             break;
         }
@@ -95,7 +113,8 @@ struct Player<'a> {
     rig: &'a Rig,
     work: Work<'a>,
     blocks: Vec<Option<Block>>,
-    addresses: Option<&'a mut Vec<u64>>,
+    observations: Option<&'a mut Observations>,
+    peak_reserved_before_oom: Option<u64>,
     steps_left: u64,
     last_step_start: Option<Costs>,
     last_step: Option<Costs>,
@@ -115,8 +134,8 @@ impl Player<'_> {
                     Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
                     Err(error) => return Err(Failure::from(error)),
                 };
-                if let Some(addresses) = &mut self.addresses {
-                    addresses.push(buffer.address());
+                if let Some(observations) = &mut self.observations {
+                    observations.addresses.push(buffer.address());
                 }
                 self.blocks[slot as usize] = Some(self.work.begin(buffer, stream, index)?);
             }
@@ -125,12 +144,23 @@ impl Player<'_> {
             }
             Row::Free { slot } => self.work.use_and_free(self.blocks[slot as usize].take().expect(LIVE))?,
             Row::Step => self.step()?,
-            Row::Oom { size, stream } => match self.rig.stream(stream).alloc(size) {
-                Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
-                outcome => drop(outcome?),
-            },
+            Row::Oom { size, stream } => {
+                self.peak_reserved_before_oom.get_or_insert(self.rig.backend().usage().peak_reserved_bytes);
+                match self.rig.stream(stream).alloc(size) {
+                    Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
+                    outcome => drop(outcome?),
+                }
+            }
         }
         Ok(None)
+    }
+
+    fn observe_reserved(&mut self, row: usize) {
+        let Some(Observations { reserved, .. }) = &mut self.observations else { return };
+        let bytes = self.rig.backend().usage().reserved_bytes;
+        if reserved.last().is_none_or(|&(_, before)| before != bytes) {
+            reserved.push((row, bytes));
+        }
     }
 
     fn step(&mut self) -> Result<()> {
@@ -150,6 +180,13 @@ impl Player<'_> {
         let costs = Costs::so_far(self.rig);
         self.blocks.into_iter().flatten().try_for_each(|block| self.work.use_and_free(block))?;
         let findings = self.work.finish()?;
-        Ok(Run { peak_reserved_bytes, costs, last_step: self.last_step, findings, out_of_memory })
+        Ok(Run {
+            peak_reserved_bytes,
+            peak_reserved_before_oom: self.peak_reserved_before_oom,
+            costs,
+            last_step: self.last_step,
+            findings,
+            out_of_memory,
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use devheap::trace::Trace;
 
+use super::peak;
 use super::rig::{Rig, Settings};
 use super::run::{self, Costs, Run};
 use crate::status::Result;
@@ -29,7 +30,8 @@ pub(super) struct Fit {
 /// Searches below what `first` reserved or, if that did not fit, below what a run with no cap does.
 pub(super) fn min_capacity(trace: &Trace, settings: Settings, first: &Run) -> Result<Search> {
     let mut search = Search::default();
-    if trace.peak_live_bytes() == 0 {
+    let needed = peak::needed_bytes(trace);
+    if needed == 0 {
         search.smallest = Some(Fit { capacity: 0, costs: first.costs });
         return Ok(search);
     }
@@ -48,7 +50,7 @@ pub(super) fn min_capacity(trace: &Trace, settings: Settings, first: &Run) -> Re
         (Some(_), None) => None,
     };
     let Some(reserved) = reserved else { return Ok(search) };
-    let found = bisect((trace.peak_live_bytes() - 1) / PAGE, reserved.div_ceil(PAGE), |pages| {
+    let found = bisect((needed - 1) / PAGE, reserved.div_ceil(PAGE), |pages| {
         Ok(attempt(Some(pages * PAGE))?.map(|run| Fit { capacity: pages * PAGE, costs: run.costs }))
     })?;
     search.smallest = found;

@@ -2,26 +2,44 @@
 
 use std::fmt;
 
+use devheap::trace::{Format, History, Recorded};
 use indicatif::HumanCount;
 
+use super::peak;
 use super::report::Report;
 use super::search::Fit;
-use crate::terminal::{Table, counted, file_name, size};
+use crate::{frames, origin};
+use crate::terminal::{Table, counted, escaped, file_name, size};
+
+const SOURCE_LINES_SHOWN: usize = 5;
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.heading(f)?;
-        let mut table = Table::default();
-        self.run_rows(&mut table);
-        self.requested_rows(&mut table);
-        write!(f, "\n{table}")?;
+        let History { format, trace, warnings, .. } = self.history;
+        // Figures of zero would pass for a job that needs no memory.
+        let is_empty = trace.rows().is_empty() && *format != Format::Trace;
+        if *format != Format::Trace || trace.ooms() > 0 || self.args.capacity.is_some() {
+            let verdict = self.verdict();
+            writeln!(f, "\n{}", verdict.headline)?;
+            verdict.details.iter().try_for_each(|detail| writeln!(f, "  {detail}"))?;
+        }
+        warnings.iter().try_for_each(|warning| writeln!(f, "\nWarning: {warning}"))?;
+        if !is_empty {
+            let mut table = Table::default();
+            self.memory_rows(&mut table);
+            self.run_rows(&mut table);
+            self.requested_rows(&mut table);
+            write!(f, "\n{table}")?;
+            self.source_lines(f)?;
+        }
         self.troubles().try_for_each(|trouble| writeln!(f, "\n{}", trouble.trim_end()))
     }
 }
 
 impl Report<'_> {
     fn heading(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (trace, file) = (self.trace, &self.args.file);
+        let (trace, file) = (&self.history.trace, self.file);
         write!(
             f,
             "{}: {}, {}, {}",
@@ -33,9 +51,56 @@ impl Report<'_> {
         if self.args.scale.get() > 1 {
             write!(f, ", sizes divided by {}", self.args.scale)?;
         }
+        if self.history.format != Format::Trace {
+            write!(f, "\nRead as {}", origin::words(self.history, self.args.device))?;
+        }
         let device = &self.device;
         let growth = if self.virtual_memory { "with" } else { "without" };
         writeln!(f, "\n{device}: capacity {}, {growth} virtual memory", size(self.capacity))
+    }
+
+    fn memory_rows(&self, table: &mut Table) {
+        let (run, live) = (&self.run, self.history.trace.peak_live_bytes());
+        table.row("Peak live", size(live), "");
+        if self.needed_bytes > live {
+            table.row("  with failed requests", size(self.needed_bytes), "");
+        }
+        let is_recorded = self.history.recorded.is_some();
+        if let Some(Recorded { peak_reserved_bytes, .. }) = self.history.recorded {
+            table.row("PyTorch reserved", size(peak_reserved_bytes), waste(peak_reserved_bytes, live));
+        }
+        let remark = match run.out_of_memory {
+            Some(_) => "up to the row that did not fit".into(),
+            None if self.needed_bytes > live => {
+                format!("{}, with failed requests served", waste(run.peak_reserved_bytes, self.needed_bytes))
+            }
+            None if is_recorded => waste(run.peak_reserved_bytes, live),
+            None => self.over_peak_live(run.peak_reserved_bytes),
+        };
+        let label = if is_recorded { "devheap reserves" } else { "Peak reserved" };
+        table.row(label, size(run.peak_reserved_bytes), remark);
+        if let Some(before) = run.peak_reserved_before_oom.filter(|&bytes| bytes < run.peak_reserved_bytes) {
+            table.row("  before the first failure", size(before), "");
+        }
+    }
+
+    fn source_lines(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines = peak::by_source_line(self.history);
+        if lines.iter().all(|line| line.frame.is_none()) {
+            return Ok(());
+        }
+        writeln!(f, "\nLive at the peak, by source line:")?;
+        let mut row = |bytes: u64, blocks: u64, label: String| {
+            let share = 100.0 * bytes as f64 / self.history.trace.peak_live_bytes().max(1) as f64;
+            writeln!(f, "  {:>11}  {share:3.0}%  {:>13}  {label}", size(bytes), counted(blocks, "block"))
+        };
+        let (shown, rest) = lines.split_at(lines.len().min(SOURCE_LINES_SHOWN));
+        shown.iter().try_for_each(|line| row(line.bytes, line.blocks, escaped(frames::label(line.frame))))?;
+        if rest.is_empty() {
+            return Ok(());
+        }
+        let (bytes, blocks) = (rest.iter().map(|line| line.bytes), rest.iter().map(|line| line.blocks));
+        row(bytes.sum(), blocks.sum(), counted(rest.len() as u64, "other line"))
     }
 
     fn run_rows(&self, table: &mut Table) {
@@ -43,12 +108,6 @@ impl Report<'_> {
         let in_last_step = |count: Option<u64>| {
             count.map_or(String::new(), |count| format!("{} in the last step", HumanCount(count)))
         };
-        let reserved = match run.out_of_memory {
-            None => self.over_peak_live(run.peak_reserved_bytes),
-            Some(_) => "up to the row that did not fit".into(),
-        };
-        table.row("Peak live", size(self.trace.peak_live_bytes()), "");
-        table.row("Peak reserved", size(run.peak_reserved_bytes), reserved);
         let last_calls = in_last_step(run.last_step.map(|costs| costs.driver_calls));
         table.row("Driver calls", HumanCount(run.costs.driver_calls), last_calls);
         table.row("Remapped", size(run.costs.remapped_bytes), "");
@@ -82,9 +141,14 @@ impl Report<'_> {
     }
 
     fn over_peak_live(&self, bytes: u64) -> String {
-        match self.trace.peak_live_bytes() {
+        match self.history.trace.peak_live_bytes() {
             0 => String::new(),
             live => format!("{:.3} x peak live", bytes as f64 / live as f64),
         }
     }
+}
+
+fn waste(reserved: u64, needed: u64) -> String {
+    let waste = reserved.saturating_sub(needed);
+    format!("{} of it waste ({:.1}%)", size(waste), 100.0 * waste as f64 / reserved.max(1) as f64)
 }

@@ -53,7 +53,7 @@ pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result
         .transpose()?;
     if json {
         report.troubles().into_iter().for_each(terminal::complain);
-        terminal::print(out, format_args!("{}\n", report.to_json()))?;
+        terminal::print_json(out, &report.to_json())?;
     } else {
         terminal::print(out, &report)?;
     }
