@@ -1,0 +1,221 @@
+//! The stack machine that turns opcodes into values.
+
+use std::io::Read;
+
+use super::input::Input;
+use super::opcode::*;
+use super::values::{Shape, Unused};
+use super::{Flaw, Id, Problem, Value, Values};
+use crate::error::Excerpt;
+use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS};
+
+/// Python adds to a list in batches, but PyTorch's own pickler stacks a whole list up first.
+const MAX_STACK: usize = 2 * MAX_SNAPSHOT_EVENTS;
+
+/// Picklers number the memo as they go, so it has no more entries than there are values, give or take these.
+const MEMO_SLACK: usize = 1 << 16;
+
+pub(super) struct Machine<R> {
+    input: Input<R>,
+    values: Values,
+    stack: Vec<Id>,
+    /// Where in `stack` each open group of values starts.
+    marks: Vec<usize>,
+    memo: Vec<Option<Id>>,
+}
+
+impl<R: Read> Machine<R> {
+    pub(super) fn new(bytes: R) -> Self {
+        let (input, values) = (Input::new(bytes), Values::new());
+        Self { input, values, stack: Vec::new(), marks: Vec::new(), memo: Vec::new() }
+    }
+
+    pub(super) fn run(mut self) -> Result<(Values, Id), Problem> {
+        loop {
+            match self.input.array()? {
+                [STOP] => break,
+                [opcode] => self.step(opcode)?,
+            }
+        }
+        let root = self.top()?;
+        self.input.finish()?;
+        Ok((self.values, root))
+    }
+
+    #[inline]
+    fn step(&mut self, opcode: u8) -> Result<(), Problem> {
+        let Self { input, values, .. } = self;
+        let value = match opcode {
+            NONE => Id::NONE,
+            NEWTRUE | NEWFALSE => values.add_unused(Unused::Bool)?,
+            BINFLOAT => input.array::<8>().and_then(|_| values.add_unused(Unused::Float))?,
+            BININT1 => values.add_number(input.unsigned::<1>()?.into())?,
+            BININT2 => values.add_number(input.unsigned::<2>()?.into())?,
+            BININT => values.add_number(i32::from_le_bytes(input.array()?).into())?,
+            LONG1 => values.add_number(signed(input.counted::<1>()?))?,
+            LONG4 => values.add_number(signed(input.counted::<4>()?))?,
+
+            SHORT_BINUNICODE | SHORT_BINSTRING => values.add_text(input.counted::<1>()?)?,
+            BINUNICODE | BINSTRING => values.add_text(input.counted::<4>()?)?,
+            BINUNICODE8 => values.add_text(input.counted::<8>()?)?,
+            SHORT_BINBYTES => input.counted::<1>().and_then(|_| values.add_unused(Unused::Bytes))?,
+            BINBYTES => input.counted::<4>().and_then(|_| values.add_unused(Unused::Bytes))?,
+            BINBYTES8 | BYTEARRAY8 => input.counted::<8>().and_then(|_| values.add_unused(Unused::Bytes))?,
+
+            EMPTY_LIST | EMPTY_TUPLE => values.add_empty(Shape::List)?,
+            EMPTY_DICT => values.add_empty(Shape::Dict)?,
+            EMPTY_SET => values.add_empty(Shape::Set)?,
+            TUPLE1 => self.collect(Shape::List, Items::Last(1))?,
+            TUPLE2 => self.collect(Shape::List, Items::Last(2))?,
+            TUPLE3 => self.collect(Shape::List, Items::Last(3))?,
+            TUPLE | LIST => self.collect(Shape::List, Items::Marked)?,
+            DICT => self.collect(Shape::Dict, Items::Marked)?,
+            FROZENSET => self.collect(Shape::Set, Items::Marked)?,
+
+            BINGET => self.recall::<1>()?,
+            LONG_BINGET => self.recall::<4>()?,
+            DUP => self.top()?,
+            _ => return self.rearrange(opcode),
+        };
+        if self.stack.len() == MAX_STACK {
+            return Err(Problem::TooManyItems);
+        }
+        self.stack.push(value);
+        Ok(())
+    }
+
+    /// Carries out an opcode that pushes nothing.
+    fn rearrange(&mut self, opcode: u8) -> Result<(), Problem> {
+        match opcode {
+            APPEND => self.add_to_container(Shape::List, Items::Last(1)),
+            APPENDS => self.add_to_container(Shape::List, Items::Marked),
+            SETITEM => self.add_to_container(Shape::Dict, Items::Last(2)),
+            SETITEMS => self.add_to_container(Shape::Dict, Items::Marked),
+            ADDITEMS => self.add_to_container(Shape::Set, Items::Marked),
+
+            MEMOIZE => self.remember(self.memo.len()),
+            BINPUT => self.input.unsigned::<1>().and_then(|entry| self.remember(entry as usize)),
+            LONG_BINPUT => self.input.unsigned::<4>().and_then(|entry| self.remember(entry as usize)),
+
+            MARK if self.marks.len() == MAX_SNAPSHOT_DEPTH => Err(Problem::TooDeep),
+            MARK => {
+                self.marks.push(self.stack.len());
+                Ok(())
+            }
+            POP if self.stack.len() > self.floor() => self.discard(Items::Last(1)),
+            POP | POP_MARK => self.discard(Items::Marked),
+
+            PROTO => match self.input.array()? {
+                [0..=5] => Ok(()),
+                [protocol] => Err(Problem::UnknownProtocol(protocol)),
+            },
+            // A frame's length is only a hint for buffering.
+            FRAME => self.input.array::<8>().map(drop),
+            _ => Err(self.refusal(opcode)?),
+        }
+    }
+
+    #[cold]
+    fn refusal(&mut self, opcode: u8) -> Result<Problem, Problem> {
+        let import =
+            |module: &[u8], name: &[u8]| Problem::AsksToImport(Excerpt::new(&[module, name].join(&b'.')));
+        let text = |id| if let Value::Text(text) = self.values.get(id) { text.as_bytes() } else { b"?" };
+        Ok(match (opcode, &self.stack[..]) {
+            (GLOBAL | INST, _) => import(&self.input.start_of_line()?, &self.input.start_of_line()?),
+            (STACK_GLOBAL, &[.., module, name]) => import(text(module), text(name)),
+            (STACK_GLOBAL, _) => Problem::AsksTo("import something (STACK_GLOBAL)"),
+            _ => {
+                request_of(opcode).map_or_else(|| self.damaged(Flaw::UnknownOpcode(opcode)), Problem::AsksTo)
+            }
+        })
+    }
+
+    fn collect(&mut self, shape: Shape, items: Items) -> Result<Id, Problem> {
+        let start = self.start_of(items)?;
+        let container = self.values.add_empty(shape)?;
+        self.move_into(container, shape, start)?;
+        Ok(container)
+    }
+
+    fn add_to_container(&mut self, shape: Shape, items: Items) -> Result<(), Problem> {
+        let start = self.start_of(items)?;
+        self.move_into(self.below(start)?, shape, start)
+    }
+
+    fn move_into(&mut self, container: Id, shape: Shape, start: usize) -> Result<(), Problem> {
+        let items = &self.stack[start..];
+        if shape == Shape::Dict && !items.len().is_multiple_of(2) {
+            return Err(self.damaged(Flaw::LoneKey));
+        }
+        if !self.values.extend(container, shape, items)? {
+            return Err(self.damaged(Flaw::WrongContainer));
+        }
+        self.stack.truncate(start);
+        Ok(())
+    }
+
+    fn discard(&mut self, items: Items) -> Result<(), Problem> {
+        self.start_of(items).map(|start| self.stack.truncate(start))
+    }
+
+    fn remember(&mut self, entry: usize) -> Result<(), Problem> {
+        if entry > self.values.count() + MEMO_SLACK {
+            return Err(self.damaged(Flaw::StrayMemo(entry)));
+        }
+        if entry >= self.memo.len() {
+            self.values.hold((entry + 1 - self.memo.len()) * size_of::<Option<Id>>())?;
+            self.memo.resize(entry + 1, None);
+        }
+        self.memo[entry] = Some(self.top()?);
+        Ok(())
+    }
+
+    #[inline]
+    fn recall<const N: usize>(&mut self) -> Result<Id, Problem> {
+        let entry = self.input.unsigned::<N>()? as usize;
+        self.memo.get(entry).copied().flatten().ok_or_else(|| self.damaged(Flaw::UnknownMemo(entry)))
+    }
+
+    /// Where `items` start in the stack. Their mark, if they have one, is closed.
+    fn start_of(&mut self, items: Items) -> Result<usize, Problem> {
+        match items {
+            Items::Marked => self.marks.pop().ok_or_else(|| self.damaged(Flaw::MissingMark)),
+            Items::Last(count) if self.stack.len() - self.floor() >= count => Ok(self.stack.len() - count),
+            Items::Last(_) => Err(self.damaged(Flaw::MissingValue)),
+        }
+    }
+
+    fn top(&self) -> Result<Id, Problem> {
+        self.below(self.stack.len())
+    }
+
+    fn below(&self, place: usize) -> Result<Id, Problem> {
+        self.stack[self.floor()..place].last().copied().ok_or_else(|| self.damaged(Flaw::MissingValue))
+    }
+
+    /// Opcodes reach no lower than the open mark.
+    fn floor(&self) -> usize {
+        self.marks.last().copied().unwrap_or(0)
+    }
+
+    #[cold]
+    fn damaged(&self, flaw: Flaw) -> Problem {
+        Problem::Damaged { at: self.input.position(), flaw }
+    }
+}
+
+/// The values at the top of the stack that an opcode takes.
+#[derive(Clone, Copy)]
+enum Items {
+    Last(usize),
+    Marked,
+}
+
+/// A number in little-endian two's complement. One that does not fit comes out as the largest.
+fn signed(bytes: &[u8]) -> i128 {
+    let sign = if bytes.last().is_some_and(|&last| last >= 0x80) { 0xff } else { 0 };
+    let mut wide = [sign; 16];
+    let Some(low) = wide.get_mut(..bytes.len()) else { return i128::MAX };
+    low.copy_from_slice(bytes);
+    i128::from_le_bytes(wide)
+}

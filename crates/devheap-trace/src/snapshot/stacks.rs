@@ -1,0 +1,108 @@
+//! The distinct stacks of a snapshot.
+//!
+//! Strings, frames and stacks are each numbered by their contents, whether or not the pickle shares them. One
+//! that it does share is looked at once, so the work is bounded by the file's size.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use super::Problem;
+use super::record::{Field, Reader};
+use crate::Frame;
+use crate::pickle::Value;
+
+/// The index of the stack with no frames.
+pub(super) const EMPTY: u32 = 0;
+
+pub(super) struct Stacks {
+    /// For each value of the pickle, its number among the strings, the frames or the stacks, once it is known.
+    /// These are strings, dicts and lists, so no value is two of them.
+    numbers: Vec<u32>,
+    texts: Distinct<Arc<str>, Arc<str>>,
+    frames: Distinct<(u32, u64, u32), Arc<Frame>>,
+    stacks: Distinct<Vec<u32>, Vec<Arc<Frame>>>,
+}
+
+const UNKNOWN: u32 = u32::MAX;
+
+impl Stacks {
+    pub(super) fn new(reader: &Reader<'_>) -> Self {
+        Self {
+            numbers: vec![UNKNOWN; reader.values.count()],
+            texts: Distinct::starting_with("".into(), "".into()),
+            frames: Distinct { numbers: HashMap::new(), items: Vec::new() },
+            stacks: Distinct::starting_with(Vec::new(), Vec::new()),
+        }
+    }
+
+    /// The index of the stack in a list of frames, which may be absent.
+    pub(super) fn index_of(&mut self, frames: &Field<'_>) -> Result<u32, Problem> {
+        let items = frames.items()?;
+        self.once(frames, |this| {
+            let key = items.map(|frame| this.frame(&frame)).collect::<Result<Vec<_>, _>>()?;
+            let frames = &this.frames;
+            Ok(this.stacks.number(key, |key| key.iter().map(|&frame| frames.get(frame)).collect()))
+        })
+    }
+
+    pub(super) fn finish(self) -> Vec<Vec<Arc<Frame>>> {
+        self.stacks.items
+    }
+
+    fn frame(&mut self, frame: &Field<'_>) -> Result<u32, Problem> {
+        let read = |this: &mut Self| {
+            let [file, line, name] = frame.fields(["filename", "line", "name"])?;
+            // Frames of native code have no line, or a negative one.
+            let line = if let Value::Unsigned(line) = line.value() { line } else { 0 };
+            let key = (this.text(&file)?, line, this.text(&name)?);
+            let texts = &this.texts;
+            let make = |&(file, line, name): &_| {
+                Arc::new(Frame { file: texts.get(file), line, name: texts.get(name) })
+            };
+            Ok(this.frames.number(key, make))
+        };
+        if let Value::Dict(_) = frame.value() { self.once(frame, read) } else { read(self) }
+    }
+
+    fn text(&mut self, field: &Field<'_>) -> Result<u32, Problem> {
+        let Some(text) = field.optional(Field::text)? else { return Ok(EMPTY) };
+        self.once(field, |this| Ok(this.texts.number(Arc::clone(text), Arc::clone)))
+    }
+
+    /// Numbers a value, of a kind that the caller has checked, the first time that it is met.
+    fn once(
+        &mut self,
+        field: &Field<'_>,
+        number: impl FnOnce(&mut Self) -> Result<u32, Problem>,
+    ) -> Result<u32, Problem> {
+        let Some(id) = field.id() else { return Ok(EMPTY) };
+        if self.numbers[id.index()] == UNKNOWN {
+            self.numbers[id.index()] = number(self)?;
+        }
+        Ok(self.numbers[id.index()])
+    }
+}
+
+/// Items that are numbered in the order in which their keys first appear.
+struct Distinct<K, T> {
+    numbers: HashMap<K, u32>,
+    items: Vec<T>,
+}
+
+impl<K: Eq + Hash, T: Clone> Distinct<K, T> {
+    fn starting_with(key: K, empty: T) -> Self {
+        Self { numbers: HashMap::from([(key, EMPTY)]), items: vec![empty] }
+    }
+
+    fn number(&mut self, key: K, make: impl FnOnce(&K) -> T) -> u32 {
+        *self.numbers.entry(key).or_insert_with_key(|key| {
+            self.items.push(make(key));
+            self.items.len() as u32 - 1
+        })
+    }
+
+    fn get(&self, number: u32) -> T {
+        self.items[number as usize].clone()
+    }
+}
