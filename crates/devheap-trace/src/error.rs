@@ -1,7 +1,8 @@
 use std::{fmt, io};
 
 use crate::limits::{MAX_ROW_BYTES, MAX_ROWS, MAX_STREAMS, MAX_TEXT_BYTES};
-use crate::snapshot;
+use crate::read::Foreign;
+use crate::{snapshot, timeline};
 
 /// Why an event cannot follow those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,6 +39,10 @@ impl ReadError {
         self.line
     }
 
+    pub(crate) fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
     pub(crate) fn new(problem: impl Into<Problem>) -> Self {
         Self { line: None, problem: problem.into() }
     }
@@ -56,26 +61,32 @@ pub(crate) enum Problem {
     #[error("the file is past the limit of {} GiB of text", MAX_TEXT_BYTES >> 30)]
     TooMuchText,
     #[error(
-        "the row is past the limit of {} KiB: a quote is left open, or this is not a trace",
+        "the row is past the limit of {} KiB: a quote is left open, or this is not CSV",
         MAX_ROW_BYTES >> 10
     )]
     RowTooLong,
     #[error("a quote is left open, so the lines below are part of this row")]
     OpenQuote,
-    #[error("the file is empty; a trace starts with the header `action,id,size,stream`")]
+    #[error("the file is empty")]
     Empty,
-    #[error("expected the header `action,id,size,stream`, found {0}")]
-    NoHeader(Excerpt),
-    #[error("the header has no `{0}` column; a trace needs `action,id,size,stream`")]
-    MissingColumn(&'static str),
+    #[error(transparent)]
+    Foreign(#[from] Foreign),
+    #[error("there is no device {device}: {noun} holds one device, which counts as 0")]
+    NoSuchDevice { device: usize, noun: &'static str },
+    #[error("expected the header of {expected}, found {found}")]
+    NoHeader { expected: String, found: Excerpt },
+    #[error("the header has no `{column}` column; {noun} has `{header}`")]
+    MissingColumn { column: &'static str, noun: &'static str, header: &'static str },
+    #[error("the header is repeated; if files were joined here, read each alone")]
+    RepeatedHeader,
     #[error("the header has two `{0}` columns; rename or remove one")]
     RepeatedColumn(&'static str),
     #[error(
         "{0} lies past the header's last column; name its column, or take the separator out of the number"
     )]
     StrayCell(Excerpt),
-    #[error("unknown action {0}; expected alloc, free, record, oom or step")]
-    UnknownAction(Excerpt),
+    #[error("unknown action {found}; expected {expected}")]
+    UnknownAction { found: Excerpt, expected: &'static str },
     #[error("the {0} is missing")]
     MissingCell(&'static str),
     #[error("{column} {text} {flaw}")]
@@ -84,6 +95,8 @@ pub(crate) enum Problem {
     Invalid(#[from] InvalidEvent),
     #[error(transparent)]
     Snapshot(#[from] snapshot::Problem),
+    #[error(transparent)]
+    Timeline(#[from] timeline::Flaw),
 }
 
 impl From<io::Error> for Problem {

@@ -1,10 +1,9 @@
 //! What a file of any format says about a program's memory.
 
-use std::io::{BufReader, Read};
+use std::io::Read;
 use std::sync::Arc;
 
-use crate::text::{decompressed, peek};
-use crate::{ReadError, Trace, snapshot};
+use crate::{ReadError, Trace, read};
 
 /// A kind of file that holds a [`History`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,12 +85,8 @@ pub struct Frame {
 
 impl History {
     /// Reads a trace, a snapshot or an RMM log, plain or gzipped, within the [limits](crate::limits). The contents
-    /// tell which it is. Of a snapshot it reads `device`, or else the busiest.
+    /// tell which it is. Of a snapshot it reads `device`, or else the busiest. The others have only device 0.
     pub fn read(file: impl Read, device: Option<usize>) -> Result<Self, ReadError> {
-        let (start, file) = decompressed(file).and_then(|file| peek(file, 1)).map_err(ReadError::new)?;
-        if start == [0x80] {
-            return snapshot::read(BufReader::new(file), device).map_err(ReadError::new);
-        }
-        Ok(Self { format: Format::Trace, trace: Trace::read(file)?, recorded: None, warnings: Vec::new() })
+        read::history(file, device)
     }
 }

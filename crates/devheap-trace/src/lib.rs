@@ -4,6 +4,8 @@
 //! the same event ready to replay, with ids turned into small indices. Every [`Trace`] comes from a
 //! [`TraceBuilder`], so one that exists is valid, whether it was read or made in code.
 //!
+//! [`History::read`] also takes PyTorch's memory snapshots and RMM's logs, and makes a trace of them.
+//!
 //! ```
 //! use devheap_trace::{Event, Trace};
 //!
@@ -21,9 +23,12 @@ mod error;
 pub mod graph;
 mod history;
 pub mod limits;
+mod pickle;
 mod read;
 mod snapshot;
+mod table;
 mod text;
+pub mod timeline;
 mod trace;
 mod write;
 mod writer;

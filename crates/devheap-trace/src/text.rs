@@ -14,7 +14,7 @@ pub(crate) fn text_of<'a>(file: impl Read + 'a) -> io::Result<impl BufRead + 'a>
 
 pub(crate) fn decompressed<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let (start, file) = peek(file, GZIP_MAGIC.len())?;
-    Ok(if start == GZIP_MAGIC { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
+    Ok(if start == GZIP_MAGIC { Box::new(Gunzip(MultiGzDecoder::new(file))) } else { Box::new(file) })
 }
 
 pub(crate) fn decoded(bytes: impl Read) -> impl Read {
@@ -26,4 +26,17 @@ pub(crate) fn peek(mut file: impl Read, len: usize) -> io::Result<(Vec<u8>, impl
     let mut start = Vec::new();
     file.by_ref().take(len as u64).read_to_end(&mut start)?;
     Ok((start.clone(), Cursor::new(start).chain(file)))
+}
+
+/// Says in plain words what is wrong with a gzip file.
+struct Gunzip<R>(MultiGzDecoder<R>);
+
+impl<R: Read> Read for Gunzip<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read(out).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => io::Error::other("its gzip data is cut short"),
+            io::ErrorKind::InvalidInput => io::Error::other(format!("its gzip data is damaged ({error})")),
+            _ => error,
+        })
+    }
 }

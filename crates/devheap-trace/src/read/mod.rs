@@ -1,48 +1,67 @@
-//! From a file's bytes to a trace: decompress, find the header, then read one event a row.
+//! From a file's bytes to a history: decompress, tell the format by the contents, and hand over to its reader.
 
-mod cells;
-mod header;
-mod lines;
+mod foreign;
+mod rmm;
+mod trace;
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufReader, Read};
 
-use csv::ByteRecord;
-
-use self::header::Header;
-use self::lines::Lines;
+pub(crate) use self::foreign::Foreign;
 use crate::error::Problem;
-use crate::text::text_of;
-use crate::{ReadError, Trace, TraceBuilder};
+use crate::table::Table;
+use crate::text::{decoded, decompressed, peek};
+use crate::{Format, History, ReadError, snapshot};
 
-impl Trace {
-    /// Reads a CSV trace, plain or gzipped, within the [limits](crate::limits).
-    ///
-    /// Columns are found by name, in any order and case, and others are ignored. Cells are separated
-    /// by commas, semicolons, tabs or bars. A title above the header and empty rows are skipped.
-    pub fn read(file: impl Read) -> Result<Self, ReadError> {
-        let text = text_of(file).map_err(|error| ReadError::at(1, error))?;
-        let mut lines = Lines::new(text);
-        let header = Header::find(&mut lines)?;
-        let mut rows = header::dialect(header.delimiter).from_reader(lines);
-        read_rows(&mut rows, &header)
-            .map_err(|problem| ReadError::at(rows.get_ref().row_line(), problem))
+/// Enough of a file to tell what it is.
+const START_BYTES: usize = 1024;
+
+/// The opcode with which a pickle states its protocol.
+const PICKLE_PROTO: u8 = 0x80;
+
+pub(crate) fn history(file: impl Read, device: Option<usize>) -> Result<History, ReadError> {
+    let (start, bytes) =
+        decompressed(file).and_then(|bytes| peek(bytes, START_BYTES)).map_err(ReadError::new)?;
+    if let Some(foreign) = Foreign::by_signature(&start) {
+        return Err(ReadError::new(foreign));
+    }
+    match start[..] {
+        [PICKLE_PROTO, protocol, ..] if protocol.is_ascii_control() => pickle(bytes, device),
+        _ => csv(decoded(bytes), device),
     }
 }
 
-fn read_rows(rows: &mut csv::Reader<Lines<impl BufRead>>, header: &Header) -> Result<Trace, Problem> {
-    let mut builder = TraceBuilder::new();
-    let mut row = ByteRecord::new();
-    loop {
-        rows.get_mut().start_row();
-        if !rows.read_byte_record(&mut row)? {
-            return Ok(builder.finish());
+fn pickle(bytes: impl Read, device: Option<usize>) -> Result<History, ReadError> {
+    let mut bytes = BufReader::with_capacity(64 << 10, bytes);
+    let history = snapshot::read(&mut bytes, device).map_err(ReadError::new)?;
+    // A pickle says where it ends, but gzip checks its sum only when it is asked for more.
+    io::copy(&mut bytes.take(1), &mut io::sink()).map_err(ReadError::new)?;
+    Ok(history)
+}
+
+fn csv(text: impl Read, device: Option<usize>) -> Result<History, ReadError> {
+    let (start, text) = peek(text, START_BYTES).map_err(ReadError::new)?;
+    // A title may look like anything, so text is foreign only once it has turned out to have no header.
+    let table = Table::open(BufReader::new(text), &[&trace::LAYOUT, &rmm::LAYOUT]).map_err(|error| {
+        match error.problem() {
+            Problem::NoHeader { .. } | Problem::RowTooLong => {
+                Foreign::by_text(&start).map_or(error, ReadError::new)
+            }
+            _ => error,
         }
-        let lines = rows.get_ref();
-        if lines.row_ran_off_the_end() {
-            return Err(Problem::OpenQuote);
-        }
-        if let Some(event) = cells::event(&row, header)? {
-            builder.push_from_line(event, lines.row_line())?;
-        }
+    })?;
+    let is_log = table.is(&rmm::LAYOUT);
+    if let Some(device @ 1..) = device {
+        let noun = if is_log { rmm::LAYOUT.noun } else { trace::LAYOUT.noun };
+        return Err(ReadError::new(Problem::NoSuchDevice { device, noun }));
+    }
+    if is_log {
+        rmm::read(table)
+    } else {
+        Ok(History {
+            format: Format::Trace,
+            trace: trace::read(table)?,
+            recorded: None,
+            warnings: Vec::new(),
+        })
     }
 }

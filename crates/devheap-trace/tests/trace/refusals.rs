@@ -32,6 +32,8 @@ fn a_bad_row_is_named_by_its_line_whatever_the_endings() {
         ("alloc,2,8", "the stream is missing"),
         (",2,8,0", "the action is missing"),
         ("malloc,2,8,0", "unknown action \"malloc\""),
+        ("oom,,,0", "the size is missing"),
+        ("action,id,size,stream", "the header is repeated"),
         ("step,,,\"oops", "quote is left open"),
     ];
     for (row, cause) in cases {
@@ -46,7 +48,7 @@ fn a_bad_row_is_named_by_its_line_whatever_the_endings() {
 
 #[test]
 fn a_bad_header_says_what_is_wrong_with_it() {
-    assert_refused(&b""[..], 1, "empty");
+    assert_eq!(Trace::read(&b""[..]).unwrap_err().to_string(), "the file is empty");
     assert_refused(&b"title\naction;id;bytes;stream\nalloc;1;8;0\n"[..], 2, "no `size` column");
     assert_refused(&b"action,id,size,Size,stream\n"[..], 1, "two `size` columns");
     assert_refused(&b"{\"events\": []}"[..], 1, "expected the header");
@@ -78,21 +80,5 @@ fn a_gzip_file_that_is_cut_anywhere_is_refused() {
     Trace::from_events(events).unwrap().write_gzipped(&mut file).unwrap();
     for len in 0..file.len() {
         assert!(Trace::read(&file[..len]).is_err(), "cut at {len}");
-    }
-}
-
-#[test]
-fn a_mangled_file_gives_a_printable_error_or_a_valid_trace() {
-    let mut rng = fastrand::Rng::with_seed(2);
-    for _ in 0..3000 {
-        let mut file = format!("{HEADER}alloc,1,4096,0\nrecord,1,,2\nstep,,,\nfree,1,,\n").into_bytes();
-        for _ in 0..rng.usize(1..4) {
-            let at = rng.usize(..file.len());
-            file[at] = rng.choice(*b"\0\n\r\",;-.x09 \x1b\xff").unwrap();
-        }
-        match Trace::read(&file[..]) {
-            Ok(trace) => assert_eq!(Trace::from_events(trace.events()).unwrap().rows(), trace.rows()),
-            Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
-        }
     }
 }

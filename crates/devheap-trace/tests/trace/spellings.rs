@@ -11,14 +11,14 @@ const EVENTS: [Event; 4] = [
     Event::Free { id: 1 },
 ];
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzip.write_all(bytes).unwrap();
     gzip.finish().unwrap()
 }
 
 /// Gives one byte at a time, as a slow pipe may.
-struct Trickle<'a>(&'a [u8]);
+pub(crate) struct Trickle<'a>(pub(crate) &'a [u8]);
 
 impl Read for Trickle<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
@@ -90,7 +90,7 @@ fn whole_floats_and_hexadecimal_are_numbers() {
 }
 
 #[test]
-fn gzip_members_are_read_one_after_the_other() {
+pub(crate) fn gzip_members_are_read_one_after_the_other() {
     let (start, end) = CLEAN.as_bytes().split_at(30);
     let trace = Trace::read(&[gzip(start), gzip(end)].concat()[..]).unwrap();
     assert_eq!(trace.events().collect::<Vec<_>>(), EVENTS);

@@ -13,6 +13,7 @@ pub(super) struct Lines<R> {
     ended_lines: u64,
     last_byte: u8,
     at_end: bool,
+    lacked_last_ending: bool,
     /// The line on which the current row began, once it has.
     row_line: Option<u64>,
     row_bytes: usize,
@@ -24,7 +25,16 @@ fn ends_line(byte: u8) -> bool {
 
 impl<R: BufRead> Lines<R> {
     pub(super) fn new(text: R) -> Self {
-        Self { text, bytes: 0, ended_lines: 0, last_byte: b'\n', at_end: false, row_line: None, row_bytes: 0 }
+        Self {
+            text,
+            bytes: 0,
+            ended_lines: 0,
+            last_byte: b'\n',
+            at_end: false,
+            lacked_last_ending: false,
+            row_line: None,
+            row_bytes: 0,
+        }
     }
 
     /// Says that the next text begins a row.
@@ -41,6 +51,11 @@ impl<R: BufRead> Lines<R> {
     /// Whether the current row went on past a line's end and never closed, as an open quote does.
     pub(super) fn row_ran_off_the_end(&self) -> bool {
         self.at_end
+    }
+
+    /// Whether the text has stopped in the middle of a line.
+    pub(super) fn lacked_last_ending(&self) -> bool {
+        self.lacked_last_ending
     }
 
     /// The next line that is not empty, without its ending.
@@ -101,6 +116,7 @@ impl<R: BufRead> Read for Lines<R> {
         } else if !ends_line(self.last_byte) {
             // With the last line ended too, only a row with an open quote reads as far as the end.
             out[0] = b'\n';
+            self.lacked_last_ending = true;
             1
         } else {
             self.at_end = true;

@@ -2,59 +2,62 @@ use std::num::IntErrorKind;
 
 use csv::ByteRecord;
 
-use super::header::{Column, Header};
-use crate::Event;
+use super::header::Column;
 use crate::error::{Excerpt, NumberFlaw, Problem};
 
-#[derive(Clone, Copy)]
-enum Action {
-    Alloc,
-    Free,
-    Record,
-    Oom,
-    Step,
+/// A row's cells, which are given without their padding.
+pub(crate) struct Row<'a> {
+    pub(super) cells: &'a ByteRecord,
+    /// The line on which it begins, counted from 1.
+    pub(crate) line: u64,
+    /// Whether a line ending follows it. Only a file's last row can lack one.
+    pub(crate) is_ended: bool,
 }
 
-/// The event in a row, or none if the row is empty. Cells that its action does not use are ignored.
-pub(super) fn event(row: &ByteRecord, header: &Header) -> Result<Option<Event>, Problem> {
-    if let Some(stray) = row.iter().skip(header.width).map(bare).find(|cell| !cell.is_empty()) {
-        return Err(Problem::StrayCell(Excerpt::new(stray)));
+impl Row<'_> {
+    /// The cell in a column, unless it is empty or left out.
+    pub(crate) fn get(&self, column: Column) -> Option<&[u8]> {
+        self.cells.get(column.index?).map(bare).filter(|text| !text.is_empty())
     }
-    if row.iter().all(|cell| bare(cell).is_empty()) {
-        return Ok(None);
+
+    pub(crate) fn text(&self, column: Column) -> Result<&[u8], Problem> {
+        self.get(column).ok_or(Problem::MissingCell(column.name))
     }
-    let cell = |column: Column| {
-        row.get(column.index)
-            .map(bare)
-            .filter(|text| !text.is_empty())
-            .ok_or(Problem::MissingCell(column.name))
-    };
-    let number = |column: Column| {
-        let text = cell(column)?;
+
+    pub(crate) fn number(&self, column: Column) -> Result<u64, Problem> {
+        let text = self.text(column)?;
         whole_number(text).map_err(|flaw| Problem::BadNumber {
             column: column.name,
             text: Excerpt::new(text),
             flaw,
         })
-    };
-    let word = cell(header.action)?;
-    Ok(Some(match action(word).ok_or_else(|| Problem::UnknownAction(Excerpt::new(word)))? {
-        Action::Alloc => Event::Alloc {
-            id: number(header.id)?,
-            size: number(header.size)?,
-            stream: number(header.stream)?,
-        },
-        Action::Free => Event::Free { id: number(header.id)? },
-        Action::Record => Event::Record { id: number(header.id)?, stream: number(header.stream)? },
-        Action::Oom => Event::Oom { size: number(header.size)?, stream: number(header.stream)? },
-        Action::Step => Event::Step,
-    }))
+    }
+
+    pub(crate) fn cells(&self) -> impl Iterator<Item = &[u8]> {
+        self.cells.iter().map(bare)
+    }
+
+    /// How many cells hold a whole number.
+    pub(crate) fn numbers(&self) -> usize {
+        self.cells().filter(|cell| whole_number(cell).is_ok()).count()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.cells().all(<[u8]>::is_empty)
+    }
+
+    /// Refuses text past the header's last column, which is most often the end of a number such as `1,024`.
+    pub(super) fn fits(&self, width: usize) -> Result<(), Problem> {
+        match self.cells.iter().skip(width).map(bare).find(|cell| !cell.is_empty()) {
+            Some(stray) => Err(Problem::StrayCell(Excerpt::new(stray))),
+            None => Ok(()),
+        }
+    }
 }
 
-/// Whether a line holds an action and a number, in whatever columns.
-pub(super) fn looks_like_event(row: &ByteRecord) -> bool {
-    row.iter().any(|cell| action(bare(cell)).is_some())
-        && row.iter().any(|cell| whole_number(bare(cell)).is_ok())
+/// What a cell means, if it is one of `words` in any case.
+pub(crate) fn keyword<T: Copy>(cell: &[u8], words: &[(&str, T)]) -> Option<T> {
+    words.iter().find_map(|&(word, meaning)| cell.eq_ignore_ascii_case(word.as_bytes()).then_some(meaning))
 }
 
 /// A cell without its padding. A quote that follows a space is not one to the csv crate, so it goes here.
@@ -63,12 +66,6 @@ pub(super) fn bare(cell: &[u8]) -> &[u8] {
         [b'"', inner @ .., b'"'] => inner.trim_ascii(),
         cell => cell,
     }
-}
-
-fn action(word: &[u8]) -> Option<Action> {
-    [("alloc", Action::Alloc), ("free", Action::Free), ("record", Action::Record), ("oom", Action::Oom), ("step", Action::Step)]
-        .into_iter()
-        .find_map(|(name, action)| word.eq_ignore_ascii_case(name.as_bytes()).then_some(action))
 }
 
 fn whole_number(text: &[u8]) -> Result<u64, NumberFlaw> {

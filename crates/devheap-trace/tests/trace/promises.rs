@@ -1,0 +1,69 @@
+//! What each reader promises for any bytes at all. The mutation tests and the fuzzers share these checks.
+//!
+//! Each panics at a broken promise, and otherwise says whether the file was read.
+
+use std::fmt::Display;
+
+use devheap_trace::graph::OpGraph;
+use devheap_trace::{Format, History, Recorded, Row, Trace};
+
+pub fn check_trace(file: &[u8]) -> bool {
+    Trace::read(file).map(|trace| survives_writing(&trace)).map_err(is_printable).is_ok()
+}
+
+pub fn check_history(file: &[u8], device: Option<usize>) -> bool {
+    let Ok(history) = History::read(file, device).map_err(is_printable) else { return false };
+    survives_writing(&history.trace);
+    history.warnings.iter().for_each(is_printable);
+    assert_eq!(history.recorded.is_some(), history.format == Format::Snapshot);
+    if let Some(recorded) = &history.recorded {
+        assert!(device.is_none_or(|device| device == recorded.device));
+        points_into(recorded, &history.trace);
+    }
+    true
+}
+
+pub fn check_graph(file: &[u8]) -> bool {
+    let Ok(graph) = OpGraph::read(file).map_err(is_printable) else { return false };
+    let mut has_data: Vec<_> = graph.tensors().iter().map(|tensor| tensor.kind.starts_with_data()).collect();
+    for op in graph.ops() {
+        assert!(op.reads.iter().all(|&tensor| has_data[tensor]));
+        assert!(op.shape_only.iter().all(|&tensor| tensor < has_data.len()));
+        op.writes.iter().for_each(|&tensor| has_data[tensor] = true);
+        assert!(op.duration <= graph.compute_time());
+    }
+    assert!(graph.peak_live_bytes() <= graph.tensors().iter().map(|tensor| tensor.size).sum());
+    true
+}
+
+fn is_printable(message: impl Display) {
+    let message = message.to_string();
+    assert!(!message.contains(char::is_control) && (1..2000).contains(&message.len()), "{message:?}");
+}
+
+fn survives_writing(trace: &Trace) {
+    let mut file = Vec::new();
+    trace.write(&mut file).unwrap();
+    let again = Trace::read(&file[..]).unwrap();
+    assert_eq!((again.rows(), again.peak_live_bytes()), (trace.rows(), trace.peak_live_bytes()));
+}
+
+/// Every index that a report will follow leads somewhere.
+fn points_into(recorded: &Recorded, trace: &Trace) {
+    let rows = trace.rows();
+    assert!(rows[..recorded.blocks_before_history].iter().all(|row| matches!(row, Row::Alloc { .. })));
+    assert_eq!(recorded.stack_of_alloc.len(), trace.alloc_ids().len());
+    assert!(recorded.stack_of_alloc.iter().all(|&stack| (stack as usize) < recorded.stacks.len()));
+    assert!(recorded.reserved.is_sorted_by_key(|&(row, _)| row));
+    assert!(
+        recorded
+            .reserved
+            .iter()
+            .all(|&(row, bytes)| row <= rows.len() && bytes <= recorded.peak_reserved_bytes)
+    );
+    assert_eq!(recorded.failures.len() as u64, trace.ooms());
+    for failure in &recorded.failures {
+        assert!(matches!(rows[failure.row], Row::Oom { size, .. } if size == failure.requested_bytes));
+        assert!((failure.stack as usize) < recorded.stacks.len());
+    }
+}
