@@ -2,7 +2,7 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use devheap::DeviceName;
 
 /// The memory runtime under an ML engine.
@@ -27,6 +27,9 @@ pub(crate) enum Command {
     /// Run an op graph within a memory budget, and print what a step takes
     #[command(after_help = EXIT_STATUS)]
     Run(RunArgs),
+    /// Write a snapshot or an RMM log as a trace, or any of those or a timeline for Perfetto
+    #[command(after_help = EXIT_STATUS)]
+    Convert(ConvertArgs),
     /// List the devices that open, and why the other backends do not
     Devices,
 }
@@ -99,6 +102,38 @@ pub(crate) struct RunArgs {
     /// Write a page that shows what the device did over time, and needs no network
     #[arg(long, value_name = "OUT.html")]
     pub(crate) report: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ConvertArgs {
+    /// A trace, a PyTorch snapshot, an RMM log or a timeline, plain or gzipped, or - for standard input
+    #[arg(value_name = "IN")]
+    pub(crate) input: PathBuf,
+    /// A .csv file for a trace, or a .json file for Perfetto; a further .gz compresses it
+    #[arg(value_name = "OUT")]
+    pub(crate) output: PathBuf,
+    /// What to write [default: by OUT's extension]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub(crate) to: Option<Target>,
+    /// Which device of a snapshot [default: the busiest]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) device: Option<usize>,
+    /// The graph that a timeline is a run of, for its ops' names and its resident bytes
+    #[arg(long)]
+    pub(crate) graph: Option<PathBuf>,
+    /// The --scale of that run
+    #[arg(long, value_name = "N", default_value = "1", value_parser = at_least_one, requires = "graph")]
+    pub(crate) scale: NonZeroU64,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum Target {
+    /// devheap's CSV
+    #[value(alias = "csv")]
+    Trace,
+    /// Chrome trace JSON
+    #[value(alias = "chrome", alias = "json")]
+    Perfetto,
 }
 
 #[derive(Clone, Copy, Debug)]

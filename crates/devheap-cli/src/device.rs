@@ -15,7 +15,7 @@ use crate::verification::STAGING_BYTES;
 /// Every simulated page costs host memory, so a simulated device has a largest size.
 pub(crate) const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
 
-const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
+pub(crate) const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
 
 /// Opens a fresh device. If it is the simulator, `builder` shapes it.
 pub(crate) fn open(name: DeviceName, capacity: Option<u64>, builder: SimBuilder) -> Result<Device> {

@@ -24,16 +24,23 @@ pub(crate) fn source_line(stack: &[Arc<Frame>]) -> Option<&Frame> {
 /// As `train.py:12 in forward`. The text is the file's, and is not escaped.
 pub(crate) fn label(frame: Option<&Frame>) -> String {
     let Some(Frame { file, line, name, .. }) = frame else { return "no Python stack recorded".into() };
-    let (file, name) =
-        (tail(file), &name[..name.char_indices().nth(MAX_CHARS).map_or(name.len(), |at| at.0)]);
-    match line {
-        0 => name.into(),
-        _ => format!("{file}:{line} in {name}"),
+    let (file, node) = (tail(file), name.strip_prefix(AUTOGRAD));
+    match (node.map(head), line) {
+        (Some(node), _) => format!("{} in the backward pass", node.split('(').next().unwrap_or(node)),
+        (None, 0) => head(name).into(),
+        (None, _) => format!("{file}:{line} in {}", head(name)),
     }
 }
 
+/// The namespace of the backward pass's nodes.
+const AUTOGRAD: &str = "torch::autograd::generated::";
+
 /// Of each of a label's two texts, so that one huge shared name is not copied for every block.
 const MAX_CHARS: usize = 100;
+
+fn head(name: &str) -> &str {
+    &name[..name.char_indices().nth(MAX_CHARS).map_or(name.len(), |at| at.0)]
+}
 
 /// The last two parts of a path.
 fn tail(path: &str) -> &str {
@@ -45,7 +52,7 @@ fn owner(frame: &Frame) -> Option<Owner> {
     let file = &*frame.file;
     let is_cell = file.starts_with("<ipython-input") || file == "<stdin>" || file == "<string>";
     if !is_cell && !file.ends_with(".py") {
-        return frame.name.starts_with("torch::autograd::generated::").then_some(Owner::Autograd);
+        return frame.name.starts_with(AUTOGRAD).then_some(Owner::Autograd);
     }
     let folders = || file.split(['/', '\\']);
     let package = folders().skip_while(|folder| !folder.ends_with("-packages")).nth(1);

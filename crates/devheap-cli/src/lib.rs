@@ -1,12 +1,14 @@
 //! The `devheap` command, as a library so that other programs can embed it.
 
 mod args;
+mod convert;
 mod device;
 mod devices;
 mod frames;
 mod input_file;
 mod origin;
 mod output_file;
+mod page;
 mod pattern;
 mod replay;
 mod run;
@@ -42,6 +44,7 @@ pub fn run_into(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, out
     let result = match cli.command {
         Command::Replay(args) => replay::command(&args, cli.json, out),
         Command::Run(args) => run::command(&args, cli.json, out),
+        Command::Convert(args) => convert::command(&args, cli.json, out),
         Command::Devices => devices::command(cli.json, out),
     };
     result.unwrap_or_else(|failure| {

@@ -15,7 +15,9 @@ pub(crate) fn words(history: &History, chosen: Option<usize>) -> String {
     match &history.recorded {
         Some(Recorded { device, devices, .. }) if devices.len() > 1 && chosen.is_none() => {
             let all = devices.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-            format!("a PyTorch snapshot of device {device}, the busiest of devices {all} (--device chooses another)")
+            format!(
+                "a PyTorch snapshot of device {device}, the busiest of devices {all} (--device chooses another)"
+            )
         }
         Some(Recorded { device, .. }) => format!("a PyTorch snapshot of device {device}"),
         None if history.format == Format::RmmLog => "an RMM log".into(),

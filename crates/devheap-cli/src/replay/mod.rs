@@ -1,6 +1,7 @@
 //! `devheap replay`: one run of a trace from an empty heap, then on request a search and a timing,
 //! each on heaps and devices of its own.
 
+mod page;
 mod peak;
 mod ranks;
 mod report;
@@ -18,9 +19,13 @@ use std::path::Path;
 
 use devheap::trace::{History, Trace};
 
+pub(crate) use self::peak::live_bytes;
 use self::ranks::Ranks;
 use self::report::Report;
+use self::rig::{Rig, Settings};
+use self::run::Observations;
 use crate::args::ReplayArgs;
+use crate::device::SIMULATOR;
 use crate::output_file::OutputFile;
 use crate::status::{Failure, Result, Status};
 use crate::{input_file, terminal};
@@ -48,6 +53,9 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
             let Report { history, observations, .. } = &reports[0];
             drafts.push(file.draft(|out| write_placements(out, &history.trace, &observations.addresses))?);
         }
+        if let Some(file) = &page {
+            drafts.push(file.draft(|out| page::write(out, ranks.worst_first().map(|rank| &reports[rank])))?);
+        }
     }
 
     if json {
@@ -58,6 +66,20 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
     }
     drafts.into_iter().try_for_each(|draft| draft.commit())?;
     Ok(ranks.status())
+}
+
+/// What the heap reserves on the simulator, from each row on. If the trace does not fit, the history gains a warning.
+pub(crate) fn reserved_bytes(history: &mut History) -> Result<Vec<(usize, u64)>> {
+    let settings = Settings { backend: SIMULATOR, capacity: None, virtual_memory: true, verify: false };
+    let (rig, mut observations) = (Rig::new(&history.trace, settings)?, Observations::default());
+    let run = run::replay(&history.trace, &rig, "Replaying", Some(&mut observations))?;
+    if let Some(refusal) = run.out_of_memory {
+        let (row, capacity) = (run::describe(&history.trace, refusal.row), terminal::size(rig.capacity()));
+        history
+            .warnings
+            .push(format!("What devheap reserves stops at {row}, which does not fit in {capacity}."));
+    }
+    Ok(observations.reserved)
 }
 
 /// Checks the path against every input.

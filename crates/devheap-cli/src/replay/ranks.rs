@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::num::NonZeroU64;
 
 use serde_json::Value;
 
@@ -18,21 +19,30 @@ struct Rank {
     fits: bool,
     needed_bytes: u64,
     peak_reserved_bytes: u64,
-    cells: [String; 7],
+    cells: [String; HEADINGS.len()],
     text: String,
     json: Value,
     complaints: Vec<String>,
     warnings: Vec<String>,
+    /// The first sentence of each, because ranks tend to have the same ones.
+    brief_warnings: Vec<String>,
 }
 
-const HEADINGS: [&str; 7] =
-    ["File", "Peak live", "PyTorch reserved", "devheap reserves", "Smallest capacity", "Failed", "Fits"];
+const HEADINGS: [&str; 8] = [
+    "File",
+    "Device",
+    "Peak live",
+    "PyTorch reserved",
+    "devheap reserves",
+    "Smallest capacity",
+    "Failed requests",
+    "Fits",
+];
 
 impl Ranks {
     pub(super) fn add(&mut self, report: &Report) {
         let (history, fits) = (report.history, report.verdict().fits);
         let name = escaped(report.file.display());
-        let is_judged = report.args.capacity.is_some() || report.retry.is_some() || !fits;
         let or_dash = |bytes: Option<u64>| bytes.map_or("-".into(), size);
         let if_any = |bytes: u64| (!history.trace.rows().is_empty()).then_some(bytes);
         let named = |text: String| if report.args.files.len() > 1 { format!("{name}: {text}") } else { text };
@@ -47,35 +57,38 @@ impl Ranks {
             peak_reserved_bytes: report.run.peak_reserved_bytes,
             cells: [
                 name.clone(),
+                history.recorded.as_ref().map_or("-".into(), |recorded| recorded.device.to_string()),
                 or_dash(if_any(history.trace.peak_live_bytes())),
                 or_dash(history.recorded.as_ref().map(|recorded| recorded.peak_reserved_bytes)),
                 or_dash(
                     if_any(report.run.peak_reserved_bytes).filter(|_| report.run.out_of_memory.is_none()),
                 ),
                 or_dash(report.search.as_ref().and_then(|search| Some(search.smallest?.capacity))),
-                history.trace.ooms().to_string(),
-                if !is_judged || history.trace.rows().is_empty() {
-                    "-"
-                } else if fits {
-                    "yes"
-                } else {
-                    "no"
-                }
-                .into(),
+                NonZeroU64::new(history.trace.ooms()).map_or("-".into(), |ooms| ooms.to_string()),
+                report.fits().map_or("-", |fits| if fits { "yes" } else { "no" }).into(),
             ],
             text: report.to_string(),
             json,
             complaints: report.troubles().map(named).collect(),
             warnings: history.warnings.iter().map(|warning| named(format!("Warning: {warning}"))).collect(),
+            brief_warnings: (history.warnings.iter())
+                .filter_map(|warning| warning.split_inclusive(". ").next())
+                .map(|sentence| named(format!("Warning: {}", sentence.trim_end())))
+                .collect(),
         });
     }
 
-    /// The first of those that ended worst and need the most.
-    fn worst(&self) -> &Rank {
-        let badness = |rank: &&Rank| {
+    /// The ranks' indices, from those that ended worst and need the most.
+    pub(super) fn worst_first(&self) -> impl Iterator<Item = usize> {
+        let mut order = Vec::from_iter(self.0.iter().enumerate());
+        order.sort_by_key(|(_, rank)| {
             Reverse((rank.status.code(), !rank.fits, rank.needed_bytes, rank.peak_reserved_bytes))
-        };
-        self.0.iter().min_by_key(badness).expect("the command takes at least one file")
+        });
+        order.into_iter().map(|(index, _)| index)
+    }
+
+    fn worst(&self) -> &Rank {
+        &self.0[self.worst_first().next().expect("the command takes at least one file")]
     }
 
     pub(super) fn status(&self) -> Status {
@@ -125,7 +138,9 @@ impl fmt::Display for Ranks {
         if self.0.len() > 1 {
             self.table(f)?;
             let others = self.0.iter().filter(|&rank| !std::ptr::eq(rank, worst));
-            others.flat_map(|rank| &rank.warnings).try_for_each(|warning| writeln!(f, "\n{warning}"))?;
+            for (index, warning) in others.flat_map(|rank| &rank.brief_warnings).enumerate() {
+                writeln!(f, "{}{warning}", if index == 0 { "\n" } else { "" })?;
+            }
             write!(f, "\nThe worst of {} files is {}.\n\n", self.0.len(), worst.cells[0])?;
         }
         f.write_str(&worst.text)

@@ -13,8 +13,10 @@ use super::verdict::Retry;
 use super::{peak, work};
 use crate::args::ReplayArgs;
 use crate::device::Identity;
-use crate::origin;
 use crate::status::{Result, Status};
+use crate::{frames, origin};
+
+const SOURCE_LINES_IN_JSON: usize = 20;
 
 pub(super) struct Report<'a> {
     pub(super) args: &'a ReplayArgs,
@@ -104,6 +106,11 @@ impl<'a> Report<'a> {
         refusal.chain(hazards.map(|hazard| format!("Hazard: {hazard}")))
     }
 
+    fn live_at_peak(&self) -> Value {
+        let lines = peak::by_source_line(self.history).into_iter().take(SOURCE_LINES_IN_JSON);
+        lines.map(|line| json!({ "source": frames::label(line.frame), "bytes": line.bytes, "blocks": line.blocks })).collect()
+    }
+
     pub(super) fn to_json(&self) -> Value {
         let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory, .. } = &self.run;
         let (recorded, retry) = (self.history.recorded.as_ref(), self.retry.as_ref());
@@ -116,7 +123,8 @@ impl<'a> Report<'a> {
             "partial_history": recorded.map(|recorded| recorded.is_partial),
             "recorded_peak_reserved_bytes": recorded.map(|recorded| recorded.peak_reserved_bytes),
             "recorded_capacity_bytes": retry.map(|retry| retry.capacity),
-            "fits_recorded_capacity": retry.map(|retry| retry.refusal.is_none()),
+            "fits": self.fits(),
+            "live_at_peak": self.live_at_peak(),
             "failed_requests": self.history.trace.ooms(),
             "peak_needed_bytes": self.needed_bytes,
             "virtual_memory": self.virtual_memory,

@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 use super::peak;
 use super::report::Report;
 use super::search::Fit;
-use crate::{frames, origin};
+use crate::origin;
 use crate::terminal::{Table, counted, escaped, file_name, size};
 
 const SOURCE_LINES_SHOWN: usize = 5;
@@ -24,7 +24,6 @@ impl fmt::Display for Report<'_> {
             writeln!(f, "\n{}", verdict.headline)?;
             verdict.details.iter().try_for_each(|detail| writeln!(f, "  {detail}"))?;
         }
-        warnings.iter().try_for_each(|warning| writeln!(f, "\nWarning: {warning}"))?;
         if !is_empty {
             let mut table = Table::default();
             self.memory_rows(&mut table);
@@ -33,21 +32,19 @@ impl fmt::Display for Report<'_> {
             write!(f, "\n{table}")?;
             self.source_lines(f)?;
         }
-        self.troubles().try_for_each(|trouble| writeln!(f, "\n{}", trouble.trim_end()))
+        self.troubles().try_for_each(|trouble| writeln!(f, "\n{}", trouble.trim_end()))?;
+        warnings.iter().try_for_each(|warning| writeln!(f, "\nWarning: {warning}"))
     }
 }
 
 impl Report<'_> {
     fn heading(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (trace, file) = (&self.history.trace, self.file);
-        write!(
-            f,
-            "{}: {}, {}, {}",
-            file_name(file),
-            counted(trace.ops(), "operation"),
-            counted(trace.steps(), "step"),
-            counted(trace.stream_ids().len() as u64, "stream"),
-        )?;
+        write!(f, "{}: {}", file_name(file), counted(trace.ops(), "operation"))?;
+        if self.history.format == Format::Trace {
+            write!(f, ", {}", counted(trace.steps(), "step"))?;
+        }
+        write!(f, ", {}", counted(trace.stream_ids().len() as u64, "stream"))?;
         if self.args.scale.get() > 1 {
             write!(f, ", sizes divided by {}", self.args.scale)?;
         }
@@ -95,7 +92,7 @@ impl Report<'_> {
             writeln!(f, "  {:>11}  {share:3.0}%  {:>13}  {label}", size(bytes), counted(blocks, "block"))
         };
         let (shown, rest) = lines.split_at(lines.len().min(SOURCE_LINES_SHOWN));
-        shown.iter().try_for_each(|line| row(line.bytes, line.blocks, escaped(frames::label(line.frame))))?;
+        shown.iter().try_for_each(|line| row(line.bytes, line.blocks, escaped(line.label())))?;
         if rest.is_empty() {
             return Ok(());
         }

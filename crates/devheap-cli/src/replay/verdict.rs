@@ -1,6 +1,6 @@
 //! Whether the job fits, in plain words.
 
-use devheap::trace::{Format, History, RecordedFailure};
+use devheap::trace::{Format, History, RecordedFailure, Row};
 
 use super::report::Report;
 use super::rig::{Rig, Settings};
@@ -51,21 +51,67 @@ impl Report<'_> {
             Some(retry) => (format!("the {} that PyTorch had", size(retry.capacity)), retry.refusal.as_ref()),
             None => (size(self.capacity), self.run.out_of_memory.as_ref()),
         };
-        let is_partial = self.history.recorded.as_ref().is_some_and(|recorded| recorded.is_partial);
+        let recorded = self.history.recorded.as_ref();
+        let is_partial = recorded.is_some_and(|recorded| recorded.is_partial);
         let job = if is_partial { "the recorded part of the job" } else { "the job" };
+        let is_limited = self.is_limited();
         let headline = match refusal {
             Some(_) => format!("Does not fit: with devheap, {job} runs out of memory in {room}."),
-            None if self.retry.is_some() || self.args.capacity.is_some() => {
+            None if is_limited => {
                 format!("Fits: with devheap, {job} runs in {room}.")
             }
             None => format!(
-                "With no limit, devheap reserves {} for {job}. Give --capacity to judge a device.",
-                size(self.run.peak_reserved_bytes)
+                "With no limit, devheap reserves {} for {job}{}.",
+                size(self.run.peak_reserved_bytes),
+                recorded.map_or(String::new(), |recorded| format!(
+                    ", where PyTorch reserved {}",
+                    size(recorded.peak_reserved_bytes)
+                )),
             ),
         };
-        let details =
-            [self.recorded_failure(), refusal.map(|refusal| self.shortfall(refusal)), self.unknowns()];
+        let margin = match refusal {
+            Some(refusal) => Some(self.shortfall(refusal)),
+            None if is_limited => self.gain(),
+            None => Some("Give --capacity to ask whether it fits a device.".into()),
+        };
+        let stop = refusal.and_then(|refusal| self.stop(refusal));
+        let details = [margin, stop, self.recorded_failure(), self.unknowns()];
         Verdict { fits: refusal.is_none(), headline, details: details.into_iter().flatten().collect() }
+    }
+
+    /// None if there is no job, or no limit that it was held to.
+    pub(super) fn fits(&self) -> Option<bool> {
+        let fits = self.verdict().fits;
+        ((self.is_limited() || !fits) && !self.history.trace.rows().is_empty()).then_some(fits)
+    }
+
+    fn is_limited(&self) -> bool {
+        self.args.capacity.is_some() || self.retry.is_some()
+    }
+
+    /// Where in the program the replay ended, if the file has stacks.
+    fn stop(&self, refusal: &Refusal) -> Option<String> {
+        let (recorded, rows) = (self.history.recorded.as_ref()?, self.history.trace.rows());
+        let stack = match recorded.failures.iter().find(|failure| failure.row == refusal.row) {
+            Some(failure) => failure.stack,
+            None => {
+                let earlier = rows[..refusal.row].iter().filter(|row| matches!(row, Row::Alloc { .. }));
+                recorded.stack_of_alloc[earlier.count()]
+            }
+        };
+        let place = frames::label(Some(frames::source_line(&recorded.stacks[stack as usize])?));
+        Some(format!(
+            "It stops at a request for {}, from {}.",
+            size(refusal.error.requested_bytes),
+            escaped(place)
+        ))
+    }
+
+    /// It may have fitted too: PyTorch keeps freed blocks until a device is full.
+    fn gain(&self) -> Option<String> {
+        let reserved = self.history.recorded.as_ref()?.peak_reserved_bytes;
+        (reserved > self.args.capacity?)
+            .then(|| format!("PyTorch reserved more than that: {}.", size(reserved)))
     }
 
     fn recorded_failure(&self) -> Option<String> {

@@ -2,10 +2,13 @@
 
 #[cfg(all(feature = "cuda", feature = "vulkan", feature = "xpu"))]
 mod backends;
+mod convert;
 mod failures;
 mod figures;
 mod files;
 mod run;
+mod snapshot_file;
+mod snapshots;
 
 use std::fs;
 use std::path::PathBuf;
@@ -56,15 +59,25 @@ impl Job {
         command
     }
 
-    /// Standard output and standard error of a replay that must end with this status.
+    /// Standard output and standard error of a command that must end with this status.
+    #[track_caller]
+    fn output(&self, line: &str, status: i32) -> (String, String) {
+        expect(self.command(line).output().unwrap(), status)
+    }
+
+    #[track_caller]
+    fn object(&self, line: &str, status: i32) -> Value {
+        serde_json::from_str(&self.output(&format!("{line} --json"), status).0).unwrap()
+    }
+
     #[track_caller]
     fn replay(&self, options: &str, status: i32) -> (String, String) {
-        expect(self.command(&format!("replay trace.csv {options}")).output().unwrap(), status)
+        self.output(&format!("replay trace.csv {options}"), status)
     }
 
     #[track_caller]
     fn json(&self, options: &str, status: i32) -> Value {
-        serde_json::from_str(&self.replay(&format!("{options} --json"), status).0).unwrap()
+        self.object(&format!("replay trace.csv {options}"), status)
     }
 }
 
@@ -78,4 +91,9 @@ fn expect(output: Output, status: i32) -> (String, String) {
 #[track_caller]
 fn number(report: &Value, key: &str) -> u64 {
     report[key].as_u64().unwrap_or_else(|| panic!("no {key} in {report}"))
+}
+
+#[track_caller]
+fn assert_says(text: &str, phrases: &[&str]) {
+    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "no {phrase:?} in:\n{text}"));
 }
