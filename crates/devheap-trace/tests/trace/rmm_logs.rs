@@ -23,7 +23,7 @@ fn assert_reads(calls: &[&str], events: &[Event]) {
 #[test]
 fn blocks_are_numbered_in_order_though_pointers_return() {
     assert_reads(
-        &["9,allocate,0x7f00,100,0", "9,free,0x7f00,100,0", "9,allocate,0x7f00,300,0"],
+        &["9,allocate,0x7f00,100,0", "9,free,0x7f00,100,0x1", "9,allocate,0x7f00,300,0"],
         &[Alloc { id: 0, size: 100, stream: 0 }, Free { id: 0 }, Alloc { id: 1, size: 300, stream: 0 }],
     );
 }

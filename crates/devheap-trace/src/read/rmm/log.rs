@@ -22,6 +22,8 @@ pub(super) enum Action {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Stream {
     Default,
+    /// The default stream by another name.
+    Legacy,
     OfThread(u64),
     Handle(u64),
 }
@@ -125,8 +127,8 @@ impl Log {
             return Ok(());
         };
         // RMM orders a free after the work on the stream that it names, so that stream may be using the block.
-        if call.stream != stream {
-            let stream = self.stream_id(call.stream);
+        let (own, stream) = (self.stream_id(stream), self.stream_id(call.stream));
+        if stream != own {
             self.builder.push_from_line(Event::Record { id, stream }, line)?;
         }
         self.builder.push_from_line(Event::Free { id }, line)
@@ -134,7 +136,7 @@ impl Log {
 
     fn stream_id(&mut self, stream: Stream) -> u64 {
         *self.stream_ids.entry(stream).or_insert_with(|| match stream {
-            Stream::Default => 0,
+            Stream::Default | Stream::Legacy => 0,
             Stream::OfThread(_) | Stream::Handle(_) => {
                 self.side_streams += 1;
                 self.side_streams

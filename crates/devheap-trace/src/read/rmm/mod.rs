@@ -28,7 +28,7 @@ const ACTIONS: [(&str, Action); 4] = [
     ("deallocate", Action::Free),
 ];
 
-/// CUDA's `cudaStreamLegacy`, which is the default stream by another name.
+/// CUDA's `cudaStreamLegacy`.
 const LEGACY_STREAM: u64 = 1;
 /// CUDA's `cudaStreamPerThread`.
 const PER_THREAD_STREAM: u64 = 2;
@@ -76,7 +76,8 @@ impl Columns {
         let pointer = if action == Action::Fail { 0 } else { address(row, self.pointer)? };
         let size = row.number(self.size)?;
         let stream = match address(row, self.stream)? {
-            0 | LEGACY_STREAM => Stream::Default,
+            0 => Stream::Default,
+            LEGACY_STREAM => Stream::Legacy,
             PER_THREAD_STREAM => Stream::OfThread(row.number(self.thread)?),
             handle => Stream::Handle(handle),
         };
@@ -89,7 +90,7 @@ impl Columns {
         let text = row.get(self.stream).unwrap_or_default().to_ascii_lowercase();
         let is_start_of = |stream| match stream {
             Stream::Default => false,
-            Stream::OfThread(_) => text == b"0",
+            Stream::Legacy | Stream::OfThread(_) => text == b"0",
             Stream::Handle(handle) => {
                 stream != call.stream && format!("{handle:#x}").as_bytes().starts_with(&text)
             }
