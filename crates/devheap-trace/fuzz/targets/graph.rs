@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|file: &[u8]| _ = devheap_trace_fuzz::check_graph(file));
+libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+    devheap_trace_fuzz::check_graph(file);
+});
