@@ -1,4 +1,4 @@
-//! The drivers that tests run on where there is no hardware.
+//! The drivers that tests run on where there is no hardware, and their browser.
 
 use std::env;
 use std::ffi::OsString;
@@ -9,8 +9,17 @@ use xshell::{Shell, cmd};
 
 /// Installs lavapipe and the validation layer if need be, and points the shell's later commands at them.
 pub fn use_lavapipe(sh: &Shell) -> Result<()> {
-    let installer = sh.current_dir().join("ci/vulkan.sh");
-    let variables = cmd!(sh, "{installer}").read().context("cannot set up lavapipe")?;
+    install(sh, "ci/vulkan.sh").context("cannot set up lavapipe")
+}
+
+/// The same for the browser that shows the HTML report.
+pub fn use_chromium(sh: &Shell) -> Result<()> {
+    install(sh, "ci/chromium.sh").context("cannot set up Chromium")
+}
+
+fn install(sh: &Shell, script: &str) -> Result<()> {
+    let installer = sh.current_dir().join(script);
+    let variables = cmd!(sh, "{installer}").read()?;
     for (name, value) in variables.lines().filter_map(|line| line.split_once('=')) {
         sh.set_var(name, value);
     }

@@ -70,6 +70,8 @@ fn everything(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --locked --workspace").run()?;
     examples(sh, Backend::value_variants())?;
     cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored backends::").run()?;
+    drivers::use_chromium(sh)?;
+    cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored page::").run()?;
     cmd!(sh, "cargo test --locked --workspace --test heap {RELEASE_ARITHMETIC...} bad_requests").run()?;
     crate::python::test(sh)?;
     Ok(())

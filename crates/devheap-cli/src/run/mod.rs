@@ -1,6 +1,7 @@
 //! `devheap run`: steps of an op graph through the executor, within a budget.
 
 mod job;
+mod page;
 mod report;
 mod rig;
 mod steps;
@@ -24,7 +25,11 @@ use crate::{input_file, terminal};
 const MAX_OPS_RUN: u64 = 10_000_000;
 
 pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
+    if args.timeline.is_some() && args.timeline == args.report {
+        return Err(Failure::BadInput("--timeline and --report name the same file".into()));
+    }
     let timeline = args.timeline.as_deref().map(|path| OutputFile::new(path, &args.graph)).transpose()?;
+    let page = args.report.as_deref().map(|path| OutputFile::new(path, &args.graph)).transpose()?;
     let mut graph = input_file::read(&args.graph, MAX_GRAPH_TEXT_BYTES, |file| OpGraph::read(file))?;
     graph.scale_down(args.scale);
     let most_steps = MAX_OPS_RUN / graph.ops().len() as u64;
@@ -51,12 +56,13 @@ pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result
     let draft = (timeline.as_ref().zip(run))
         .map(|(file, run)| file.draft(|out| timeline::write(out, &graph, &run.profile)))
         .transpose()?;
+    let page_draft = page.as_ref().map(|file| file.draft(|out| page::write(out, &report))).transpose()?;
     if json {
         report.troubles().into_iter().for_each(terminal::complain);
         terminal::print_json(out, &report.to_json())?;
     } else {
         terminal::print(out, &report)?;
     }
-    draft.map_or(Ok(()), |draft| draft.commit())?;
+    draft.into_iter().chain(page_draft).try_for_each(|draft| draft.commit())?;
     Ok(status)
 }

@@ -11,12 +11,7 @@ impl fmt::Display for Report<'_> {
         self.heading(f)?;
         let mut table = Table::default();
         table.row("Peak live", size(self.peak_live_bytes), "");
-        let limit = if self.args.budget.is_some() {
-            self.share_of_peak(self.budget_bytes)
-        } else {
-            "the whole device".into()
-        };
-        table.row("Budget", size(self.budget_bytes), limit);
+        table.row("Budget", size(self.budget_bytes), self.budget_remark());
         if let Ok(run) = &self.outcome {
             self.run_rows(run, &mut table);
         }
@@ -56,20 +51,32 @@ impl Report<'_> {
 
     fn run_rows(&self, run: &Run, table: &mut Table) {
         table.row("Planned", size(run.planned_bytes), self.share_of_peak(run.planned_bytes));
-        let compute = self.graph.compute_time();
-        let remark = if run.profile.is_empty() {
-            "by the host's clock".into()
-        } else if self.device.simulated && !self.args.verify && !compute.is_zero() {
-            format!("{:.3} x compute time", run.step_time.div_duration_f64(compute))
-        } else {
-            String::new()
-        };
+        let remark = self.step_time_remark(run);
         table.row("Step time", format!("{:.3} ms", run.step_time.as_secs_f64() * 1e3), remark);
         let in_all = |bytes| format!("in the last step, {} in all", size(bytes));
         table.row("Uploaded", size(run.last_step.uploaded_bytes), in_all(run.all_steps.uploaded_bytes));
         table.row("Downloaded", size(run.last_step.downloaded_bytes), in_all(run.all_steps.downloaded_bytes));
         table.row("Planning", format!("{:.3} s", run.planning_time.as_secs_f64()), "");
         run.findings.add_row(table, self.args.verify, self.device.simulated);
+    }
+
+    pub(super) fn budget_remark(&self) -> String {
+        if self.args.budget.is_some() {
+            self.share_of_peak(self.budget_bytes)
+        } else {
+            "the whole device".into()
+        }
+    }
+
+    pub(super) fn step_time_remark(&self, run: &Run) -> String {
+        let compute = self.graph.compute_time();
+        if run.profile.is_empty() {
+            "by the host's clock".into()
+        } else if self.device.simulated && !self.args.verify && !compute.is_zero() {
+            format!("{:.3} x compute time", run.step_time.div_duration_f64(compute))
+        } else {
+            String::new()
+        }
     }
 
     fn share_of_peak(&self, bytes: u64) -> String {
