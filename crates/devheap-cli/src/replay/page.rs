@@ -24,6 +24,8 @@ pub(super) fn write<'a>(
 struct Rank<'a> {
     summary: Summary,
     rows: usize,
+    /// The first rows, which stand for blocks that were live before the recording.
+    earlier_rows: usize,
     /// The rows that devheap served.
     replayed_rows: usize,
     peak_live: u64,
@@ -85,6 +87,7 @@ impl<'a> Rank<'a> {
         Self {
             summary: summary(report),
             rows: trace.rows().len(),
+            earlier_rows: recorded.map_or(0, |recorded| recorded.blocks_before_history),
             replayed_rows: run.out_of_memory.as_ref().map_or(trace.rows().len(), |refusal| refusal.row),
             peak_live: trace.peak_live_bytes(),
             peak_reserved: run.out_of_memory.is_none().then_some(run.peak_reserved_bytes),

@@ -4,14 +4,26 @@
 // pass over the blocks and a few over the pixels, however many blocks there are.
 
 class AddressMap extends Chart {
-  /** @param {Axis} time @param {Rank} rank @param {Marks[]} marks */
+  /**
+   * @param {Axis} time
+   * @param {Rank} rank
+   * @param {Marks[]} marks
+   */
   constructor(time, rank, marks) {
     super("devheap's blocks, by address and time", time, new Axis(rank.addresses.len, 1024, roundSize));
-    Object.assign(this, { rank, marks, shades: new Uint8Array(rank.addresses.offset.length), palette: ["other"] });
+    Object.assign(this, {
+      rank,
+      marks,
+      shades: new Uint8Array(rank.addresses.offset.length),
+      palette: ["other"],
+    });
     this.canvas.classList.add("tall");
   }
 
-  /** @param {Grouping} grouping @param {Group[]} groups */
+  /**
+   * @param {Grouping} grouping
+   * @param {Group[]} groups
+   */
   colorBy({ keys }, groups) {
     const colored = groups.slice(0, GROUP_COLORS);
     const shades = new Map(colored.map(({ key }, index) => [key, index + 1]));
@@ -26,7 +38,9 @@ class AddressMap extends Chart {
     const device = (length) => Math.round(length * devicePixelRatio);
     this.findOwners(device(this.width), device(this.height));
     pen.putImageData(this.image(), device(MARGIN.left), device(MARGIN.top));
-    vertical.ticks(this.height / 40, true).forEach((tick) => this.write(vertical.label(tick), -8, y(tick), "right"));
+    vertical
+      .ticks(this.height / 40, true)
+      .forEach((tick) => this.write(vertical.label(tick), -8, y(tick), "right"));
     let last = Infinity;
     for (const offset of rank.addresses.range_offset.subarray(1)) {
       if (offset < vertical.from || offset > vertical.to || last - y(offset) < 4) continue;
@@ -34,16 +48,23 @@ class AddressMap extends Chart {
       this.fill("muted", -5, last, 5, 1);
     }
     this.mark(this.marks);
-    const stop = Math.max(0, this.x(rank.replayed_rows));
-    if (this.width - stop > 170) this.write("Not replayed: out of memory", (stop + this.width) / 2, this.height / 2);
   }
 
-  /** Fills `owners`, a column at a time from the bottom, with each pixel's block or -1. @param {number} width @param {number} height */
+  /**
+   * Fills `owners`, a column at a time from the bottom, with each pixel's block or -1.
+   * @param {number} width
+   * @param {number} height
+   */
   findOwners(width, height) {
     const { time, vertical, rank } = this;
     const [{ start, end, size: sizes }, { offset }] = [rank.blocks, rank.addresses];
     const owners = new Int32Array(width * height).fill(-1);
-    const [from, to, floor, ceiling] = [time.from, Math.min(time.to, rank.replayed_rows), vertical.from, vertical.to];
+    const [from, to, floor, ceiling] = [
+      time.from,
+      Math.min(time.to, rank.replayed_rows),
+      vertical.from,
+      vertical.to,
+    ];
     const [across, up] = [width / time.span, height / vertical.span];
     // Blocks that are thinner than a pixel still get one, until their column has been painted over a few times.
     const paintLeft = new Int32Array(width).fill(4 * height);
@@ -69,24 +90,34 @@ class AddressMap extends Chart {
 
   /** A block's top and right edges are fainter, where it has room for them. */
   image() {
-    const { shades, grid: { owners, width, height } } = this;
+    const {
+      shades,
+      grid: { owners, width, height },
+    } = this;
     const image = new ImageData(width, height);
     const pixels = new Uint32Array(image.data.buffer);
-    const channels = (hex) => [1, 3, 5].reduce((sum, at, index) => sum | (parseInt(hex.slice(at, at + 2), 16) << (8 * index)), 0);
+    const channels = (hex) =>
+      [1, 3, 5].reduce((sum, at, index) => sum | (parseInt(hex.slice(at, at + 2), 16) << (8 * index)), 0);
     const palette = Uint32Array.from(this.palette, (name) => channels(color(name)));
     for (let x = 0, pixel = 0; x < width; x++) {
       for (let y = height - 1; y >= 0; y--, pixel++) {
         const block = owners[pixel];
         if (block < 0) continue;
         const isTop = y > 0 && y < height - 2 && owners[pixel + 1] !== block && owners[pixel - 2] === block;
-        const isRight = x > 1 && x < width - 1 && owners[pixel + height] !== block && owners[pixel - 2 * height] === block;
+        const isRight =
+          x > 1 && x < width - 1 && owners[pixel + height] !== block && owners[pixel - 2 * height] === block;
         pixels[y * width + x] = palette[shades[block]] | ((isTop || isRight ? 130 : 255) << 24);
       }
     }
     return image;
   }
 
-  /** @param {number} _time @param {number} across @param {number} down @returns {Tip | undefined} */
+  /**
+   * @param {number} _time
+   * @param {number} across
+   * @param {number} down
+   * @returns {Tip | undefined}
+   */
   tipAt(_time, across, down) {
     const { owners, width, height } = this.grid;
     const i = owners[Math.floor(across * width) * height + Math.floor((1 - down) * height)];
@@ -105,4 +136,3 @@ class AddressMap extends Chart {
     ];
   }
 }
-

@@ -23,14 +23,21 @@ class Axis extends EventTarget {
     return this.span === this.len;
   }
 
-  /** @param {number} from @param {number} span */
+  /**
+   * @param {number} from
+   * @param {number} span
+   */
   view(from, span) {
     this.span = span;
     this.from = Math.max(0, Math.min(from, this.len - span));
     this.dispatchEvent(new Event("change"));
   }
 
-  /** Scales the span, and holds still the point at a share of the view. @param {number} factor @param {number} share */
+  /**
+   * Scales the span, and holds still the point at a share of the view.
+   * @param {number} factor
+   * @param {number} share
+   */
   zoom(factor, share = 0.5) {
     const span = Math.max(this.closest, Math.min(this.span * factor, this.len));
     this.view(this.from + (this.span - span) * share, span);
@@ -41,13 +48,21 @@ class Axis extends EventTarget {
     this.view(this.from + this.span * share, this.span);
   }
 
-  /** Round values in view, at most about `most` of them. @param {number} most @param {boolean} binary */
+  /**
+   * Round values in view, at most about `most` of them.
+   * @param {number} most
+   * @param {boolean} binary
+   */
   ticks(most, binary = false) {
     const least = Math.max(1, this.span / Math.max(most, 1));
     const decade = 10 ** Math.floor(Math.log10(least));
-    const step = binary ? 2 ** Math.ceil(Math.log2(least)) : decade * [1, 2, 5, 10].find((n) => n * decade >= least);
+    const step = binary
+      ? 2 ** Math.ceil(Math.log2(least))
+      : decade * [1, 2, 5, 10].find((n) => n * decade >= least);
     const first = Math.ceil(this.from / step);
-    return Array.from({ length: Math.floor(this.to / step) - first + 1 }, (_, index) => (first + index) * step);
+    return Array.from(
+      { length: Math.floor(this.to / step) - first + 1 },
+      (_, index) => (first + index) * step,
+    );
   }
 }
-

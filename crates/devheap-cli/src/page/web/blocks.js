@@ -1,8 +1,11 @@
 // What a replay's blocks add up to. A block is live from its start row until just before its end row.
 
-/** The `Rank` of replay/page.rs, unpacked. @typedef {Record<string, any>} Rank */
+/**
+ * The `Rank` of replay/page.rs, unpacked.
+ * @typedef {Record<string, any>} Rank
+ */
 /** @typedef {{title: string, keys: Float64Array, label: (key: number) => string}} Grouping */
-/** @typedef {{key: number, label: string, bytes: number, blocks: number, color: string, stacks: Map<number, number>}} Group */
+/** @typedef {{key: number, bytes: number, blocks: number, color: string, stacks: Map<number, number>}} Group */
 
 /** How many of the largest groups have a colour of their own. */
 const GROUP_COLORS = 8;
@@ -24,23 +27,37 @@ function liveBytes({ rows, blocks }) {
   return { x, y: y.subarray(0, rows) };
 }
 
-/** The most telling first. @type {(rank: Rank) => Grouping[]} */
+/**
+ * The most telling first.
+ * @type {(rank: Rank) => Grouping[]}
+ */
 function groupings({ blocks, stacks, streams }) {
   const label = (key) => stacks.labels[key];
   return [
-    stacks?.frames.length && { title: "Source line", keys: blocks.stack.map((stack) => stacks.label[stack]), label },
-    { title: "Size", keys: blocks.size, label: (bytes) => (bytes < 1024 ? size(bytes) : `${size(bytes)} (${count(bytes)} B)`) },
+    stacks?.frames.length && {
+      title: "Source line",
+      keys: blocks.stack.map((stack) => stacks.label[stack]),
+      label,
+    },
+    {
+      title: "Size",
+      keys: blocks.size,
+      label: (bytes) => (bytes < 1024 ? size(bytes) : `${size(bytes)} (${count(bytes)} B)`),
+    },
     { title: "Stream", keys: blocks.stream, label: (stream) => `Stream ${streams[stream]}` },
   ].filter(Boolean);
 }
 
-/** The blocks that are live after a row, largest group first. @type {(rank: Rank, grouping: Grouping, row: number) => Group[]} */
-function groupsAt({ blocks }, { keys, label }, row) {
+/**
+ * The blocks that are live after a row, largest group first.
+ * @type {(rank: Rank, grouping: Grouping, row: number) => Group[]}
+ */
+function groupsAt({ blocks }, { keys }, row) {
   const groups = new Map();
   for (let i = 0; blocks.start[i] <= row; i++) {
     if (blocks.end[i] <= row) continue;
     const [key, stack] = [keys[i], blocks.stack[i]];
-    if (!groups.has(key)) groups.set(key, { key, label: label(key), bytes: 0, blocks: 0, color: "other", stacks: new Map() });
+    if (!groups.has(key)) groups.set(key, { key, bytes: 0, blocks: 0, color: "other", stacks: new Map() });
     const group = groups.get(key);
     group.bytes += blocks.size[i];
     group.blocks += 1;
@@ -50,4 +67,3 @@ function groupsAt({ blocks }, { keys, label }, row) {
   sorted.slice(0, GROUP_COLORS).forEach((group, index) => (group.color = `group-${index}`));
   return sorted;
 }
-

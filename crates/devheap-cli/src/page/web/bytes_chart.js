@@ -1,6 +1,9 @@
 // Bytes over time, against a limit.
 
-/** A series that ends at `until`. @typedef {Series & {label: string, color: string, filled?: boolean, until?: number}} Curve */
+/**
+ * A series that ends at `until`.
+ * @typedef {Series & {label: string, color: string, filled?: boolean, until?: number}} Curve
+ */
 
 class BytesChart extends Chart {
   /**
@@ -15,10 +18,20 @@ class BytesChart extends Chart {
     const peak = Math.max(...curves.map((curve) => largest(curve.y)));
     // A limit far above the curves would flatten them.
     const line = limit.bytes !== null && limit.bytes <= 3 * peak ? limit.bytes : null;
-    Object.assign(this, { moment, curves, marks, line, bytes: new Axis(1.06 * Math.max(peak, line), 1, roundSize) });
+    Object.assign(this, {
+      moment,
+      curves,
+      marks,
+      line,
+      bytes: new Axis(1.06 * Math.max(peak, line), 1, roundSize),
+    });
     const label = `${limit.label}, ${size(limit.bytes)}${line === null ? " (above the chart)" : ""}`;
-    const limits = limit.bytes === null ? [] : [{ color: "bad", label }];
-    this.legend = legend([...curves, ...limits, ...marks.filter(({ times }) => times.length)]);
+    const limits = limit.bytes === null ? [] : [{ color: "bad", label, shape: "dashes" }];
+    this.legend = legend([
+      ...curves.map((curve) => ({ ...curve, shape: curve.filled ? "area" : "line" })),
+      ...limits,
+      ...marks.filter(({ times }) => times.length).map((each) => ({ ...each, shape: "upright" })),
+    ]);
   }
 
   /** @param {number} bytes */
@@ -33,10 +46,14 @@ class BytesChart extends Chart {
     }
     this.curves.forEach((curve) => this.trace(curve));
     this.mark(this.marks);
-    for (let x = 0; this.line !== null && x < this.width; x += 10) this.fill("bad", x, this.y(this.line) - 1, 6, 1.5);
+    for (let x = 0; this.line !== null && x < this.width; x += 10)
+      this.fill("bad", x, this.y(this.line) - 1, 6, 1.5);
   }
 
-  /** Draws the most that each column of pixels holds, so that no spike is lost. @param {Curve} curve */
+  /**
+   * Draws the most that each column of pixels holds, so that no spike is lost.
+   * @param {Curve} curve
+   */
   trace({ x, y, color: name, filled, until = Infinity }) {
     const { pen, time } = this;
     const columns = Math.min(this.width, this.x(until));
@@ -49,7 +66,12 @@ class BytesChart extends Chart {
       path.lineTo(column, this.y(most));
       path.lineTo(column + 1, this.y(most));
     }
-    Object.assign(pen, { strokeStyle: color(name), fillStyle: color(name), lineWidth: filled ? 1 : 1.75, lineJoin: "round" });
+    Object.assign(pen, {
+      strokeStyle: color(name),
+      fillStyle: color(name),
+      lineWidth: filled ? 1 : 1.75,
+      lineJoin: "round",
+    });
     pen.stroke(path);
     if (!filled || columns <= 0) return;
     path.lineTo(Math.ceil(columns), this.height);
@@ -59,10 +81,12 @@ class BytesChart extends Chart {
     pen.globalAlpha = 1;
   }
 
-  /** @param {number} time @returns {Tip} */
+  /**
+   * @param {number} time
+   * @returns {Tip}
+   */
   tipAt(time) {
     const known = this.curves.filter(({ until = Infinity }) => time < until);
     return [this.moment(time), ...known.map((curve) => [curve.label, size(valueAt(curve, time))])];
   }
 }
-

@@ -5,7 +5,10 @@ const MARGIN = { left: 84, right: 12, top: 8, bottom: 24 };
 /** @type {(name: string) => string} */
 const color = (name) => getComputedStyle(main).getPropertyValue(`--${name}`);
 
-/** Lines across a chart at some times. @typedef {{times: ArrayLike<number>, color: string, label: string}} Marks */
+/**
+ * Lines across a chart at some times.
+ * @typedef {{times: ArrayLike<number>, color: string, label: string}} Marks
+ */
 
 class Chart {
   /**
@@ -29,7 +32,8 @@ class Chart {
   controls() {
     const range = el("span.note.range");
     const { time } = this;
-    const update = () => (range.textContent = `${time.label(Math.round(time.from))} – ${time.label(Math.round(time.to))}`);
+    const update = () =>
+      (range.textContent = `${time.label(Math.round(time.from))} – ${time.label(Math.round(time.to))}`);
     time.addEventListener("change", update);
     update();
     const zoom = (label, factor) => button(label, () => this.zoom(factor));
@@ -43,7 +47,10 @@ class Chart {
 
   listen() {
     const { canvas, time, vertical } = this;
-    const shares = (event) => [(event.offsetX - MARGIN.left) / this.width, 1 - (event.offsetY - MARGIN.top) / this.height];
+    const shares = (event) => [
+      (event.offsetX - MARGIN.left) / this.width,
+      1 - (event.offsetY - MARGIN.top) / this.height,
+    ];
     let held;
     canvas.onwheel = (event) => {
       const turn = (event.deltaY || event.deltaX) * (event.deltaMode ? 30 : 1);
@@ -101,7 +108,11 @@ class Chart {
     for (const tick of this.time.ticks(this.width / 100)) {
       const [label, x] = [this.time.label(tick), this.x(tick)];
       this.fill("faint", x, this.height, 1, 4);
-      this.write(label, Math.min(x, this.width + MARGIN.right - pen.measureText(label).width / 2), this.height + 14);
+      this.write(
+        label,
+        Math.min(x, this.width + MARGIN.right - pen.measureText(label).width / 2),
+        this.height + 14,
+      );
     }
     this.fill("faint", 0, this.height, this.width, 1);
     this.paint();
@@ -112,19 +123,29 @@ class Chart {
     return ((time - this.time.from) / this.time.span) * this.width;
   }
 
-  /** @param {string} name @param {...number} rectangle */
+  /**
+   * @param {string} name
+   * @param {...number} rectangle
+   */
   fill(name, ...rectangle) {
     this.pen.fillStyle = color(name);
     this.pen.fillRect(...rectangle);
   }
 
-  /** @param {string} text @param {number} x @param {number} y */
+  /**
+   * @param {string} text
+   * @param {number} x
+   * @param {number} y
+   */
   write(text, x, y, align = "center", name = "muted") {
     Object.assign(this.pen, { fillStyle: color(name), textAlign: align });
     this.pen.fillText(visible(text), x, y);
   }
 
-  /** Skips marks that would crowd the one before. @param {Marks[]} marks */
+  /**
+   * Skips marks that would crowd the one before.
+   * @param {Marks[]} marks
+   */
   mark(marks) {
     for (const { times, color: name } of marks) {
       const isStep = name === "step";
@@ -139,4 +160,3 @@ class Chart {
     }
   }
 }
-

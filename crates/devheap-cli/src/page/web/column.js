@@ -1,6 +1,9 @@
 // Long lists of numbers, which column.rs packs.
 
-/** `y` bytes from time `x` on. @typedef {{x: Float64Array, y: Float64Array}} Series */
+/**
+ * `y` bytes from time `x` on.
+ * @typedef {{x: Float64Array, y: Float64Array}} Series
+ */
 
 /** @type {(packed: string) => Promise<Float64Array>} */
 async function unpackColumn(packed) {
@@ -13,7 +16,10 @@ async function unpackColumn(packed) {
   return values;
 }
 
-/** A copy of an object with its columns unpacked. Arrays hold none. @type {(value: any) => Promise<any>} */
+/**
+ * A copy of an object with its columns unpacked. Arrays hold none.
+ * @type {(value: any) => Promise<any>}
+ */
 async function unpack(value) {
   if (value?.constructor !== Object) return value;
   if ("packed" in value) return unpackColumn(value.packed);
@@ -21,7 +27,10 @@ async function unpack(value) {
   return Object.fromEntries(await Promise.all(entries));
 }
 
-/** The index of the last value that is at most `limit`, or -1. @type {(sorted: ArrayLike<number>, limit: number) => number} */
+/**
+ * The index of the last value that is at most `limit`, or -1.
+ * @type {(sorted: ArrayLike<number>, limit: number) => number}
+ */
 function lastUpTo(sorted, limit) {
   let [low, high] = [0, sorted.length];
   while (low < high) {
@@ -40,4 +49,3 @@ const total = (values) => values.reduce((sum, value) => sum + value, 0);
 
 /** @type {(series: Series, time: number) => number} */
 const valueAt = ({ x, y }, time) => y[lastUpTo(x, time)] ?? 0;
-

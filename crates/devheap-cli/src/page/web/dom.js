@@ -10,7 +10,10 @@ const main = document.querySelector("main");
 const tooltip = document.getElementById("tooltip");
 const data = JSON.parse(document.getElementById("data").textContent);
 
-/** As `el("p.note", "Text")`. @type {(name: string, ...children: (Child | Child[])[]) => HTMLElement} */
+/**
+ * As `el("p.note", "Text")`.
+ * @type {(name: string, ...children: (Child | Child[])[]) => HTMLElement}
+ */
 function el(name, ...children) {
   const [tag, ...classes] = name.split(".");
   const element = document.createElement(tag);
@@ -24,7 +27,10 @@ function el(name, ...children) {
 /** @type {(label: Child | Child[], onclick: () => void, name?: string) => HTMLElement} */
 const button = (label, onclick, name = "button") => Object.assign(el(name, label), { onclick });
 
-/** One choice of several. @type {(labels: string[], choose: (index: number) => void) => HTMLElement} */
+/**
+ * One choice of several.
+ * @type {(labels: string[], choose: (index: number) => void) => HTMLElement}
+ */
 function choice(labels, choose) {
   const press = (chosen) => buttons.forEach((each, index) => (each.ariaPressed = String(index === chosen)));
   const buttons = labels.map((label, index) => button(label, () => (press(index), choose(index))));
@@ -36,18 +42,35 @@ function choice(labels, choose) {
 const section = (id, title, tools, ...children) =>
   Object.assign(el("section", el("div.title", el("h2", title), tools), ...children), { id });
 
-/** `color` names a property in the style sheet. @type {(color: string) => HTMLElement} */
+/**
+ * `color` names a property in the style sheet.
+ * @type {(color: string) => HTMLElement}
+ */
 function swatch(color) {
   const element = el("span.swatch");
   element.style.background = `var(--${color})`;
   return element;
 }
 
-/** @type {(entries: {color: string, label: string}[]) => HTMLElement} */
-const legend = (entries) => el("div.legend", entries.map(({ color, label }) => el("span", swatch(color), label)));
+/**
+ * `shape` is a class of the style sheet.
+ * @type {(entries: {color: string, label: string, shape?: string}[]) => HTMLElement}
+ */
+const legend = (entries) =>
+  el(
+    "div.legend",
+    entries.map(({ color, label, shape = "area" }) => el(`span.${shape}`, swatch(color), label)),
+  );
 
 /** @type {(text: string) => HTMLElement} */
-const preformatted = (text) => el("pre", text.trimEnd().split("\n").map((line) => el("div", line || " ")));
+const preformatted = (text) =>
+  el(
+    "pre",
+    text
+      .trimEnd()
+      .split("\n")
+      .map((line) => el("div", line || " ")),
+  );
 
 /** @type {(summary: Summary) => HTMLElement} */
 function verdict({ file, tone, headline, details, warnings, figures, text }) {
@@ -56,9 +79,18 @@ function verdict({ file, tone, headline, details, warnings, figures, text }) {
   return el(
     "header",
     el("p.file", el("b", "devheap"), file),
-    el(`div.verdict.${tone}`, el("h1", headline), details.map((detail) => el("p", detail))),
+    el(
+      `div.verdict.${tone}`,
+      el("h1", headline),
+      details.map((detail) => el("p", detail)),
+    ),
     warnings.map((warning) => el("p.warning", warning)),
-    el("dl.figures", figures.map(([label, value, remark]) => el("div", el("dt", label), el("dd", value), el("dd.note", remark)))),
+    el(
+      "dl.figures",
+      figures.map(([label, value, remark]) =>
+        el("div", el("dt", label), el("dd", value), el("dd.note", remark)),
+      ),
+    ),
     el("p.note", setting.join(" · ")),
   );
 }
@@ -66,22 +98,30 @@ function verdict({ file, tone, headline, details, warnings, figures, text }) {
 /** @type {(summary: Summary) => HTMLElement} */
 const allFigures = ({ text }) => el("details.all", el("summary", "The report as text"), preformatted(text));
 
-/** A title, then labels with values. @typedef {[string, ...string[][]]} Tip */
+/**
+ * A title, then labels with values.
+ * @typedef {[string, ...string[][]]} Tip
+ */
 
 /** @type {(tip: Tip | undefined, event?: MouseEvent) => void} */
 function showTip(tip, event) {
   tooltip.hidden = !tip;
   if (!tip) return;
   const [title, ...rows] = tip;
-  tooltip.replaceChildren(el("b", title), ...rows.map(([label, value]) => el("div", el("span", label), el("span", value))));
+  tooltip.replaceChildren(
+    el("b", title),
+    ...rows.map(([label, value]) => el("div", el("span", label), el("span", value))),
+  );
   const beside = (at, extent, room) => Math.max(0, at + 14 + extent > room ? at - 14 - extent : at + 14);
   tooltip.style.left = `${beside(event.clientX, tooltip.offsetWidth, document.documentElement.clientWidth)}px`;
   tooltip.style.top = `${beside(event.clientY, tooltip.offsetHeight, innerHeight)}px`;
 }
 
-/** Shows the parts, and is busy until their charts are drawn. @type {(parts: Child[]) => void} */
+/**
+ * Shows the parts, and is busy until their charts are drawn.
+ * @type {(parts: Child[]) => void}
+ */
 function show(parts) {
   main.replaceChildren(...parts.filter(Boolean));
   requestAnimationFrame(() => requestAnimationFrame(() => (main.ariaBusy = "false")));
 }
-

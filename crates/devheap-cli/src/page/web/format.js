@@ -14,7 +14,10 @@ function size(bytes) {
   return `${(bytes / 1024 ** unit).toFixed(unit ? 2 : 0)} ${UNITS[unit]}`;
 }
 
-/** Without the digits that a round figure does not need. @type {(bytes: number) => string} */
+/**
+ * Without the digits that a round figure does not need.
+ * @type {(bytes: number) => string}
+ */
 const roundSize = (bytes) => `${count(bytes / 1024 ** unitOf(bytes), 3)} ${UNITS[unitOf(bytes)]}`;
 
 /** @type {(nanos: number, digits?: number) => string} */
@@ -26,7 +29,9 @@ function duration(nanos, digits = 3) {
 /** @type {(part: number, whole: number) => string} */
 const percent = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
 
-/** Spells out the characters that would hide or reorder their neighbours. @type {(text: string) => string} */
+/**
+ * Spells out the characters that would hide or reorder their neighbours.
+ * @type {(text: string) => string}
+ */
 const visible = (text) =>
   text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
-

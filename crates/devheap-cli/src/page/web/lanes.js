@@ -2,14 +2,18 @@
 
 /**
  * Spans in order, which do not overlap.
- * @typedef {{start: Float64Array, end: Float64Array, label: string, color: string, name: (index: number) => string,
- *   facts: (index: number) => string[][]}} Lane
+ * @typedef {{start: Float64Array, end: Float64Array, label: string, color: string,
+ *   name: (index: number) => string, facts: (index: number) => string[][]}} Lane
  */
 
 const NARROWEST_NAMED = 40;
 
 class Lanes extends Chart {
-  /** @param {Axis} time @param {Lane[]} lanes @param {Marks[]} marks */
+  /**
+   * @param {Axis} time
+   * @param {Lane[]} lanes
+   * @param {Marks[]} marks
+   */
   constructor(time, lanes, marks) {
     super(`Work over time: ${lanes.map((lane) => lane.label).join(", ")}`, time);
     Object.assign(this, { lanes, marks });
@@ -25,7 +29,12 @@ class Lanes extends Chart {
     this.mark(this.marks);
   }
 
-  /** Each column of pixels is as strong as it is busy, and never too faint to see. @param {Lane} lane @param {number} top @param {number} height */
+  /**
+   * Each column of pixels is as strong as it is busy, and never too faint to see.
+   * @param {Lane} lane
+   * @param {number} top
+   * @param {number} height
+   */
   paintLane({ start, end, color: name, name: nameOf }, top, height) {
     const { pen, time, width } = this;
     const busy = new Float64Array(width);
@@ -54,15 +63,27 @@ class Lanes extends Chart {
     }
   }
 
-  /** Finds a span within two pixels. @param {number} time @param {number} _across @param {number} down @returns {Tip | undefined} */
+  /**
+   * Finds a span within two pixels.
+   * @param {number} time
+   * @param {number} _across
+   * @param {number} down
+   * @returns {Tip | undefined}
+   */
   tipAt(time, _across, down) {
     const lane = this.lanes[Math.floor(down * this.lanes.length)];
     if (!lane) return undefined;
     const { start, end } = lane;
     const [reach, before] = [(2 * this.time.span) / this.width, lastUpTo(start, time)];
-    const i = [before, before + 1].find((index) => start[index] - reach <= time && time <= end[index] + reach);
+    const i = [before, before + 1].find(
+      (index) => start[index] - reach <= time && time <= end[index] + reach,
+    );
     if (i === undefined) return undefined;
-    return [lane.name(i), ["Starts at", duration(start[i])], ["Takes", duration(end[i] - start[i])], ...lane.facts(i)];
+    return [
+      lane.name(i),
+      ["Starts at", duration(start[i])],
+      ["Takes", duration(end[i] - start[i])],
+      ...lane.facts(i),
+    ];
   }
 }
-

@@ -2,22 +2,41 @@
 
 const STACKS_SHOWN = 10;
 
-/** Innermost frame first. Native frames are folded away where there are others. @type {(rank: Rank, stack: number) => HTMLElement} */
+/**
+ * Innermost frame first. Native frames are folded away where there are others.
+ * @type {(rank: Rank, stack: number) => HTMLElement}
+ */
 function stackList({ stacks }, stack) {
-  const frames = Array.from(stacks.calls.subarray(stacks.end[stack - 1] ?? 0, stacks.end[stack]), (id) => stacks.frames[id]);
+  const frames = Array.from(
+    stacks.calls.subarray(stacks.end[stack - 1] ?? 0, stacks.end[stack]),
+    (id) => stacks.frames[id],
+  );
   const list = (shown) =>
-    el("ol.stack", shown.map(([file, line, name]) => el("li", el("b", name), " ", line ? `${file}:${line}` : file)));
+    el(
+      "ol.stack",
+      shown.map(([file, line, name]) => el("li", el("b", name), " ", line ? `${file}:${line}` : file)),
+    );
   const python = frames.filter(([file]) => /\.py$|^</.test(file));
-  if (python.length === 0 || python.length === frames.length) return frames.length ? list(frames) : el("p.note", "No frames.");
-  const unfold = button(`Show all ${count(frames.length)} frames`, () => both.replaceChildren(list(frames)), "button.more");
+  if (python.length === 0 || python.length === frames.length)
+    return frames.length ? list(frames) : el("p.note", "No frames.");
+  const unfold = button(
+    `Show all ${count(frames.length)} frames`,
+    () => both.replaceChildren(list(frames)),
+    "button.more",
+  );
   const both = el("div", list(python), unfold);
   return both;
 }
 
-/** Makes its contents when it is first opened. @type {(title: Child[], contents: () => Child[]) => HTMLElement} */
+/**
+ * Makes its contents when it is first opened.
+ * @type {(title: Child[], contents: () => Child[]) => HTMLElement}
+ */
 function folded(title, contents) {
   const details = el("details", el("summary", title));
-  details.firstChild.addEventListener("click", () => details.append(el("div.inside", contents())), { once: true });
+  details.firstChild.addEventListener("click", () => details.append(el("div.inside", contents())), {
+    once: true,
+  });
   return details;
 }
 
@@ -25,17 +44,19 @@ function folded(title, contents) {
 function stacksOf(rank, group) {
   const stacks = [...group.stacks].sort((one, other) => other[1] - one[1]);
   const entry = ([stack, bytes]) => [el("p.note", `${size(bytes)} from this stack`), stackList(rank, stack)];
-  const rest = stacks.length > STACKS_SHOWN && el("p.note", `And ${count(stacks.length - STACKS_SHOWN)} smaller stacks.`);
+  const rest =
+    stacks.length > STACKS_SHOWN &&
+    el("p.note", `And ${count(stacks.length - STACKS_SHOWN)} smaller stacks.`);
   return [...stacks.slice(0, STACKS_SHOWN).flatMap(entry), rest];
 }
 
 /** @type {(rank: Rank, grouping: Grouping, groups: Group[]) => HTMLElement} */
-function groupTable(rank, { title }, groups) {
+function groupTable(rank, { title, label }, groups) {
   if (groups.length === 0) return el("p.note", "Nothing is live then.");
   const live = groups.reduce((sum, group) => sum + group.bytes, 0);
   const name = (group) => {
-    const label = [swatch(group.color), group.label];
-    return rank.stacks?.frames.length ? folded(label, () => stacksOf(rank, group)) : label;
+    const text = [swatch(group.color), label(group.key)];
+    return rank.stacks?.frames.length ? folded(text, () => stacksOf(rank, group)) : text;
   };
   const share = ({ bytes }) => {
     const bar = el("span");
@@ -43,7 +64,7 @@ function groupTable(rank, { title }, groups) {
     return [el("span.bar", bar), el("span.share", percent(bytes, live))];
   };
   const columns = [
-    { title, key: (group) => (title === "Size" ? String(group.key) : group.label), cell: name, isText: true },
+    { title, key: (group) => (title === "Size" ? group.key : label(group.key)), cell: name, isText: true },
     { title: "Bytes", key: (group) => group.bytes, cell: (group) => size(group.bytes) },
     { title: "Share", key: (group) => group.bytes, cell: share },
     { title: "Blocks", key: (group) => group.blocks, cell: (group) => count(group.blocks) },
@@ -51,7 +72,10 @@ function groupTable(rank, { title }, groups) {
   return sortableTable(columns, groups, 1);
 }
 
-/** The map takes its colours from the table. @type {(rank: Rank, peak: number, map: AddressMap) => HTMLElement} */
+/**
+ * The map takes its colours from the table.
+ * @type {(rank: Rank, peak: number, map: AddressMap) => HTMLElement}
+ */
 function liveSection(rank, peak, map) {
   const ways = groupings(rank);
   const moments = [
@@ -63,8 +87,14 @@ function liveSection(rank, peak, map) {
   const body = el("div");
   let [way, moment] = [ways[0], moments[0]];
   const tools = [
-    choice(moments.map(([label]) => label), (index) => ((moment = moments[index]), update())),
-    choice(ways.map(({ title }) => title), (index) => ((way = ways[index]), update())),
+    choice(
+      moments.map(([label]) => label),
+      (index) => ((moment = moments[index]), update()),
+    ),
+    choice(
+      ways.map(({ title }) => title),
+      (index) => ((way = ways[index]), update()),
+    ),
   ];
   const whole = section("live", "", tools, body);
   function update() {
@@ -76,4 +106,3 @@ function liveSection(rank, peak, map) {
   update();
   return whole;
 }
-

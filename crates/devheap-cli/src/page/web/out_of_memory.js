@@ -1,8 +1,14 @@
 // Where the memory was when a request failed: in the recording, and with devheap.
 
-/** A label, bytes, a colour and a meaning. @typedef {[string, number, string, string]} Part */
+/**
+ * A label, bytes, a colour and a meaning.
+ * @typedef {[string, number, string, string]} Part
+ */
 
-/** One bar of the parts, with the request under it on the same scale. @type {(requested: number, parts: Part[]) => Child[]} */
+/**
+ * One bar of the parts, with the request under it on the same scale.
+ * @type {(requested: number, parts: Part[]) => Child[]}
+ */
 function breakdown(requested, parts) {
   parts = parts.filter(([, bytes]) => bytes > 0);
   const whole = parts.reduce((sum, [, bytes]) => sum + bytes, 0);
@@ -27,13 +33,19 @@ function recordedFailure(rank, live) {
   if (!failure) return undefined;
   const held = live.y[failure.row];
   const which = rank.failures.length > 1 ? `, the last of ${count(rank.failures.length)} failures` : "";
-  const hasStack = failure.stack !== null && rank.stacks.end[failure.stack] > (rank.stacks.end[failure.stack - 1] ?? 0);
+  const hasStack =
+    failure.stack !== null && rank.stacks.end[failure.stack] > (rank.stacks.end[failure.stack - 1] ?? 0);
   return el(
     "div",
     el("h3", `In the recording, at ${eventName(failure.row).toLowerCase()}${which}`),
     breakdown(failure.requested, [
       ["Live", held, "live", "Blocks in use"],
-      ["Reserved but unused", failure.reserved - held, "recorded", "Held by PyTorch, and of no use to the request"],
+      [
+        "Reserved but unused",
+        failure.reserved - held,
+        "recorded",
+        "Held by PyTorch, and of no use to the request",
+      ],
       ["Free", failure.device_free, "other", "What the driver had left"],
     ]),
     hasStack && folded(["The request's stack"], () => [stackList(rank, failure.stack)]),
@@ -62,4 +74,3 @@ function outOfMemorySection(rank, live) {
   const failures = [recordedFailure(rank, live), rank.refusal && ownFailure(rank.refusal)].filter(Boolean);
   return failures.length > 0 && section("out-of-memory", "Out of memory", [], failures);
 }
-

@@ -12,6 +12,7 @@ function historySections(rank) {
   const peak = live.y.indexOf(largest(live.y));
   const marks = [
     { label: "End of a step", color: "step", times: rank.steps },
+    { label: "Recording starts", color: "group-5", times: rank.earlier_rows ? [rank.earlier_rows] : [] },
     { label: "Peak", color: "text", times: [peak + 0.5] },
     { label: "Failed in the recording", color: "group-4", times: rank.failures.map(({ row }) => row + 0.5) },
     { label: "devheap runs out", color: "bad", times: rank.refusal ? [rank.refusal.row + 0.5] : [] },
@@ -22,44 +23,76 @@ function historySections(rank) {
     { ...rank.reserved, label: "devheap reserves", color: "ours", until: rank.replayed_rows },
   ].filter(Boolean);
   const chart = new BytesChart(time, eventName, curves, { label: "Capacity", bytes: rank.capacity }, marks);
-  const map = new AddressMap(time, rank, marks);
-  const unlimited = rank.refusal && rank.replayed_rows === rank.rows && " devheap's curve and map are of a replay with no limit.";
+  const stopped = rank.replayed_rows < rank.rows;
+  const map = new AddressMap(stopped ? new Axis(rank.replayed_rows + 1, 8, count) : time, rank, marks);
+  const mapTitle = stopped ? "Addresses, until devheap runs out" : "Addresses over time";
+  const timeNote = [
+    "Time is counted in events.",
+    rank.earlier_rows > 0 && " Blocks that were live before the recording come first.",
+    rank.refusal && !stopped && " devheap's curve and map are of a replay with no limit.",
+  ];
   const mapNote =
-    "Where devheap puts each block, coloured as in the table below. Gaps between address ranges are closed, and an " +
-    "address need not have memory behind it. Scroll to zoom (with Shift, time alone), drag to pan, double-click to reset.";
+    "Where devheap puts each block, coloured as in the table below. Gaps between address ranges are closed, " +
+    "and an address need not have memory behind it. Scroll to zoom (with Shift, time alone), drag to pan, " +
+    "double-click to reset.";
   return [
-    section("bytes", "Memory over time", chart.controls(), chart.legend, chart.canvas, el("p.note", "Time is counted in events.", unlimited)),
-    rank.addresses.len > 0 && section("map", "Addresses over time", map.controls(), map.canvas, el("p.note", mapNote)),
+    section(
+      "bytes",
+      "Memory over time",
+      chart.controls(),
+      chart.legend,
+      chart.canvas,
+      el("p.note", timeNote),
+    ),
+    rank.addresses.len > 0 && section("map", mapTitle, map.controls(), map.canvas, el("p.note", mapNote)),
     liveSection(rank, peak, map),
     outOfMemorySection(rank, live),
   ];
 }
 
-/** @type {(shown: Rank) => HTMLElement} */
-function rankSection(shown) {
-  const name = (rank) => {
-    const link = button(rank.summary.file, () => showRank(rank), "button.link");
-    link.ariaCurrent = String(rank === shown);
-    return [link, rank === data[0] && el("span.tag", "worst")];
-  };
+/** @type {() => HTMLElement} */
+function rankSection() {
+  const name = (rank) => [rankLinks.get(rank), rank === data[0] && el("span.tag", "worst")];
   const fits = (rank) => ({ good: "yes", bad: "no", neutral: "–" })[rank.summary.tone];
-  const sizes = [["Peak live", "peak_live"], ["PyTorch reserved", "recorded_peak_reserved"], ["devheap reserves", "peak_reserved"]]
+  const sizes = [
+    ["Peak live", "peak_live"],
+    ["PyTorch reserved", "recorded_peak_reserved"],
+    ["devheap reserves", "peak_reserved"],
+  ]
     .filter(([, field]) => data.some((rank) => rank[field] !== null))
-    .map(([title, field]) => ({ title, key: (rank) => rank[field], cell: (rank) => (rank[field] === null ? "–" : size(rank[field])) }));
+    .map(([title, field]) => ({
+      title,
+      key: (rank) => rank[field],
+      cell: (rank) => (rank[field] === null ? "–" : size(rank[field])),
+    }));
   const columns = [
     { title: "File", key: (rank) => rank.summary.file, cell: name, isText: true },
     ...sizes,
     { title: "Failed", key: (rank) => rank.failures.length, cell: (rank) => count(rank.failures.length) },
     { title: "Fits", key: (rank) => Number(fits(rank) === "yes"), cell: fits },
   ];
-  return section("ranks", `${count(data.length)} files`, [el("span.note", "Choose one to see it")], sortableTable(columns, data));
+  return section(
+    "ranks",
+    `${count(data.length)} files`,
+    [el("span.note", "Choose one to see it")],
+    sortableTable(columns, data),
+  );
 }
 
-/** Only the rank in view is unpacked. @type {(packed: Rank) => Promise<void>} */
+/**
+ * Only the rank in view is unpacked.
+ * @type {(packed: Rank) => Promise<void>}
+ */
 async function showRank(packed) {
   main.ariaBusy = "true";
+  rankLinks.forEach((link, rank) => (link.ariaCurrent = String(rank === packed)));
   const rank = await unpack(packed);
-  show([verdict(rank.summary), data.length > 1 && rankSection(packed), ...historySections(rank), allFigures(rank.summary)]);
+  if (rankLinks.get(packed).ariaCurrent === "false") return;
+  show([verdict(rank.summary), rankTable, ...historySections(rank), allFigures(rank.summary)]);
 }
 
+const rankLinks = new Map(
+  data.map((rank) => [rank, button(rank.summary.file, () => showRank(rank), "button.link")]),
+);
+const rankTable = data.length > 1 && rankSection();
 showRank(data[0]);

@@ -76,6 +76,9 @@ fn the_worst_rank_comes_first_with_its_failure_and_the_others_can_be_chosen() {
     browser.click("#ranks tr:nth-child(2) .link");
     assert_says(&browser.text(".good h1"), &["Fits"]);
     assert_eq!(browser.text("#out-of-memory"), "");
+
+    job.show(&mut browser, "replay rank1", 0);
+    assert_says(&browser.text("#bytes"), &["Capacity, 104.00 MiB", "devheap runs out", "with no limit"]);
 }
 
 #[test]
