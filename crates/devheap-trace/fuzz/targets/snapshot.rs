@@ -1,7 +1,10 @@
 #![no_main]
 
+use devheap_trace_fuzz::check_history;
+
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    if devheap_trace_fuzz::check_history(file, None) {
-        devheap_trace_fuzz::check_history(file, Some(1));
+    // Whatever is not a pickle goes to the CSV readers, which are slower and have their own targets.
+    if file.starts_with(b"\x80") && check_history(file, None) {
+        check_history(file, Some(1));
     }
 });

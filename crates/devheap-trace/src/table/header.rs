@@ -65,7 +65,10 @@ impl Header {
             let line = lines.row_line();
             let Some(text) = text.map_err(|error| ReadError::at(line, error))? else { break };
 
-            let splits = DELIMITERS.map(|delimiter| (delimiter, split(&text, delimiter)));
+            // Each split builds a parser. The comma's also stands for a line of one cell.
+            let delimiters =
+                DELIMITERS.into_iter().filter(|delimiter| *delimiter == b',' || text.contains(delimiter));
+            let splits: Vec<_> = delimiters.map(|delimiter| (delimiter, split(&text, delimiter))).collect();
             let readings =
                 || layouts.iter().flat_map(|&layout| splits.iter().map(move |split| (layout, split)));
             if readings()

@@ -13,7 +13,7 @@ pub fn check_trace(file: &[u8]) -> bool {
 
 pub fn check_history(file: &[u8], device: Option<usize>) -> bool {
     let Ok(history) = History::read(file, device).map_err(is_printable) else { return false };
-    survives_writing(&history.trace);
+    assert_eq!(Trace::from_events(history.trace.events()).unwrap().rows(), history.trace.rows());
     history.warnings.iter().for_each(is_printable);
     assert_eq!(history.recorded.is_some(), history.format == Format::Snapshot);
     if let Some(recorded) = &history.recorded {
