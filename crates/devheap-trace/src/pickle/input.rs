@@ -7,15 +7,11 @@ use crate::limits::{MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_STRING_BYTES};
 
 pub(super) struct Input<R> {
     bytes: BufReader<Take<R>>,
-    scratch: Vec<u8>,
 }
 
 impl<R: Read> Input<R> {
     pub(super) fn new(bytes: R) -> Self {
-        Self {
-            bytes: BufReader::with_capacity(64 << 10, bytes.take(MAX_SNAPSHOT_BYTES)),
-            scratch: Vec::new(),
-        }
+        Self { bytes: BufReader::with_capacity(64 << 10, bytes.take(MAX_SNAPSHOT_BYTES)) }
     }
 
     /// How many bytes have been consumed.
@@ -23,10 +19,22 @@ impl<R: Read> Input<R> {
         self.fetched() - self.bytes.buffer().len() as u64
     }
 
+    /// The next bytes, as far as they are at hand.
     #[inline]
+    pub(super) fn buffered(&self) -> &[u8] {
+        self.bytes.buffer()
+    }
+
+    /// Steps over some of the [`buffered`](Self::buffered) bytes.
+    #[inline]
+    pub(super) fn skip(&mut self, len: usize) {
+        self.bytes.consume(len);
+    }
+
+    #[inline(always)]
     pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
-        let mut array = [0; N];
-        self.bytes.read_exact(&mut array).map_err(|error| self.explain(error))?;
+        let Some(&array) = self.buffered().first_chunk() else { return self.array_across_refill() };
+        self.skip(N);
         Ok(array)
     }
 
@@ -38,15 +46,21 @@ impl<R: Read> Input<R> {
         Ok(u64::from_le_bytes(wide))
     }
 
-    /// The bytes that follow a length of `N` bytes.
-    pub(super) fn counted<const N: usize>(&mut self) -> Result<&[u8], Problem> {
+    /// Gives `read` the bytes that follow a length of `N` bytes.
+    #[inline]
+    pub(super) fn counted<const N: usize, T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<T, Problem> {
         let len = self.unsigned::<N>()?;
         if len > MAX_SNAPSHOT_STRING_BYTES {
             return Err(Problem::StringTooLong(len));
         }
-        self.scratch.resize(len as usize, 0);
-        self.bytes.read_exact(&mut self.scratch).map_err(|error| self.explain(error))?;
-        Ok(&self.scratch)
+        if let Some(bytes) = self.buffered().get(..len as usize) {
+            let value = read(bytes);
+            self.skip(len as usize);
+            return Ok(value);
+        }
+        let mut bytes = vec![0; len as usize];
+        self.bytes.read_exact(&mut bytes).map_err(|error| self.explain(error))?;
+        Ok(read(&bytes))
     }
 
     /// As much of a line as a message can show.
@@ -60,6 +74,13 @@ impl<R: Read> Input<R> {
     /// Reads on to the end, because that is where gzip finds out that a file is damaged.
     pub(super) fn finish(mut self) -> Result<(), Problem> {
         io::copy(&mut self.bytes, &mut io::sink()).map(drop).map_err(|error| self.explain(error))
+    }
+
+    #[cold]
+    fn array_across_refill<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
+        let mut array = [0; N];
+        self.bytes.read_exact(&mut array).map_err(|error| self.explain(error))?;
+        Ok(array)
     }
 
     fn fetched(&self) -> u64 {

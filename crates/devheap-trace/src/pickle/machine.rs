@@ -5,12 +5,12 @@ use std::io::Read;
 use super::input::Input;
 use super::opcode::*;
 use super::values::{Shape, Unused};
-use super::{Flaw, Id, Problem, Value, Values};
+use super::{Flaw, Id, Problem, Values};
 use crate::error::Excerpt;
 use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS};
 
 /// Python adds to a list in batches, but PyTorch's own pickler stacks a whole list up first.
-const MAX_STACK: usize = 2 * MAX_SNAPSHOT_EVENTS;
+const MAX_STACK: usize = MAX_SNAPSHOT_EVENTS + (1 << 16);
 
 /// Picklers number the memo as they go, so it has no more entries than there are values, give or take these.
 const MEMO_SLACK: usize = 1 << 16;
@@ -32,6 +32,10 @@ impl<R: Read> Machine<R> {
 
     pub(super) fn run(mut self) -> Result<(Values, Id), Problem> {
         loop {
+            self.recall_run();
+            if self.stack.len() > MAX_STACK {
+                return Err(Problem::TooManyItems);
+            }
             match self.input.array()? {
                 [STOP] => break,
                 [opcode] => self.step(opcode)?,
@@ -40,6 +44,25 @@ impl<R: Read> Machine<R> {
         let root = self.top()?;
         self.input.finish()?;
         Ok((self.values, root))
+    }
+
+    /// Most of a snapshot is runs of references to keys and frames, so they have a loop of their own. It leaves
+    /// to `step` one that is damaged or not wholly buffered.
+    #[inline]
+    fn recall_run(&mut self) {
+        let buffered = self.input.buffered();
+        let mut rest = buffered;
+        loop {
+            let (entry, after) = match *rest {
+                [BINGET, entry, ref after @ ..] => (entry.into(), after),
+                [LONG_BINGET, a, b, c, d, ref after @ ..] => (u32::from_le_bytes([a, b, c, d]), after),
+                _ => break,
+            };
+            let Some(&Some(value)) = self.memo.get(entry as usize) else { break };
+            self.stack.push(value);
+            rest = after;
+        }
+        self.input.skip(buffered.len() - rest.len());
     }
 
     #[inline]
@@ -52,15 +75,15 @@ impl<R: Read> Machine<R> {
             BININT1 => values.add_number(input.unsigned::<1>()?.into())?,
             BININT2 => values.add_number(input.unsigned::<2>()?.into())?,
             BININT => values.add_number(i32::from_le_bytes(input.array()?).into())?,
-            LONG1 => values.add_number(signed(input.counted::<1>()?))?,
-            LONG4 => values.add_number(signed(input.counted::<4>()?))?,
+            LONG1 => values.add_number(input.counted::<1, _>(signed)?)?,
+            LONG4 => values.add_number(input.counted::<4, _>(signed)?)?,
 
-            SHORT_BINUNICODE | SHORT_BINSTRING => values.add_text(input.counted::<1>()?)?,
-            BINUNICODE | BINSTRING => values.add_text(input.counted::<4>()?)?,
-            BINUNICODE8 => values.add_text(input.counted::<8>()?)?,
-            SHORT_BINBYTES => input.counted::<1>().and_then(|_| values.add_unused(Unused::Bytes))?,
-            BINBYTES => input.counted::<4>().and_then(|_| values.add_unused(Unused::Bytes))?,
-            BINBYTES8 | BYTEARRAY8 => input.counted::<8>().and_then(|_| values.add_unused(Unused::Bytes))?,
+            SHORT_BINUNICODE | SHORT_BINSTRING => input.counted::<1, _>(|text| values.add_text(text))??,
+            BINUNICODE | BINSTRING => input.counted::<4, _>(|text| values.add_text(text))??,
+            BINUNICODE8 => input.counted::<8, _>(|text| values.add_text(text))??,
+            SHORT_BINBYTES => input.counted::<1, _>(|_| values.add_unused(Unused::Bytes))??,
+            BINBYTES => input.counted::<4, _>(|_| values.add_unused(Unused::Bytes))??,
+            BINBYTES8 | BYTEARRAY8 => input.counted::<8, _>(|_| values.add_unused(Unused::Bytes))??,
 
             EMPTY_LIST | EMPTY_TUPLE => values.add_empty(Shape::List)?,
             EMPTY_DICT => values.add_empty(Shape::Dict)?,
@@ -77,14 +100,12 @@ impl<R: Read> Machine<R> {
             DUP => self.top()?,
             _ => return self.rearrange(opcode),
         };
-        if self.stack.len() == MAX_STACK {
-            return Err(Problem::TooManyItems);
-        }
         self.stack.push(value);
         Ok(())
     }
 
     /// Carries out an opcode that pushes nothing.
+    #[inline]
     fn rearrange(&mut self, opcode: u8) -> Result<(), Problem> {
         match opcode {
             APPEND => self.add_to_container(Shape::List, Items::Last(1)),
@@ -119,7 +140,7 @@ impl<R: Read> Machine<R> {
     fn refusal(&mut self, opcode: u8) -> Result<Problem, Problem> {
         let import =
             |module: &[u8], name: &[u8]| Problem::AsksToImport(Excerpt::new(&[module, name].join(&b'.')));
-        let text = |id| if let Value::Text(text) = self.values.get(id) { text.as_bytes() } else { b"?" };
+        let text = |id| self.values.text(id).unwrap_or("?").as_bytes();
         Ok(match (opcode, &self.stack[..]) {
             (GLOBAL | INST, _) => import(&self.input.start_of_line()?, &self.input.start_of_line()?),
             (STACK_GLOBAL, &[.., module, name]) => import(text(module), text(name)),
@@ -158,13 +179,14 @@ impl<R: Read> Machine<R> {
         self.start_of(items).map(|start| self.stack.truncate(start))
     }
 
+    #[inline]
     fn remember(&mut self, entry: usize) -> Result<(), Problem> {
         if entry > self.values.count() + MEMO_SLACK {
             return Err(self.damaged(Flaw::StrayMemo(entry)));
         }
-        if entry >= self.memo.len() {
-            self.values.hold((entry + 1 - self.memo.len()) * size_of::<Option<Id>>())?;
-            self.memo.resize(entry + 1, None);
+        while entry >= self.memo.len() {
+            self.values.hold(size_of::<Option<Id>>())?;
+            self.memo.push(None);
         }
         self.memo[entry] = Some(self.top()?);
         Ok(())

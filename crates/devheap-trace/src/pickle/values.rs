@@ -9,7 +9,7 @@ use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_MEMORY
 const ALLOCATION_OVERHEAD: usize = 16;
 
 /// Names one of the [`Values`]. Two places that share a value hold the same id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Id(u32);
 
 impl Id {
@@ -106,7 +106,7 @@ impl Values {
         self.items
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, id: Id) -> Value<'_> {
         match self.nodes[id.index()] {
             Node::None => Value::None,
@@ -120,6 +120,12 @@ impl Values {
             },
             Node::Unused(kind) => Value::Unused(kind),
         }
+    }
+
+    /// The value if it is a string. This is quicker than `get`, for the keys of a dict.
+    #[inline]
+    pub(crate) fn text(&self, id: Id) -> Option<&str> {
+        if let Node::Text(text) = self.nodes[id.index()] { Some(&self.texts[text as usize]) } else { None }
     }
 
     #[inline]

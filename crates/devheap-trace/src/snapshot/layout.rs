@@ -108,7 +108,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// The device with this number, or else the busiest.
-    pub(super) fn device(&self, asked: Option<usize>, stacks: &mut Stacks) -> Result<Device, Problem> {
+    pub(super) fn device(&self, asked: Option<usize>, stacks: &mut Stacks<'_>) -> Result<Device, Problem> {
         // `torch.cuda.memory_snapshot()` gives the segments alone.
         let (segments, traces) = match self.root.value() {
             Value::List(_) => (self.root, None),
@@ -175,7 +175,7 @@ fn device_number(device: &Field<'_>) -> Result<usize, Problem> {
     Ok(device.optional(Field::number)?.unwrap_or(0) as usize)
 }
 
-fn read_entry(entry: &Field<'_>, stacks: &mut Stacks) -> Result<Option<Entry>, Problem> {
+fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>) -> Result<Option<Entry>, Problem> {
     let [action, address, size, stream, frames, device_free] =
         entry.fields(["action", "addr", "size", "stream", "frames", "device_free"])?;
     let Some(action) = Action::named(&action)? else { return Ok(None) };
@@ -199,7 +199,7 @@ fn read_entry(entry: &Field<'_>, stacks: &mut Stacks) -> Result<Option<Entry>, P
 fn read_segment(
     segment: &Field<'_>,
     wanted: usize,
-    stacks: &mut Stacks,
+    stacks: &mut Stacks<'_>,
     in_use: &mut BTreeMap<u64, Block>,
 ) -> Result<(), Problem> {
     let [device, address, stream, blocks] = segment.fields(["device", "address", "stream", "blocks"])?;
@@ -220,14 +220,12 @@ fn read_segment(
         }
         // They also keep the request and its frames in a list of the block's owners, newest first.
         let owner = history.items()?.next();
-        let (real_size, frames) = match &owner {
-            Some(owner) if frames.id().is_none() => {
-                let [real_size, frames] = owner.fields(["real_size", "frames"])?;
-                (real_size.optional(Field::number)?, frames)
-            }
-            _ => (None, frames),
+        let older = owner.as_ref().map(|owner| owner.fields(["real_size", "frames"])).transpose()?;
+        let [requested, frames] = match older {
+            Some([real_size, older_frames]) => [requested.or(real_size), frames.or(older_frames)],
+            None => [requested, frames],
         };
-        let size = requested.optional(Field::number)?.or(real_size).unwrap_or(rounded);
+        let size = requested.optional(Field::number)?.unwrap_or(rounded);
         in_use.insert(address, Block { address, size, stream, stack: stacks.index_of(&frames)? });
     }
     Ok(())

@@ -51,7 +51,7 @@ pub(crate) fn read(bytes: impl BufRead, device: Option<usize>) -> Result<History
         // The pickle is the largest thing here, so it goes before the trace is made.
         let (values, root) = pickle::load(bytes)?;
         let reader = Reader::new(&values);
-        let mut stacks = Stacks::new(&reader);
+        let mut stacks = Stacks::new(&values);
         (Snapshot::open(&reader, root)?.device(device, &mut stacks)?, stacks.finish())
     };
     let lives = Lives::of(&device);

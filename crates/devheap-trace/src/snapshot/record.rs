@@ -12,7 +12,7 @@ use crate::pickle::{Id, Value, Values};
 const SPARE_KEYS: u64 = 16 * MAX_SNAPSHOT_EVENTS as u64;
 
 pub(super) struct Reader<'a> {
-    pub(super) values: &'a Values,
+    values: &'a Values,
     /// A small file can refer to one huge dict a million times.
     keys_left: Cell<u64>,
 }
@@ -52,20 +52,26 @@ impl<'a> Field<'a> {
         self.id.map_or(Value::None, |id| self.reader.values.get(id))
     }
 
+    /// This field, or `other` if this one is absent or `None`.
+    pub(super) fn or(self, other: Self) -> Self {
+        if self.id().is_some() { self } else { other }
+    }
+
     /// Reads the value with `read`, unless it is absent or `None`.
     pub(super) fn optional<T>(&self, read: fn(&Self) -> Result<T, Problem>) -> Result<Option<T>, Problem> {
         self.id().map(|_| read(self)).transpose()
     }
 
     /// These entries of a dict, found in one pass.
+    #[inline]
     pub(super) fn fields<const N: usize>(&self, keys: [&'static str; N]) -> Result<[Field<'_>; N], Problem> {
         let Value::Dict(entries) = self.value() else { return Err(self.is_not("a dict")) };
         let Reader { values, keys_left } = self.reader;
         keys_left.set(keys_left.get().checked_sub(entries.len() as u64 / 2).ok_or(Problem::TooRepetitive)?);
         let mut fields = keys.map(|key| self.child(None, Step::Key(key)));
         for entry in entries.chunks_exact(2) {
-            if let Value::Text(key) = values.get(entry[0])
-                && let Some(wanted) = keys.iter().position(|wanted| **wanted == **key)
+            if let Some(key) = values.text(entry[0])
+                && let Some(wanted) = keys.iter().position(|wanted| *wanted == key)
             {
                 fields[wanted].id = Some(entry[1]);
             }

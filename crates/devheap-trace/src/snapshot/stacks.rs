@@ -8,17 +8,20 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use super::Problem;
-use super::record::{Field, Reader};
+use super::record::Field;
 use crate::Frame;
-use crate::pickle::Value;
+use crate::pickle::{Id, Value, Values};
 
 /// The index of the stack with no frames.
 pub(super) const EMPTY: u32 = 0;
 
-pub(super) struct Stacks {
+pub(super) struct Stacks<'a> {
+    values: &'a Values,
     /// For each value of the pickle, its number among the strings, the frames or the stacks, once it is known.
     /// These are strings, dicts and lists, so no value is two of them.
     numbers: Vec<u32>,
+    /// PyTorch gives each event a list of its own, but of the same frames as many others.
+    stack_of_frames: HashMap<&'a [Id], u32>,
     texts: Distinct<Arc<str>, Arc<str>>,
     frames: Distinct<(u32, u64, u32), Arc<Frame>>,
     stacks: Distinct<Vec<u32>, Vec<Arc<Frame>>>,
@@ -26,10 +29,12 @@ pub(super) struct Stacks {
 
 const UNKNOWN: u32 = u32::MAX;
 
-impl Stacks {
-    pub(super) fn new(reader: &Reader<'_>) -> Self {
+impl<'a> Stacks<'a> {
+    pub(super) fn new(values: &'a Values) -> Self {
         Self {
-            numbers: vec![UNKNOWN; reader.values.count()],
+            values,
+            numbers: vec![UNKNOWN; values.count()],
+            stack_of_frames: HashMap::new(),
             texts: Distinct::starting_with("".into(), "".into()),
             frames: Distinct { numbers: HashMap::new(), items: Vec::new() },
             stacks: Distinct::starting_with(Vec::new(), Vec::new()),
@@ -40,9 +45,15 @@ impl Stacks {
     pub(super) fn index_of(&mut self, frames: &Field<'_>) -> Result<u32, Problem> {
         let items = frames.items()?;
         self.once(frames, |this| {
+            let Some(Value::List(ids)) = frames.id().map(|id| this.values.get(id)) else { return Ok(EMPTY) };
+            if let Some(&stack) = this.stack_of_frames.get(ids) {
+                return Ok(stack);
+            }
             let key = items.map(|frame| this.frame(&frame)).collect::<Result<Vec<_>, _>>()?;
             let frames = &this.frames;
-            Ok(this.stacks.number(key, |key| key.iter().map(|&frame| frames.get(frame)).collect()))
+            let stack = this.stacks.number(key, |key| key.iter().map(|&frame| frames.get(frame)).collect());
+            this.stack_of_frames.insert(ids, stack);
+            Ok(stack)
         })
     }
 
