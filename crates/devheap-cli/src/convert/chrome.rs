@@ -7,8 +7,11 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// All events belong to one process, whose name heads the tracks.
+/// Perfetto groups tracks by process. This one has the lanes and the counters.
 const PROCESS: u32 = 1;
+
+/// Spans stack hundreds deep, and would push the counters out of sight. No lane has this number.
+const SPAN_PROCESS: u32 = 100;
 
 pub(super) struct ChromeTrace<'a> {
     out: &'a mut dyn Write,
@@ -57,11 +60,13 @@ struct Event<'a> {
 
 impl<'a> ChromeTrace<'a> {
     const NO_LANE: Lane = Lane(PROCESS);
+    const SPANS: Lane = Lane(SPAN_PROCESS);
 
     pub(super) fn begin(out: &'a mut dyn Write, title: &str) -> io::Result<Self> {
         out.write_all(br#"{"traceEvents":["#)?;
         let mut trace = Self { out, events: 0, lanes: 0, spans: 0 };
         trace.metadata(Self::NO_LANE, "process_name", &json!({ "name": title }))?;
+        trace.metadata(Self::SPANS, "process_name", &json!({ "name": "Spans" }))?;
         Ok(trace)
     }
 
@@ -102,8 +107,8 @@ impl<'a> ChromeTrace<'a> {
         self.spans += 1;
         let (cat, id) = ("devheap", format!("{:#x}", self.spans));
         let begin = Phase::Begin { cat, id2: SpanId { local: id.clone() } };
-        self.event(begin, Self::NO_LANE, name, time.start, args)?;
-        self.event(Phase::End { cat, id2: SpanId { local: id } }, Self::NO_LANE, name, time.end, &json!({}))
+        self.event(begin, Self::SPANS, name, time.start, args)?;
+        self.event(Phase::End { cat, id2: SpanId { local: id } }, Self::SPANS, name, time.end, &json!({}))
     }
 
     fn metadata(&mut self, lane: Lane, name: &str, args: &Value) -> io::Result<()> {
@@ -120,7 +125,8 @@ impl<'a> ChromeTrace<'a> {
     ) -> io::Result<()> {
         self.out.write_all(if self.events == 0 { b"\n" } else { b",\n" })?;
         self.events += 1;
-        let event = Event { phase, name, pid: PROCESS, tid: lane.0, ts: micros(time), args };
+        let pid = if lane.0 == SPAN_PROCESS { SPAN_PROCESS } else { PROCESS };
+        let event = Event { phase, name, pid, tid: lane.0, ts: micros(time), args };
         Ok(serde_json::to_writer(&mut *self.out, &event)?)
     }
 }
