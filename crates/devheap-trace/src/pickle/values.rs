@@ -1,5 +1,6 @@
 //! The values of a pickle, each stored once.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Problem;
@@ -81,19 +82,55 @@ enum Node {
     Unused(Unused),
 }
 
+/// A container's items. Nearly all are filled in one go, and those share one allocation.
+#[derive(Debug)]
+enum Contents {
+    Packed(Range<usize>),
+    Grown(Vec<Id>),
+}
+
+impl Contents {
+    #[inline]
+    fn items<'a>(&'a self, packed: &'a [Id]) -> &'a [Id] {
+        match self {
+            Self::Packed(range) => &packed[range.clone()],
+            Self::Grown(items) => items,
+        }
+    }
+
+    fn extend(&mut self, more: &[Id], packed: &mut Vec<Id>) {
+        match self {
+            Self::Packed(range) if range.start == range.end => {
+                *range = packed.len()..packed.len() + more.len();
+                packed.extend_from_slice(more);
+            }
+            Self::Packed(range) => *self = Self::Grown([&packed[range.clone()], more].concat()),
+            Self::Grown(items) => items.extend_from_slice(more),
+        }
+    }
+}
+
 /// Every value of a pickle. The limit on memory keeps each table's length within 32 bits.
 #[derive(Debug)]
 pub(crate) struct Values {
     nodes: Vec<Node>,
     texts: Vec<Arc<str>>,
-    contents: Vec<Vec<Id>>,
+    contents: Vec<Contents>,
+    packed: Vec<Id>,
     items: u64,
     held_bytes: u64,
 }
 
 impl Values {
     pub(super) fn new() -> Self {
-        Self { nodes: vec![Node::None], texts: Vec::new(), contents: Vec::new(), items: 0, held_bytes: 0 }
+        Self {
+            nodes: vec![Node::None],
+            texts: Vec::new(),
+            contents: Vec::new(),
+            packed: Vec::new(),
+            items: 0,
+            held_bytes: 0,
+        }
     }
 
     /// How many values there are.
@@ -114,8 +151,8 @@ impl Values {
             Node::Negative(number) => Value::Negative(number),
             Node::Text(text) => Value::Text(&self.texts[text as usize]),
             Node::Container { shape, contents, .. } => match shape {
-                Shape::List => Value::List(&self.contents[contents as usize]),
-                Shape::Dict => Value::Dict(&self.contents[contents as usize]),
+                Shape::List => Value::List(self.contents[contents as usize].items(&self.packed)),
+                Shape::Dict => Value::Dict(self.contents[contents as usize].items(&self.packed)),
                 Shape::Set => Value::Unused(Unused::Set),
             },
             Node::Unused(kind) => Value::Unused(kind),
@@ -147,8 +184,8 @@ impl Values {
     }
 
     pub(super) fn add_empty(&mut self, shape: Shape) -> Result<Id, Problem> {
-        self.hold(size_of::<Vec<Id>>() + ALLOCATION_OVERHEAD)?;
-        self.contents.push(Vec::new());
+        self.hold(size_of::<Contents>())?;
+        self.contents.push(Contents::Packed(0..0));
         self.add(Node::Container { shape, depth: 1, contents: self.contents.len() as u32 - 1 })
     }
 
@@ -165,11 +202,11 @@ impl Values {
         if usize::from(deepest) >= MAX_SNAPSHOT_DEPTH {
             return Err(Problem::TooDeep);
         }
-        if contents.len() + items.len() > MAX_SNAPSHOT_EVENTS {
+        if contents.items(&self.packed).len() + items.len() > MAX_SNAPSHOT_EVENTS {
             return Err(Problem::TooManyItems);
         }
         *depth = (deepest + 1).max(*depth);
-        contents.extend_from_slice(items);
+        contents.extend(items, &mut self.packed);
         self.items += items.len() as u64;
         Ok(true)
     }

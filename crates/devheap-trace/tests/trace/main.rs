@@ -7,5 +7,7 @@ mod mutations;
 mod promises;
 mod refusals;
 mod rmm_logs;
+mod snapshots;
+mod snapshots_writer;
 mod spellings;
 mod timelines;
