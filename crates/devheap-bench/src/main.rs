@@ -5,6 +5,7 @@ mod dispatch;
 mod heap;
 mod inert;
 mod peers;
+mod reading;
 mod replay;
 mod scaling;
 mod threads;
@@ -46,6 +47,8 @@ enum Command {
     },
     /// The host's time to dispatch an op of a graph: with no executor, with no budget, and at half the peak
     Dispatch { graph: PathBuf },
+    /// The time and memory that one reading of a snapshot takes
+    Reading { snapshot: PathBuf },
     /// Write the generated traces of varying length into a folder
     Varlen {
         folder: PathBuf,
@@ -86,6 +89,10 @@ fn main() -> Result<()> {
             json!({ "ns_per_op": cost.ns_per_op, "bookkeeping_bytes_per_block": cost.bytes_per_block })
         }
         Command::Dispatch { graph } => dispatch(&read_with(&graph, OpGraph::read)?)?,
+        Command::Reading { snapshot } => {
+            let cost = read_with(&snapshot, reading::measure)?;
+            json!({ "millis": cost.time.as_secs_f64() * 1e3, "peak_bytes": cost.peak_bytes })
+        }
         Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
     };
     println!("{figures}");

@@ -14,6 +14,9 @@ pub const TRACES: Format = Format { folder: "traces", endings: &[".csv", ".csv.g
 /// The judge reads a graph only if it is gzipped.
 pub const GRAPHS: Format = Format { folder: "graphs", endings: &[".json.gz"] };
 
+/// None is bundled.
+pub const SNAPSHOTS: Format = Format { folder: "snapshots", endings: &[".pickle"] };
+
 pub struct Input {
     pub name: String,
     pub path: PathBuf,
@@ -41,6 +44,12 @@ impl Format {
             }
         }
         files.iter().map(|file| self.input_at(file)).collect()
+    }
+
+    /// The inputs in the shared folder, if there is one.
+    pub fn shared(&self, sh: &Shell) -> Result<Vec<Input>> {
+        let folder = sh.current_dir().join(SHARED).join(self.folder);
+        if folder.exists() { self.find(sh, &[folder]) } else { Ok(Vec::new()) }
     }
 
     fn input_at(&self, path: &Path) -> Result<Input> {

@@ -7,6 +7,7 @@ mod inputs;
 mod memory;
 mod numpy;
 mod offload;
+mod reading;
 mod scaling;
 mod speed;
 mod table;
@@ -52,15 +53,17 @@ enum Section {
     Offload,
     /// Time of a NumPy loop that makes large temporaries, beside NumPy's own allocator
     Numpy,
+    /// Time and memory to read PyTorch snapshots, beside Python's `pickle.load`
+    Reading,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let traces = TRACES.find(sh, &options.traces)?;
     let graphs = GRAPHS.find(sh, &options.graphs)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
-    let with_torch = sections
-        .iter()
-        .any(|section| !matches!(section, Section::Scaling | Section::Offload | Section::Numpy));
+    let with_torch = sections.iter().any(|section| {
+        !matches!(section, Section::Scaling | Section::Offload | Section::Numpy | Section::Reading)
+    });
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
     for section in sections {
@@ -78,6 +81,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Section::Scaling => scaling::report(&programs)?,
             Section::Offload => offload::report(sh, &programs, &graphs)?,
             Section::Numpy => numpy::report(sh)?,
+            Section::Reading => reading::report(sh, &programs)?,
         }
     }
     Ok(())
