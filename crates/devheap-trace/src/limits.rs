@@ -34,13 +34,13 @@ pub const MAX_OP_MICROS: f64 = 600e6;
 /// Bytes in a snapshot, after decompression. A history takes about 200 for each event, stack included.
 pub const MAX_SNAPSHOT_BYTES: u64 = 2 << 30;
 
-/// Memory for a snapshot's values while it is read. They take two or three times the file's size.
+/// Memory for a snapshot's values while it is read. They take about twice the file's size.
 pub const MAX_SNAPSHOT_MEMORY_BYTES: u64 = 4 << 30;
 
 /// Events in a snapshot, over all its devices. Also its blocks, and the items of any one list.
 pub const MAX_SNAPSHOT_EVENTS: usize = 10_000_000;
 
-/// Lists and dicts inside one another in a snapshot. PyTorch's go 9 deep at most.
+/// Lists and dicts inside one another in a snapshot. PyTorch's go about 10 deep.
 pub const MAX_SNAPSHOT_DEPTH: usize = 100;
 
 /// Bytes in one string of a snapshot.
