@@ -20,7 +20,9 @@ impl OutputFile {
     /// Checks, before any long work, that the file can be written and is not the command's input.
     pub(crate) fn new(path: &Path, input: &Path) -> Result<Self> {
         // A link is written through, not replaced.
-        let file = Self(path.canonicalize().unwrap_or_else(|_| path.to_owned()));
+        let in_folder =
+            || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        let file = Self(path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.to_owned()));
         if file.0.is_dir() {
             return Err(Failure::in_file(path, "is a folder; name a file"));
         }
@@ -29,6 +31,16 @@ impl OutputFile {
         }
         file.temporary().map_err(|error| cannot_write(path, &error))?;
         Ok(file)
+    }
+
+    /// Refuses two outputs of which one would replace the other.
+    pub(crate) fn ensure_distinct(files: [&Option<Self>; 2], options: &str) -> Result<()> {
+        match files {
+            [Some(first), Some(second)] if first.0 == second.0 => {
+                Err(Failure::BadInput(format!("{options} name the same file")))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn draft(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Draft<'_>> {

@@ -34,11 +34,9 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
     if args.placements.is_some() && args.files.len() > 1 {
         return Err(Failure::BadInput("--placements describes one file; replay each file by itself".into()));
     }
-    if args.placements.is_some() && args.placements == args.report {
-        return Err(Failure::BadInput("--placements and --report name the same file".into()));
-    }
     let placements = output_file(args.placements.as_deref(), args)?;
     let page = output_file(args.report.as_deref(), args)?;
+    OutputFile::ensure_distinct([&placements, &page], "--placements and --report")?;
 
     let mut ranks = Ranks::default();
     let mut drafts = Vec::new();

@@ -25,11 +25,9 @@ use crate::{input_file, terminal};
 const MAX_OPS_RUN: u64 = 10_000_000;
 
 pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result<Status> {
-    if args.timeline.is_some() && args.timeline == args.report {
-        return Err(Failure::BadInput("--timeline and --report name the same file".into()));
-    }
     let timeline = args.timeline.as_deref().map(|path| OutputFile::new(path, &args.graph)).transpose()?;
     let page = args.report.as_deref().map(|path| OutputFile::new(path, &args.graph)).transpose()?;
+    OutputFile::ensure_distinct([&timeline, &page], "--timeline and --report")?;
     let mut graph = input_file::read(&args.graph, MAX_GRAPH_TEXT_BYTES, |file| OpGraph::read(file))?;
     graph.scale_down(args.scale);
     let most_steps = MAX_OPS_RUN / graph.ops().len() as u64;

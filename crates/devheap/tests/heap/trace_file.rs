@@ -44,6 +44,7 @@ fn a_run_on_several_threads_and_streams_reads_back_plain_or_gzipped() {
                 }
                 Event::Record { id, stream } => assert_eq!(stream, (owners[&id] + 1) % 3),
                 Event::Free { .. } | Event::Step => {}
+                other => panic!("nothing failed, but the trace has {other}"),
             }
         }
         assert_eq!(

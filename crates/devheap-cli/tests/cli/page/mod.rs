@@ -39,7 +39,7 @@ fn a_page_is_written_when_the_job_does_not_fit_but_not_for_bad_input() {
 fn a_page_replaces_neither_the_input_nor_another_output() {
     let job = Job::bundled_graph();
     assert!(job.output("run graph.json --report graph.json", 2).1.contains("is the input too"));
-    assert!(job.output("run graph.json --report out --timeline out", 2).1.contains("the same file"));
+    assert!(job.output("run graph.json --report out --timeline ./out", 2).1.contains("the same file"));
 }
 
 #[test]
