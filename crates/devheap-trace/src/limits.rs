@@ -35,7 +35,13 @@ pub const MAX_OP_MICROS: f64 = 600e6;
 pub const MAX_SNAPSHOT_BYTES: u64 = 2 << 30;
 
 /// Memory for a snapshot's values while it is read. They take about twice the file's size.
-pub const MAX_SNAPSHOT_MEMORY_BYTES: u64 = 4 << 30;
+pub const MAX_SNAPSHOT_MEMORY_BYTES: u64 = 1 << 30;
+
+/// Instructions in a snapshot's pickle, apart from references to earlier values. An event takes about 15.
+pub const MAX_SNAPSHOT_OPCODES: u64 = 150_000_000;
+
+/// Frames in a snapshot, over all its distinct stacks.
+pub const MAX_SNAPSHOT_FRAMES: usize = 30_000_000;
 
 /// Events in a snapshot, over all its devices. Also its blocks, and the items of any one list.
 pub const MAX_SNAPSHOT_EVENTS: usize = 10_000_000;

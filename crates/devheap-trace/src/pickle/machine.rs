@@ -7,7 +7,7 @@ use super::opcode::*;
 use super::values::{Shape, Unused};
 use super::{Flaw, Id, Problem, Values};
 use crate::error::Excerpt;
-use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS};
+use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_OPCODES};
 
 /// Python adds to a list in batches, but PyTorch's own pickler stacks a whole list up first.
 const MAX_STACK: usize = MAX_SNAPSHOT_EVENTS + (1 << 16);
@@ -31,16 +31,21 @@ impl<R: Read> Machine<R> {
     }
 
     pub(super) fn run(mut self) -> Result<(Values, Id), Problem> {
-        loop {
+        // Some opcodes take time but no memory, so the other limits do not stop them soon.
+        for _ in 0..MAX_SNAPSHOT_OPCODES {
             self.recall_run();
             if self.stack.len() > MAX_STACK {
                 return Err(Problem::TooManyItems);
             }
             match self.input.array()? {
-                [STOP] => break,
+                [STOP] => return self.finish(),
                 [opcode] => self.step(opcode)?,
             }
         }
+        Err(Problem::TooManyOpcodes)
+    }
+
+    fn finish(self) -> Result<(Values, Id), Problem> {
         let root = self.top()?;
         self.input.finish()?;
         Ok((self.values, root))

@@ -17,7 +17,7 @@ use std::io::{self, Read};
 use crate::error::Excerpt;
 use crate::limits::{
     MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_MEMORY_BYTES,
-    MAX_SNAPSHOT_STRING_BYTES,
+    MAX_SNAPSHOT_OPCODES, MAX_SNAPSHOT_STRING_BYTES,
 };
 
 pub(crate) use values::{Id, Value, Values};
@@ -39,8 +39,13 @@ pub(crate) enum Problem {
     AsksTo(&'static str),
     #[error("the pickle is past the limit of {} GiB, after decompression", MAX_SNAPSHOT_BYTES >> 30)]
     TooLarge,
-    #[error("the pickle's values are past the limit of {} GiB of memory", MAX_SNAPSHOT_MEMORY_BYTES >> 30)]
+    #[error(
+        "the pickle's values are past the limit of {} GiB of memory; record less, with max_entries",
+        MAX_SNAPSHOT_MEMORY_BYTES >> 30
+    )]
     TooManyValues,
+    #[error("the pickle is past the limit of {MAX_SNAPSHOT_OPCODES} instructions")]
+    TooManyOpcodes,
     #[error("a list in the pickle is past the limit of {MAX_SNAPSHOT_EVENTS} events or other items")]
     TooManyItems,
     #[error("the pickle's nesting is past the limit of {MAX_SNAPSHOT_DEPTH} levels")]

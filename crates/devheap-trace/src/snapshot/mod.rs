@@ -17,7 +17,7 @@ use self::layout::Snapshot;
 use self::lives::Lives;
 use self::record::{Path, Reader};
 use self::stacks::Stacks;
-use crate::limits::MAX_SNAPSHOT_EVENTS;
+use crate::limits::{MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_FRAMES};
 use crate::{Format, History, InvalidEvent, pickle};
 
 /// Why a file is not a snapshot. Its text is one line, and safe to print on a terminal.
@@ -37,6 +37,8 @@ pub(crate) enum Problem {
     NoSuchDevice { asked: usize, known: Vec<usize> },
     #[error("the snapshot is past the limit of {MAX_SNAPSHOT_EVENTS} {0}")]
     TooMany(&'static str),
+    #[error("the snapshot's distinct stacks are past the limit of {MAX_SNAPSHOT_FRAMES} frames")]
+    TooManyFrames,
     #[error("the snapshot repeats its shared dicts far more often than any that PyTorch writes")]
     TooRepetitive,
     #[error("the sum of the snapshot's segment sizes overflows 64 bits")]

@@ -5,11 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Problem;
-use crate::limits::MAX_SNAPSHOT_EVENTS;
 use crate::pickle::{Id, Value, Values};
 
-/// The keys that may be looked at beyond those in the file: enough for one event, repeated up to the limit.
-const SPARE_KEYS: u64 = 16 * MAX_SNAPSHOT_EVENTS as u64;
+/// The keys that may be looked at beyond those in the file: enough for one event, repeated a million times.
+/// PyTorch repeats none, and each repeat takes 2 bytes in the file but about 200 here.
+const SPARE_KEYS: u64 = 20_000_000;
 
 pub(super) struct Reader<'a> {
     values: &'a Values,

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::Problem;
 use super::record::Field;
 use crate::Frame;
+use crate::limits::MAX_SNAPSHOT_FRAMES;
 use crate::pickle::{Id, Value, Values};
 
 /// The index of the stack with no frames.
@@ -25,6 +26,7 @@ pub(super) struct Stacks<'a> {
     texts: Distinct<Arc<str>, Arc<str>>,
     frames: Distinct<(u32, u64, u32), Arc<Frame>>,
     stacks: Distinct<Vec<u32>, Vec<Arc<Frame>>>,
+    frames_in_stacks: usize,
 }
 
 const UNKNOWN: u32 = u32::MAX;
@@ -38,6 +40,7 @@ impl<'a> Stacks<'a> {
             texts: Distinct::starting_with("".into(), "".into()),
             frames: Distinct { numbers: HashMap::new(), items: Vec::new() },
             stacks: Distinct::starting_with(Vec::new(), Vec::new()),
+            frames_in_stacks: 0,
         }
     }
 
@@ -50,8 +53,13 @@ impl<'a> Stacks<'a> {
                 return Ok(stack);
             }
             let key = items.map(|frame| this.frame(&frame)).collect::<Result<Vec<_>, _>>()?;
-            let frames = &this.frames;
-            let stack = this.stacks.number(key, |key| key.iter().map(|&frame| frames.get(frame)).collect());
+            let stack = this.stacks.number(key, |key| {
+                this.frames_in_stacks += key.len();
+                key.iter().map(|&frame| this.frames.get(frame)).collect()
+            });
+            if this.frames_in_stacks > MAX_SNAPSHOT_FRAMES {
+                return Err(Problem::TooManyFrames);
+            }
             this.stack_of_frames.insert(ids, stack);
             Ok(stack)
         })

@@ -1,3 +1,5 @@
+use std::io::{self, Read};
+
 use devheap_trace::{Event, History, Recorded};
 
 use crate::snapshots_writer::*;
@@ -118,4 +120,56 @@ fn shared_values_are_not_multiplied() {
     let (rows, recorded, _) = read(&pickle(&dict(&[traces(1), ("laughs", laughs)])));
     assert_eq!((rows.len(), recorded.stacks.len()), (100_000, 2));
     assert_refused(&pickle(&dict(&[traces(101)])), "10000000 events");
+    assert_refused(&pickle(&dict(&[traces(99)])), "repeats its shared dicts");
+}
+
+#[test]
+fn every_protocol_is_read_and_sets_and_bytes_are_stepped_over() {
+    let numbered_memo = b"(X\x01\0\0\0aq\0h\0r\0\x01\0\0j\0\x01\0\0G\x3f\xf8\0\0\0\0\0\0\x88t";
+    let cases: [(u8, &[u8]); 7] = [
+        (2, numbered_memo),
+        (3, b"C\x02.(q\0B\x01\0\0\0.\x86"),
+        (4, b"\x8f\x94(K\x01K\x02\x90"),
+        (4, b"(K\x01K\x02\x91\x94"),
+        (4, b"\x8e\x01\0\0\0\0\0\0\0.\x94"),
+        (5, b"\x96\x02\0\0\0\0\0\0\0.R\x94"),
+        (5, b"\x95\x02\0\0\0\0\0\0\0]\x94"),
+    ];
+    for (protocol, value) in cases {
+        let traces = list(&[list(&[event("alloc", 0, 7, 0)])]);
+        let mut file = pickle(&dict(&[("user_metadata", value.to_vec()), ("device_traces", traces)]));
+        file[1] = protocol;
+        assert_eq!(read(&file).0, [alloc(0, 7, 0)], "{value:?}");
+    }
+    assert_refused(&pickle(&dict(&[("segments", b"\x8f".to_vec())])), "is a set; expected a list");
+    assert_refused(&pickle(&dict(&[("segments", b"C\0".to_vec())])), "is bytes; expected a list");
+    assert_refused(b"\x80\x06N.", "protocol 6");
+}
+
+/// The same bytes, over and over.
+struct Endless(io::Cursor<Vec<u8>>);
+
+impl Read for Endless {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.0.position() == self.0.get_ref().len() as u64 {
+            self.0.set_position(0);
+        }
+        self.0.read(out)
+    }
+}
+
+#[test]
+fn a_pickle_without_end_is_stopped_by_a_limit() {
+    let cases = [
+        (b"(".to_vec(), "100 levels"),
+        (b"\x94".to_vec(), "memo entry"),
+        (b"h\0".repeat(4096), "10000000 events or other items"),
+        (b"\x80\x04".repeat(4096), "150000000 instructions"),
+        (text(&"x".repeat(1 << 20)), "1 GiB of memory"),
+    ];
+    for (opcodes, cause) in cases {
+        let file = b"\x80\x04N\x94".chain(Endless(io::Cursor::new(opcodes)));
+        let error = History::read(file, None).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }
