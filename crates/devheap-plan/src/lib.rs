@@ -4,3 +4,4 @@
 
 mod occupancy;
 pub mod offload;
+pub mod pack;
