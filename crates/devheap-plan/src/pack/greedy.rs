@@ -14,35 +14,51 @@ pub(super) fn largest_first(problem: &Problem) -> Vec<u64> {
     });
     // A hint above this could only overflow.
     let stacked: u64 = problem.items.iter().map(|item| item.size).sum();
-    let mut occupancy = Occupancy::new(problem.loads.len());
+    let mut fit = FirstFit::new(problem);
     let mut offsets = vec![0; order.len()];
     for (at, item) in order {
-        let hint = item.hint.filter(|&hint| hint < stacked && lowest_free(&occupancy, item, hint) == hint);
-        offsets[at] = item.fixed.or(hint).unwrap_or_else(|| lowest_free(&occupancy, item, 0));
-        item.pieces.iter().for_each(|piece| occupancy.insert(piece.sections.clone(), piece.at(offsets[at])));
+        let hint = item.hint.filter(|&hint| hint < stacked && fit.lowest_free(item, hint) == hint);
+        offsets[at] = item.fixed.or(hint).unwrap_or_else(|| fit.lowest_free(item, 0));
+        fit.insert(item, offsets[at]);
     }
     offsets
 }
 
-/// The lowest offset from `from` on where the item meets nothing.
-fn lowest_free(occupancy: &Occupancy, item: &Item, from: u64) -> u64 {
-    let mut taken: Vec<_> = (item.pieces.iter())
-        .flat_map(|piece| occupancy.taken(piece.sections.clone()).map(move |runs| (piece, runs)))
-        .collect();
-    let mut offset = from.next_multiple_of(item.alignment);
-    loop {
-        let tried = offset;
-        for (piece, runs) in &mut taken {
-            *runs = &runs[runs.partition_point(|run| run.end <= piece.at(offset).start)..];
-            while let Some(run) = runs.first().filter(|run| run.start < piece.at(offset).end) {
-                offset =
-                    offset.max(run.end.saturating_sub(piece.bytes.start)).next_multiple_of(item.alignment);
-                *runs = &runs[1..];
+/// Items that have their place, and the room that they leave.
+pub(super) struct FirstFit {
+    occupancy: Occupancy,
+}
+
+impl FirstFit {
+    pub fn new(problem: &Problem) -> Self {
+        Self { occupancy: Occupancy::new(problem.loads.len()) }
+    }
+
+    pub fn insert(&mut self, item: &Item, offset: u64) {
+        item.pieces.iter().for_each(|piece| self.occupancy.insert(piece.sections.clone(), piece.at(offset)));
+    }
+
+    /// The lowest offset from `from` on where the item meets nothing.
+    pub fn lowest_free(&self, item: &Item, from: u64) -> u64 {
+        let mut taken: Vec<_> = (item.pieces.iter())
+            .flat_map(|piece| self.occupancy.taken(piece.sections.clone()).map(move |runs| (piece, runs)))
+            .collect();
+        let mut offset = from.next_multiple_of(item.alignment);
+        loop {
+            let tried = offset;
+            for (piece, runs) in &mut taken {
+                *runs = &runs[runs.partition_point(|run| run.end <= piece.at(offset).start)..];
+                while let Some(run) = runs.first().filter(|run| run.start < piece.at(offset).end) {
+                    offset = offset
+                        .max(run.end.saturating_sub(piece.bytes.start))
+                        .next_multiple_of(item.alignment);
+                    *runs = &runs[1..];
+                }
             }
+            if offset == tried {
+                return offset;
+            }
+            taken.retain(|(_, runs)| !runs.is_empty());
         }
-        if offset == tried {
-            return offset;
-        }
-        taken.retain(|(_, runs)| !runs.is_empty());
     }
 }

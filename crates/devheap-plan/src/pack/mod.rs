@@ -11,6 +11,7 @@
 
 mod buffer;
 mod greedy;
+mod large;
 mod meter;
 mod options;
 mod problem;

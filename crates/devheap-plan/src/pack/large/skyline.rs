@@ -1,0 +1,127 @@
+//! Building a packing from the bottom up.
+
+use super::waiting::{Span, Waiting};
+use crate::pack::problem::{Item, Problem};
+
+/// A level stretch of the skyline, from its start to that of the next.
+#[derive(Clone, Copy)]
+struct Ledge {
+    height: u64,
+    previous: usize,
+    next: usize,
+}
+
+/// The outline of what is placed, over time that is bent into a circle. A *valley* is a ledge between two
+/// higher ones. It gets the first item that lies inside it, or else is raised to the lower of the two.
+///
+/// Items count as solid blocks that may go anywhere, but for their alignment and their longest absence.
+pub(super) struct Skyline {
+    spans: Vec<Span>,
+    waiting: Waiting,
+    /// A ring, indexed by the section where each starts.
+    ledges: Vec<Ledge>,
+    current: usize,
+}
+
+impl Skyline {
+    pub fn new(problem: &Problem) -> Self {
+        let sections = problem.loads.len();
+        let spans: Vec<_> = problem.items.iter().map(|item| span_of(item, sections)).collect();
+        let ledges = vec![Ledge { height: 0, previous: 0, next: 0 }; sections];
+        Self { waiting: Waiting::new(&spans), spans, ledges, current: 0 }
+    }
+
+    pub fn restart(&mut self, order: &[usize]) {
+        self.waiting.refill(order);
+        self.ledges[0] = Ledge { height: 0, previous: 0, next: 0 };
+        self.current = 0;
+    }
+
+    /// Places one more item, and returns it with its offset.
+    pub fn place(&mut self, items: &[Item], order: &[usize], visits: &mut u64) -> Option<(usize, u64)> {
+        let first = self.waiting.first()?;
+        let sections = self.ledges.len();
+        let rank = loop {
+            let wall = self.descend();
+            let (start, end) = (self.current, self.ledges[self.current].next);
+            if start == end {
+                // A level ring has no ends, so it may as well start where the item does.
+                let (height, start) = (self.ledges[start].height, self.spans[order[first]].start);
+                self.ledges[start] = Ledge { height, previous: start, next: start };
+                self.current = start;
+                break first;
+            }
+            let valley = Span { start, end: if start < end { end } else { end + sections } };
+            let wrapped = (end < start).then_some(Span { start: 0, end });
+            match self.waiting.first_inside([valley].into_iter().chain(wrapped), visits) {
+                Some(rank) => break rank,
+                None => self.raise(wall),
+            }
+        };
+        self.waiting.remove(rank);
+        let (item, span) = (&items[order[rank]], self.spans[order[rank]]);
+        let offset = self.ledges[self.current].height.next_multiple_of(item.alignment);
+        self.split(span.start);
+        let covered = self.current;
+        self.split(span.end % sections);
+        self.current = covered;
+        self.raise(offset + item.size);
+        Some((order[rank], offset))
+    }
+
+    /// Walks down to a valley, and returns the height of its lower wall.
+    fn descend(&mut self) -> u64 {
+        loop {
+            let Ledge { height, previous, next } = self.ledges[self.current];
+            let lower =
+                if self.ledges[previous].height <= self.ledges[next].height { previous } else { next };
+            if self.ledges[lower].height >= height {
+                return self.ledges[lower].height;
+            }
+            self.current = lower;
+        }
+    }
+
+    /// Cuts the current ledge, and moves to the part that starts at this section.
+    fn split(&mut self, section: usize) {
+        let Ledge { height, next, .. } = self.ledges[self.current];
+        if section != self.current && section != next {
+            self.ledges[section].height = height;
+            self.link(self.current, section);
+            self.link(section, next);
+        }
+        self.current = section;
+    }
+
+    /// Raises the current ledge, and joins it to neighbours that are level with it.
+    fn raise(&mut self, height: u64) {
+        self.ledges[self.current].height = height;
+        let next = self.ledges[self.current].next;
+        if self.ledges[next].height == height {
+            self.link(self.current, self.ledges[next].next);
+        }
+        let Ledge { previous, next, .. } = self.ledges[self.current];
+        if self.ledges[previous].height == height {
+            self.link(previous, next);
+            self.current = previous;
+        }
+    }
+
+    fn link(&mut self, left: usize, right: usize) {
+        self.ledges[left].next = right;
+        self.ledges[right].previous = left;
+    }
+}
+
+/// The shortest span that covers an item's pieces.
+fn span_of(item: &Item, sections: usize) -> Span {
+    let [first, .., last] = &item.pieces[..] else {
+        let only = item.pieces.first().map_or(0..0, |piece| piece.sections.clone());
+        return Span { start: only.start, end: only.end };
+    };
+    (item.pieces.windows(2))
+        .map(|pair| Span { start: pair[1].sections.start, end: pair[0].sections.end + sections })
+        .fold(Span { start: first.sections.start, end: last.sections.end }, |shortest, span| {
+            if span.end - span.start < shortest.end - shortest.start { span } else { shortest }
+        })
+}
