@@ -44,7 +44,7 @@ fn varied(rng: &mut Rng) -> Vec<Spec> {
 
 #[test]
 fn plain_instances_are_solved_and_proved() {
-    agree_with_brute_force(400, &Options::new(), |rng| random::always_full(rng, 9, 6));
+    agree_with_brute_force(400, &Options::new(), |rng| random::always_full(rng, 12, 8));
 }
 
 #[test]
