@@ -23,6 +23,7 @@ pub struct HeapBuilder {
     pinned_limit: u64,
     observers: Vec<Observer>,
     wait_limit: Duration,
+    learns: bool,
 }
 
 impl HeapBuilder {
@@ -39,6 +40,7 @@ impl HeapBuilder {
             pinned_limit: u64::MAX,
             observers: Vec::new(),
             wait_limit: Duration::from_secs(60),
+            learns: false,
         }
     }
 
@@ -67,6 +69,13 @@ impl HeapBuilder {
     /// How the heap gets its memory.
     pub fn strategy(self, strategy: Strategy) -> Self {
         Self { strategy, ..self }
+    }
+
+    /// Whether to plan a step that repeats. The heap watches the steps between calls of [`Heap::mark_step`], packs
+    /// one, and serves later ones from that plan, with no driver call even on a device that is almost full. It needs
+    /// a heap that keeps its memory: one that grows or is fixed, and releases only on `trim`.
+    pub fn learn(self, learns: bool) -> Self {
+        Self { learns, ..self }
     }
 
     /// When idle memory goes back to the driver.
@@ -138,6 +147,9 @@ impl HeapBuilder {
                 "a strategy with a segment for each buffer has no use for a reservation",
             )?,
         }
+        let keeps_memory =
+            matches!(self.strategy, Strategy::Grow | Strategy::Fixed(_)) && self.release == Release::OnTrim;
+        ensure(keeps_memory || !self.learns, "only a heap that keeps its memory until a trim can learn")?;
         Ok(Settings {
             budget,
             alignment: info.alignment,
@@ -154,6 +166,7 @@ impl HeapBuilder {
                 Release::Above(bytes) => Some(bytes),
                 Release::AtOnce => Some(0),
             },
+            learns: self.learns,
             wait_limit: self.wait_limit,
             retry_limit: self.retry_limit,
         })

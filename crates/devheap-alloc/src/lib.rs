@@ -24,6 +24,7 @@ mod growable;
 mod heap;
 #[cfg(test)]
 mod interleavings;
+mod learning;
 #[cfg_attr(test, path = "lock_model.rs")]
 mod lock;
 mod marker;

@@ -70,14 +70,6 @@ impl Heap {
         self.shared.unlock_and_deliver(state);
         Ok(Recording(Some(self.shared.clone())))
     }
-
-    /// Marks the end of an iteration in the recording, if there is one.
-    pub fn mark_step(&self) {
-        _ = self.shared.change(|state| {
-            state.outbox.record(Event::Step);
-            Ok(())
-        });
-    }
 }
 
 /// A recording under way. Dropping it ends it too, and logs a failure.

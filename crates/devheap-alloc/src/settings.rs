@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     pub growth_unit: Option<u64>,
     /// The most reserved bytes that may stay without being live.
     pub idle_limit: Option<u64>,
+    pub learns: bool,
     pub wait_limit: Duration,
     pub retry_limit: Duration,
 }

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use crate::RecoveryStep;
 
 /// A heap's counters at one moment. Empty buffers own no bytes and are not counted.
@@ -18,7 +20,7 @@ pub struct Stats {
     pub frees: u64,
     /// Times that one stream was made to wait for another, on the device.
     pub stream_waits: u64,
-    /// Times that an allocation blocked the host until queued work ended.
+    /// Times that an allocation, or a mark that moved memory for a plan, blocked the host until queued work ended.
     pub host_waits: u64,
     /// Requests that failed for lack of memory.
     pub out_of_memory_errors: u64,
@@ -28,6 +30,14 @@ pub struct Stats {
     pub pinned_live_bytes: u64,
     /// The pinned host memory that the heap holds from the driver.
     pub pinned_reserved_bytes: u64,
+    /// The plans that a [learning](crate::HeapBuilder::learn) heap has taken up.
+    pub plans: u64,
+    /// Requests that got their place in a plan.
+    pub plan_hits: u64,
+    /// Requests that fell back to best fit while their stream had a plan.
+    pub plan_misses: u64,
+    /// The time spent packing steps.
+    pub planning_time: Duration,
     pub(crate) recoveries: [u64; RecoveryStep::COUNT],
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 pub use step::RecoveryStep;
 use step::STEPS;
 
-use crate::state::{Grown, Lease, Request, Search, State};
+use crate::state::{Grown, Lease, Planned, Request, Search, State};
 use crate::tether::Locked;
 use crate::{Cause, InvalidRequest, Result, reclaim};
 
@@ -30,6 +30,8 @@ struct Recovery {
     waited: Duration,
     /// How much work was known to have ended when the latest attempt began.
     progress_seen: u64,
+    /// Whether the request has departed from a plan.
+    has_strayed: bool,
 }
 
 /// Finds the request's block, if there is a request, and has `finish` put it to use before the lock is let go.
@@ -49,6 +51,7 @@ pub(crate) fn serve(
         cause: Cause::NeverFits,
         waited: Duration::ZERO,
         progress_seen: 0,
+        has_strayed: false,
     };
     let (mut heap, outcome) = recovery.run(heap);
     let result = match outcome {
@@ -74,7 +77,7 @@ pub(crate) fn serve(
 type Outcome<'a> = (Locked<'a>, Result<Option<Lease>>);
 
 impl Recovery {
-    fn run<'a>(&mut self, heap: Locked<'a>) -> Outcome<'a> {
+    fn run<'a>(&mut self, mut heap: Locked<'a>) -> Outcome<'a> {
         let request = &self.request;
         if !heap.state.settings.can_ever_fit(request) {
             return (heap, Ok(None));
@@ -85,6 +88,11 @@ impl Recovery {
         }) {
             self.cause = Cause::PoolLimit;
             return (heap, Ok(None));
+        }
+        match heap.state.consult_plan(request) {
+            Ok(Planned::Served(lease)) => return (heap, Ok(Some(lease))),
+            Ok(planned) => self.has_strayed = matches!(planned, Planned::Strayed),
+            Err(error) => return (heap, Err(error.into())),
         }
         let mut outcome = self.try_what_is_freed(heap);
         for step in [Self::reclaim, Self::wait_for_free] {
@@ -178,6 +186,7 @@ impl Recovery {
                     state.poll_all()?;
                     state.take_run(request, ANYWHERE)?
                 }
+                Attempt::Grow if self.has_strayed => self.outcome(state.grow_beside_plan(request)?),
                 Attempt::Grow => self.outcome(state.grow(request)?),
                 Attempt::Rearrange => self.outcome(state.rearrange(request)?),
             };

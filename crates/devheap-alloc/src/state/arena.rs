@@ -62,8 +62,10 @@ impl ArenaId {
     pub const DEDICATED: Self = Self(2);
     /// A range for each block.
     pub const GROWABLE: Self = Self(3);
+    /// The bands of a plan, or what is left of them.
+    pub const PLANNED: Self = Self(4);
     /// Those of pools and graphs come after these.
-    pub const BUILT_IN: usize = 4;
+    pub const BUILT_IN: usize = 5;
 
     #[inline]
     pub fn index(self) -> usize {
@@ -120,7 +122,11 @@ impl Arena {
     }
 
     pub fn memory_of(&self, range: RangeId) -> &Memory {
-        self.memory[range.index()].as_ref().expect(IN_BOOKS)
+        self.try_memory_of(range).expect(IN_BOOKS)
+    }
+
+    pub fn try_memory_of(&self, range: RangeId) -> Option<&Memory> {
+        self.memory.get(range.index())?.as_ref()
     }
 
     /// Adds a region as one hole.

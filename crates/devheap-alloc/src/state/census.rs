@@ -61,7 +61,7 @@ impl State {
     }
 
     /// The pages and segments that buffers, graphs and pools hold on to.
-    fn immovable_bytes(&self) -> u64 {
+    pub(super) fn immovable_bytes(&self) -> u64 {
         let mut spans = Vec::new();
         for (id, extent) in self.pieces() {
             if matches!(self.holder(id, &extent, false), Holder::Buffer(_) | Holder::Graphs | Holder::Pool) {

@@ -38,6 +38,7 @@ impl State {
             self.note_use(&lease, lease.home, Access::Recorded);
         }
         self.reclaimers.note_change(i128::from(len));
+        self.learner.note_freed(&lease);
         self.outbox.record(Event::Free { id: lease.id() });
         let Entry { uses, notes } = self.uses.remove(&self.arenas[lease.arena.index()], &lease.block);
         let notes = notes.map(|notes| *notes).unwrap_or_default();

@@ -125,7 +125,7 @@ impl State {
     }
 
     /// Releases about `size` idle bytes of the chosen arenas. A fixed reservation keeps them, as spare pages.
-    fn release_idle(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> Result<()> {
+    pub(super) fn release_idle(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> Result<()> {
         let is_kept = self.settings.is_fixed()
             && self.arenas.iter().any(|it| it.tenure == Tenure::Shared && chosen(it));
         if self.is_capturing() || is_kept {

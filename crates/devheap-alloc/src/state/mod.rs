@@ -12,11 +12,14 @@ mod census;
 mod check;
 mod dedicated;
 mod freed;
+mod furnish;
 mod graphs;
 mod growth;
+mod learner;
 mod lease;
 mod pages;
 mod pending;
+mod planned;
 mod pools;
 mod progress;
 mod request;
@@ -37,7 +40,9 @@ use slab::Slab;
 pub(crate) use arena::ArenaId;
 pub(crate) use graphs::{CaptureId, GraphKey};
 pub(crate) use growth::Grown;
+pub(crate) use learner::Chore;
 pub(crate) use lease::{Lease, PackedLease};
+pub(crate) use planned::Planned;
 pub(crate) use pools::PoolKey;
 pub(crate) use request::{Place, Request, Wanted};
 pub(crate) use runs::Search;
@@ -46,6 +51,7 @@ pub(crate) use uses::Access;
 pub(crate) use workspaces::{PartKey, WorkspaceKey};
 
 use crate::driver::{Driver, Page};
+use crate::learning::Band;
 use crate::lock::Thread;
 use crate::outbox::Outbox;
 use crate::reclaim::Reclaimers;
@@ -55,6 +61,7 @@ use crate::{Stats, Strategy};
 use arena::{Arena, Tenure};
 use freed::{Freed, Parked};
 use graphs::GraphBooks;
+use learner::Learner;
 use pending::{Pending, PendingKey};
 use pools::PoolBooks;
 use timeline::Timelines;
@@ -72,6 +79,9 @@ pub(crate) struct State {
     pub settings: Settings,
     pub timelines: Timelines,
     arenas: Vec<Arena>,
+    /// By slot. Empty without a plan.
+    bands: Vec<Option<Band>>,
+    learner: Learner,
     /// Pages that are held but not mapped.
     spare_pages: Vec<Page>,
     segment_count: u64,
@@ -110,7 +120,10 @@ impl State {
                 Arena::new(Tenure::Shared, is_paged),
                 Arena::new(Tenure::Draining, false),
                 Arena::new(Tenure::Draining, true),
+                Arena::new(Tenure::Draining, is_paged),
             ],
+            bands: Vec::new(),
+            learner: Learner::new(settings.learns),
             cache: LruCache::new(limits),
             parked: BTreeMap::new(),
             parked_bytes: 0,
@@ -140,6 +153,9 @@ impl State {
         }
         // A length that overflows becomes 0 here, which no hole serves.
         let size = len.wrapping_add(self.settings.alignment - 1) & self.settings.alignment.wrapping_neg();
+        if let Some(Some(_)) = self.bands.get(usize::from(slot.0)) {
+            return self.take_as_planned(slot, len, size);
+        }
         let [large, small, ..] = &mut self.arenas[..] else { return None };
         let (arena, block) = match Self::arena_for(size) {
             ArenaId::SMALL => match small.take(timeline.lane, size) {

@@ -13,17 +13,17 @@ const GAP_PROBES: usize = 256;
 
 /// Whole pages inside one hole.
 #[derive(Clone, Copy, Debug)]
-struct Pages {
-    arena: ArenaId,
-    hole: ExtentId,
-    range: RangeId,
-    offset: u64,
-    size: u64,
+pub(super) struct Pages {
+    pub arena: ArenaId,
+    pub hole: ExtentId,
+    pub range: RangeId,
+    pub offset: u64,
+    pub size: u64,
 }
 
 /// A place for a request, and the pages that it lacks.
 #[derive(Debug)]
-struct Site {
+pub(super) struct Site {
     window: Window,
     range: RangeId,
     gaps: Vec<Pages>,
@@ -208,7 +208,7 @@ impl State {
     }
 
     /// Allocates pages until `size` bytes are spare, and returns by how much it fell short.
-    fn allocate_spare_pages(&mut self, size: u64) -> Result<u64> {
+    pub(super) fn allocate_spare_pages(&mut self, size: u64) -> Result<u64> {
         while self.spare_bytes() < size && self.headroom() >= self.page_size() {
             let Some(page) = unless_refused(self.driver.allocate_page())? else { break };
             self.spare_pages.push(page);
@@ -218,8 +218,8 @@ impl State {
     }
 
     /// The whole pages in idle holes, apart from those that a request at this site would cover. The
-    /// largest holes come first, which takes the fewest calls and leaves the fewest gaps.
-    fn idle_pages(&self, keep: Option<(&Site, u64)>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
+    /// largest holes come first, which takes the fewest calls and leaves the fewest gaps. A plan's come last.
+    pub(super) fn idle_pages(&self, keep: Option<(&Site, u64)>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
         let page = self.page_size();
         let mut found = Vec::new();
         // A pool keeps its pages from others, and may move them for itself.
@@ -254,13 +254,17 @@ impl State {
                 }
             }
         }
-        found.sort_by_key(|pages| std::cmp::Reverse(pages.size));
+        found.sort_by_key(|pages| (self.is_band(pages.arena, pages.range), std::cmp::Reverse(pages.size)));
         found
     }
 
     /// Makes spare up to `size` bytes of these pages, from the end of each hole. Returns the unmapped holes that
     /// this made, some of which may have merged since.
-    fn unmap_up_to(&mut self, idle: Vec<Pages>, mut size: u64) -> Result<Vec<(ArenaId, ExtentId)>> {
+    pub(super) fn unmap_up_to(
+        &mut self,
+        idle: Vec<Pages>,
+        mut size: u64,
+    ) -> Result<Vec<(ArenaId, ExtentId)>> {
         let mut gaps = Vec::new();
         for pages in idle {
             let taken = pages.size.min(size);
@@ -278,7 +282,7 @@ impl State {
     }
 
     /// Names the idle hole that the pages end up in, unless the driver has no memory for the mapping.
-    fn map(&mut self, gap: Pages) -> Result<Option<ExtentId>> {
+    pub(super) fn map(&mut self, gap: Pages) -> Result<Option<ExtentId>> {
         let arena = &mut self.arenas[gap.arena.index()];
         let range = arena.range_mut(gap.range);
         let mapped =

@@ -96,6 +96,7 @@ impl State {
         if pending.others.is_empty() {
             let (tag, limit) =
                 (self.tag_behind(pending.home), self.timelines[pending.home.slot].absorb_limit);
+            self.learner.note_vacated(arena, pending.block.id());
             self.arenas[arena.index()].free(pending.block, tag, limit);
         } else {
             self.pending.insert(arena, pending);

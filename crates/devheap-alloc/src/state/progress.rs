@@ -17,6 +17,15 @@ impl State {
         self.poll(Some(slot))
     }
 
+    /// Asks about the markers that pending blocks wait for, and leaves every stream its lane.
+    pub(super) fn poll_pending(&mut self) -> Result<()> {
+        if !self.pending.blocks.is_empty() {
+            self.timelines.slots().try_for_each(|slot| self.timelines[slot].poll_markers())?;
+            self.advance_pending();
+        }
+        Ok(())
+    }
+
     fn poll(&mut self, except: Option<Slot>) -> Result<()> {
         if self.is_capturing() {
             return Ok(());

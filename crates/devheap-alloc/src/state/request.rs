@@ -36,6 +36,7 @@ pub(crate) struct Request {
     /// The capture that its stream was in when the place was chosen.
     pub capture: Option<CaptureId>,
     pub pool: Option<PoolKey>,
+    pub can_be_planned: bool,
 }
 
 /// Where a request's memory comes from.
@@ -99,6 +100,10 @@ impl State {
             place,
             capture: self.timelines[slot].capture,
             pool: wanted.pool,
+            can_be_planned: place == Place::Shared
+                && alignment == settings.alignment
+                && wanted.pool.is_none()
+                && !wanted.is_group,
         })
     }
 
@@ -118,6 +123,7 @@ impl State {
             place: Place::After(lease.block.id()),
             capture: self.timelines[lease.home].capture,
             pool: None,
+            can_be_planned: false,
         })
     }
 
@@ -144,6 +150,9 @@ impl State {
         self.count_live(lease.home, len);
         self.record_alloc(lease, len);
         self.reclaimers.note_change(-i128::from(len));
+        if request.can_be_planned {
+            self.watch_alloc(lease, request.size);
+        }
         let label = wanted.label.clone().or_else(|| Some(self.pools[wanted.pool?.0].name.clone()));
         if let Some(pool) = wanted.pool {
             self.pools[pool.0].usage.add(len);

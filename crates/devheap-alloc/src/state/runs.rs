@@ -50,12 +50,14 @@ impl State {
             ArenaId::SMALL => Some(ArenaId::LARGE),
             _ => search.any_arena.then_some(ArenaId::SMALL),
         };
-        let window =
-            [first].into_iter().chain(second).find_map(|arena| self.find_run(arena, request, search));
+        // A block in a band upsets the plan, and one in a dropped plan's memory keeps that from going back.
+        let last = (search.thorough && request.place == Place::Shared).then_some(ArenaId::PLANNED);
+        let mut arenas = [first].into_iter().chain(second).chain(last);
+        let window = arenas.find_map(|arena| self.find_run(arena, request, search));
         window.map(|window| self.claim(window, request)).transpose()
     }
 
-    fn find_run(&self, arena: ArenaId, request: &Request, search: Search) -> Option<Window> {
+    pub(super) fn find_run(&self, arena: ArenaId, request: &Request, search: Search) -> Option<Window> {
         let fit = &self.arenas[arena.index()].fit;
         if self.arenas[arena.index()].reserved - fit.used_bytes() + self.pending.bytes < request.size {
             return None;
@@ -185,6 +187,7 @@ impl State {
         let fit = &mut self.arenas[arena.index()].fit;
         from = parts[0].id;
         for part in parts.iter().filter(|part| part.class.is_none()) {
+            self.learner.note_vacated(arena, part.id);
             fit.free_as(self.pending.remove((arena, part.id)).block, rest).expect(IN_BOOKS);
             if fit.extent(part.id).expect(IN_BOOKS).offset <= offset {
                 from = part.id;

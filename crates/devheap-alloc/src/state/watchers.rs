@@ -12,6 +12,7 @@ impl State {
         let is_watched = self.outbox.is_recording
             || !self.waiters.is_empty()
             || self.reclaimers.are_busy()
+            || self.learner.is_watching()
             || self.settings.idle_limit.is_some();
         self.timelines.refresh(is_watched);
     }

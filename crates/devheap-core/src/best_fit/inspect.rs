@@ -1,5 +1,7 @@
 //! Looking at blocks, holes and totals.
 
+use std::collections::BTreeSet;
+
 use super::node::Link;
 use super::size_index::SizeIndex;
 use super::{BestFit, Class, Extent, ExtentId};
@@ -57,20 +59,32 @@ impl BestFit {
     pub fn holes(&self, class: Class, size: u64) -> impl Iterator<Item = Extent> + '_ {
         let links =
             self.indexes.get(class).into_iter().flat_map(move |index| index.ascending(&self.nodes, size));
-        links.filter_map(|link| self.view(link))
+        let mut scanned: Vec<_> =
+            self.unindexed_holes().filter(|hole| hole.class == Some(class) && hole.size >= size).collect();
+        scanned.sort_by_key(|hole| hole.size);
+        links.filter_map(|link| self.view(link)).chain(scanned)
     }
 
     /// The largest hole of a class.
     pub fn largest_hole(&self, class: Class) -> Option<Extent> {
-        self.view(self.indexes.get(class)?.largest(&self.nodes))
+        match self.indexes.get(class) {
+            Some(index) => self.view(index.largest(&self.nodes)),
+            None => self.holes(class, 0).last(),
+        }
     }
 
     /// The classes that have holes.
     pub fn classes(&self) -> impl Iterator<Item = Class> + '_ {
+        let scanned: BTreeSet<_> = self.unindexed_holes().filter_map(|hole| hole.class).collect();
         (0..)
             .zip(&self.indexes.0)
             .filter(|(_, index)| !index.is_empty())
             .filter_map(|(class, _)| Class::new(class))
+            .chain(scanned)
+    }
+
+    fn unindexed_holes(&self) -> impl Iterator<Item = Extent> + '_ {
+        (!self.is_indexed).then(|| self.extents().filter(|it| it.class.is_some())).into_iter().flatten()
     }
 
     pub(super) fn view(&self, link: Link) -> Option<Extent> {

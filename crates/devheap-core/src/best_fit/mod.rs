@@ -4,6 +4,7 @@ mod bin;
 mod check;
 mod extent;
 mod inspect;
+mod near;
 mod node;
 mod ranges;
 mod reshape;
@@ -48,6 +49,8 @@ use size_index::SizeIndex;
 pub struct BestFit {
     nodes: Nodes,
     indexes: Indexes,
+    /// See [`Self::set_indexed`].
+    is_indexed: bool,
     ranges: Ranges,
     used: u64,
     peak: u64,
@@ -94,7 +97,14 @@ impl BestFit {
 
     /// An allocator with no ranges.
     pub fn new() -> Self {
-        Self { nodes: Nodes::new(), indexes: Indexes::default(), ranges: Ranges::default(), used: 0, peak: 0 }
+        Self {
+            nodes: Nodes::new(),
+            indexes: Indexes::default(),
+            is_indexed: true,
+            ranges: Ranges::default(),
+            used: 0,
+            peak: 0,
+        }
     }
 
     /// Takes the front of the smallest hole of the default class that holds `size`.
@@ -246,7 +256,9 @@ impl BestFit {
         if self.has_holes(absorbed) && absorbed != tag.class {
             self.absorb_neighbours(self.link_of(&block)?, tag.class, absorbed, limit);
         }
-        let index = self.indexes.get_or_make(tag.class);
+        let Some(index) = self.indexes.get_mut(tag.class) else {
+            return self.free_without_index(block, tag, absorbed, limit);
+        };
         let (mut all, link) = (self.nodes.open(), block.id().link());
         match all.nodes.get(link.0 as usize).map(|node| (node.offset, node.size)) {
             Some((offset, size)) if offset == block.offset() && *all.state(link) == State::BLOCK => {
@@ -254,7 +266,32 @@ impl BestFit {
             }
             _ => return Err(FitError::Unknown),
         }
-        merge_and_index(all, index, link, tag);
+        merge_and_index(all, Some(index), link, tag);
+        Ok(())
+    }
+
+    /// For a class that has no index yet, or an allocator that keeps none.
+    #[inline(never)]
+    fn free_without_index(
+        &mut self,
+        block: Block,
+        tag: Tag,
+        absorbed: Class,
+        limit: u64,
+    ) -> Result<(), FitError> {
+        let link = self.link_of(&block)?;
+        let Node { size, before, after, .. } = self.nodes[link];
+        self.used -= size;
+        if self.is_indexed {
+            self.make_hole(link, tag);
+            return Ok(());
+        }
+        if absorbed != tag.class
+            && [before, after].iter().any(|&it| self.nodes.state(it) == State::hole(absorbed))
+        {
+            self.absorb_neighbours(link, tag.class, absorbed, limit);
+        }
+        merge_and_index(self.nodes.open(), None, link, tag);
         Ok(())
     }
 
@@ -285,7 +322,8 @@ impl BestFit {
 
     /// Turns a node that is in no index into a hole that takes in its neighbours of that class.
     fn make_hole(&mut self, link: Link, tag: Tag) {
-        merge_and_index(self.nodes.open(), self.indexes.get_or_make(tag.class), link, tag);
+        let index = self.is_indexed.then(|| self.indexes.get_or_make(tag.class));
+        merge_and_index(self.nodes.open(), index, link, tag);
     }
 
     fn no_hole(&self, size: u64) -> FitError {
@@ -297,7 +335,7 @@ impl BestFit {
 }
 
 #[inline(always)]
-fn merge_and_index(mut all: OpenNodes<'_>, index: &mut SizeIndex, link: Link, tag: Tag) {
+fn merge_and_index(mut all: OpenNodes<'_>, mut index: Option<&mut SizeIndex>, link: Link, tag: Tag) {
     let (state, mut stamp) = (State::hole(tag.class), tag.stamp);
     *all.state(link) = state;
     let Node { mut size, before, after, .. } = all.nodes[link];
@@ -306,7 +344,9 @@ fn merge_and_index(mut all: OpenNodes<'_>, index: &mut SizeIndex, link: Link, ta
         (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
         (all.nodes[link].offset, all.nodes[link].before) = (hole.offset, hole.before);
         all.nodes[hole.before].after = link;
-        index.remove(all.nodes, before);
+        if let Some(index) = &mut index {
+            index.remove(all.nodes, before);
+        }
         all.make_spare(before);
     }
     if *all.state(after) == state {
@@ -314,9 +354,13 @@ fn merge_and_index(mut all: OpenNodes<'_>, index: &mut SizeIndex, link: Link, ta
         (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
         all.nodes[link].after = hole.after;
         all.nodes[hole.after].before = link;
-        index.remove(all.nodes, after);
+        if let Some(index) = &mut index {
+            index.remove(all.nodes, after);
+        }
         all.make_spare(after);
     }
     (all.nodes[link].size, all.nodes[link].stamp) = (size, stamp);
-    index.insert(all.nodes, link, size);
+    if let Some(index) = index {
+        index.insert(all.nodes, link, size);
+    }
 }

@@ -147,10 +147,12 @@ impl Nodes {
         self.states.get(link.0 as usize).copied().unwrap_or(State::SPARE)
     }
 
+    #[inline(always)]
     pub fn set_state(&mut self, link: Link, state: State) {
         self.states[link.0 as usize] = state;
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, node: Node, state: State) -> Link {
         let link = self.open().take_spare(node, state);
         self.restock();
@@ -166,6 +168,7 @@ impl Nodes {
     }
 
     /// Cuts the first `size` bytes off a node, into a new node with the same state and stamp.
+    #[inline(always)]
     pub fn split_front(&mut self, link: Link, size: u64) -> Link {
         let whole = self[link];
         let front = self.insert(Node { size, after: link, ..whole }, self.state(link));
@@ -176,6 +179,7 @@ impl Nodes {
     }
 
     /// Cuts all but the first `size` bytes off a node, into a new node with the same state and stamp.
+    #[inline(always)]
     pub fn split_back(&mut self, link: Link, size: u64) -> Link {
         let whole = self[link];
         let back = Node { offset: whole.offset + size, size: whole.size - size, before: link, ..whole };

@@ -54,9 +54,9 @@ impl BestFit {
     /// Removes the range that this hole fills, in constant time.
     pub fn remove_range_of(&mut self, hole: ExtentId) -> Result<(), FitError> {
         let Extent { class, range, size, .. } = self.extent(hole).ok_or(FitError::Unknown)?;
-        let class = class.ok_or(FitError::NotFree)?;
+        class.ok_or(FitError::NotFree)?;
         self.ranges.bounds[range.index()].take_if(|bounds| bounds.size == size).ok_or(FitError::NotFree)?;
-        self.indexes.get_or_make(class).remove(&mut self.nodes, hole.link());
+        self.unindex(hole.link());
         self.nodes.remove(hole.link());
         self.ranges.unused_ids.push(range);
         self.ranges.total_size -= size;

@@ -100,14 +100,20 @@ impl BestFit {
         Err(FitError::NotFree)
     }
 
-    fn unindex(&mut self, hole: Link) {
-        if let Some(class) = self.nodes.state(hole).class() {
+    #[inline]
+    pub(super) fn unindex(&mut self, hole: Link) {
+        if self.is_indexed
+            && let Some(class) = self.nodes.state(hole).class()
+        {
             self.indexes.get_or_make(class).remove(&mut self.nodes, hole);
         }
     }
 
-    fn reindex(&mut self, hole: Link) {
-        if let Some(class) = self.nodes.state(hole).class() {
+    #[inline]
+    pub(super) fn reindex(&mut self, hole: Link) {
+        if self.is_indexed
+            && let Some(class) = self.nodes.state(hole).class()
+        {
             let size = self.nodes[hole].size;
             self.indexes.get_or_make(class).insert(&mut self.nodes, hole, size);
         }

@@ -1,0 +1,106 @@
+//! Giving a plan's bands their memory. It comes from what best fit has left idle, so the heap does not grow.
+
+use std::ops::Range;
+
+use devheap_backend::Result;
+use devheap_core::RangeId;
+
+use super::Slot;
+use super::State;
+use super::arena::{Arena, ArenaId, Memory, UNMAPPED, plain};
+use super::growth::unless_refused;
+use super::pages::Pages;
+use crate::learning::{Band, Site};
+
+/// The most that is mapped in one hold of the lock.
+const PIECE: u64 = 64 << 20;
+
+impl State {
+    pub(super) fn size_of(&self, band: &Band) -> u64 {
+        band.height.next_multiple_of(self.settings.granularity)
+    }
+
+    pub(super) fn is_band(&self, arena: ArenaId, range: RangeId) -> bool {
+        arena == ArenaId::PLANNED
+            && self.bands.iter().flatten().any(|it| it.site.is_some_and(|site| site.range == range))
+    }
+
+    /// Pressure and `trim` take a band's idle memory like any other, and its region once that is empty.
+    fn memory_of_band(&self, band: &Band) -> Option<&Memory> {
+        let (arena, site) = (&self.arenas[ArenaId::PLANNED.index()], band.site?);
+        arena.try_memory_of(site.range).filter(|_| {
+            let region = arena.region(site.range);
+            (region.address, region.size) == (site.address, self.size_of(band))
+        })
+    }
+
+    pub(super) fn is_furnished(&self) -> bool {
+        self.bands.iter().flatten().all(|band| match self.memory_of_band(band) {
+            Some(Memory::Range(range, _)) => range.mapped_bytes() == self.size_of(band),
+            memory => memory.is_some(),
+        })
+    }
+
+    /// Returns whether it got any further.
+    pub fn furnish_some(&mut self) -> Result<bool> {
+        if self.is_capturing() {
+            return Ok(false);
+        }
+        for at in 0..self.bands.len() {
+            let is_lost = self.bands[at].as_ref().is_some_and(|band| self.memory_of_band(band).is_none());
+            self.bands[at].iter_mut().filter(|_| is_lost).for_each(|band| band.site = None);
+        }
+        let is_homeless = |band: &Option<Band>| band.as_ref().is_some_and(|band| band.site.is_none());
+        self.within_ceiling(|state| match state.bands.iter().position(is_homeless) {
+            Some(at) => state.find_site_for(at),
+            None => state.next_gap().map_or(Ok(false), |gap| state.fill(gap)),
+        })
+    }
+
+    fn find_site_for(&mut self, at: usize) -> Result<bool> {
+        let Some(size) = self.bands[at].as_ref().map(|band| self.size_of(band)) else { return Ok(false) };
+        let hole = if self.settings.page_size.is_some() {
+            unless_refused(self.driver.reserve_range(size))?.and_then(|range| {
+                let arena = &mut self.arenas[ArenaId::PLANNED.index()];
+                let hole = arena.add(Memory::Range(range, Slot(at as u16)), plain(UNMAPPED));
+                arena.fit.extent(hole)
+            })
+        } else {
+            self.release_idle(size.saturating_sub(self.headroom()), |arena| {
+                arena.gives_up_idle_memory() && arena.fit.is_indexed()
+            })?;
+            if size <= self.headroom() { self.add_segment(ArenaId::PLANNED, size, false)? } else { None }
+        };
+        let site = hole.map(|hole| Site { range: hole.range, address: hole.offset });
+        self.bands[at].iter_mut().for_each(|band| band.site = site);
+        Ok(site.is_some())
+    }
+
+    /// The next pages to map. There may not be enough while the blocks that the last step carried over are
+    /// elsewhere, so their spots come first: then the next step leaves none outside.
+    fn next_gap(&self) -> Option<Pages> {
+        let (arena, page) = (&self.arenas[ArenaId::PLANNED.index()], self.settings.granularity);
+        let gaps: Vec<_> = arena.fit.holes(UNMAPPED, 0).collect();
+        let gap_in = |band: &Band, offsets: &Range<u64>| {
+            let Site { range, address } = band.site?;
+            let (low, high) =
+                (address + offsets.start / page * page, address + offsets.end.next_multiple_of(page));
+            let gap = gaps.iter().find(|gap| gap.range == range && gap.offset < high && low < gap.end())?;
+            let offset = low.max(gap.offset);
+            let size = (high.min(gap.end()) - offset).min(PIECE.next_multiple_of(page));
+            Some(Pages { arena: ArenaId::PLANNED, hole: gap.id, range, offset, size })
+        };
+        let bands = || self.bands.iter().flatten();
+        (bands().find_map(|band| band.carried.iter().find_map(|offsets| gap_in(band, offsets))))
+            .or_else(|| bands().find_map(|band| gap_in(band, &(0..band.height))))
+    }
+
+    /// Maps as much of a gap as there are pages for, and returns whether there were any.
+    fn fill(&mut self, mut gap: Pages) -> Result<bool> {
+        let mut idle = self.idle_pages(None, Arena::gives_up_idle_memory);
+        idle.retain(|pages| !self.is_band(pages.arena, pages.range));
+        unless_refused(self.unmap_up_to(idle, gap.size.saturating_sub(self.spare_bytes())))?;
+        gap.size -= self.allocate_spare_pages(gap.size)?;
+        Ok(gap.size > 0 && self.map(gap)?.is_some())
+    }
+}

@@ -1,0 +1,87 @@
+//! For a caller that knows where each block goes, and so has no use for the size index.
+
+use super::node::{Link, NONE, SizeLinks, State};
+use super::{BestFit, Block, Class, Extent, ExtentId, Indexes, RangeId};
+
+impl BestFit {
+    /// Whether holes are indexed by size, as they are at first. Changing it takes linear time.
+    ///
+    /// Without the index, [`Self::allocate_near`] and frees are faster. Listing holes then takes linear time, and
+    /// [`Self::allocate`] and [`Self::allocate_from`] find none.
+    pub fn set_indexed(&mut self, is_indexed: bool) {
+        if std::mem::replace(&mut self.is_indexed, is_indexed) == is_indexed {
+            return;
+        }
+        self.indexes = Indexes::default();
+        for link in self.nodes.in_use().collect::<Vec<_>>() {
+            self.nodes[link].by_size = SizeLinks::default();
+            self.reindex(link);
+        }
+    }
+
+    /// See [`Self::set_indexed`].
+    pub fn is_indexed(&self) -> bool {
+        self.is_indexed
+    }
+
+    /// Allocates exactly these offsets, if they lie in one hole of either class. It walks there from `near`, and
+    /// gives up if that names nothing in the range.
+    #[inline(always)]
+    pub fn allocate_near(
+        &mut self,
+        near: ExtentId,
+        range: RangeId,
+        offset: u64,
+        size: u64,
+        classes: [Class; 2],
+    ) -> Option<Block> {
+        let link = self.walk(near.link(), range, offset)?;
+        let (state, hole) = (self.nodes.state(link), &self.nodes[link]);
+        let (below, from_here) = (offset - hole.offset, hole.end() - offset);
+        if size == 0 || size > from_here || !classes.map(State::hole).contains(&state) {
+            return None;
+        }
+        self.unindex(link);
+        if below > 0 {
+            let front = self.nodes.split_front(link, below);
+            self.reindex(front);
+        }
+        if size < from_here {
+            let back = self.nodes.split_back(link, size);
+            self.reindex(back);
+        }
+        self.nodes.set_state(link, State::BLOCK);
+        self.count_used(size);
+        Some(Block { offset, id: ExtentId::of(link) })
+    }
+
+    /// The block or hole that has this offset of a range. It takes linear time unless `near` is close to it.
+    pub fn extent_near(&self, near: ExtentId, range: RangeId, offset: u64) -> Option<Extent> {
+        let is_in_range = |&link: &Link| self.is_in(link, range);
+        let from = Some(near.link()).filter(is_in_range).or_else(|| self.nodes.in_use().find(is_in_range))?;
+        self.view(self.walk(from, range, offset)?)
+    }
+
+    #[inline(always)]
+    fn is_in(&self, link: Link, range: RangeId) -> bool {
+        self.nodes.state(link) != State::SPARE && self.nodes[link].range == range
+    }
+
+    #[inline(always)]
+    fn walk(&self, mut link: Link, range: RangeId, offset: u64) -> Option<Link> {
+        if !self.is_in(link, range) {
+            return None;
+        }
+        while link != NONE {
+            let node = &self.nodes[link];
+            if offset >= node.end() {
+                link = node.after;
+            } else if offset < node.offset {
+                link = node.before;
+            } else {
+                return Some(link);
+            }
+        }
+        None
+    }
+}
