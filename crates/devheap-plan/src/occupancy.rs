@@ -117,7 +117,7 @@ fn path_to_root(node: usize) -> impl Iterator<Item = usize> {
 }
 
 /// The fewest nodes, of at most `widest` leaves each, that cover exactly these leaves.
-fn tiles(mut leaves: Range<usize>, widest: usize) -> impl Iterator<Item = usize> {
+pub(crate) fn tiles(mut leaves: Range<usize>, widest: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let level = leaves.len().min(widest).checked_ilog2()?.min(leaves.start.trailing_zeros());
         let node = leaves.start >> level;

@@ -1,64 +1,69 @@
-//! The first answer: each item at the lowest offset that is free, largest first.
+//! The first answer, in about linear time: one pass from the bottom up, largest area first.
 
 use std::cmp::Reverse;
 
+use super::large::{FirstFit, Skyline};
+use super::meter::Meter;
 use super::problem::{Item, Problem};
-use crate::occupancy::Occupancy;
+
+/// First fit takes quadratic time on some shapes, so it gives up after this many steps for each piece.
+const STEPS_PER_PIECE: u64 = 8000;
+
+/// Up to here, quadratic time goes unnoticed.
+const FREE_STEPS: u64 = 100_000_000;
 
 pub(super) fn largest_first(problem: &Problem) -> Vec<u64> {
-    let mut order: Vec<_> = problem.items.iter().enumerate().collect();
-    order.sort_by_cached_key(|(_, item)| {
-        let length: usize = item.pieces.iter().map(|piece| piece.sections.len()).sum();
-        let start = item.pieces.first().map(|piece| piece.sections.start);
-        (item.fixed.is_none(), item.hint.is_none(), Reverse((item.size, length)), start)
-    });
-    // A hint above this could only overflow.
-    let stacked: u64 = problem.items.iter().map(|item| item.size).sum();
-    let mut fit = FirstFit::new(problem);
-    let mut offsets = vec![0; order.len()];
-    for (at, item) in order {
-        let hint = item.hint.filter(|&hint| hint < stacked && fit.lowest_free(item, hint) == hint);
-        offsets[at] = item.fixed.or(hint).unwrap_or_else(|| fit.lowest_free(item, 0));
-        fit.insert(item, offsets[at]);
+    let items = &problem.items;
+    if items.iter().all(|item| item.hint.is_none() && Skyline::is_exact_for(item, problem)) {
+        return stacked(problem, &vec![None; items.len()]).1;
     }
+    let mut fit = FirstFit::new(problem);
+    let pins = pin(problem, &mut fit);
+    let (mut loose, stacked) = stacked(problem, &pins);
+    loose.sort_by_key(|&at| stacked[at]);
+    fit.enqueue(loose);
+    let pieces: usize = items.iter().map(|item| item.pieces.len()).sum();
+    let mut meter = Meter::new(FREE_STEPS + STEPS_PER_PIECE * pieces as u64, &|| false);
+    // In this order no item rises, so those that have settled stay clear of those that have not.
+    let mut offsets = stacked;
+    fit.run(&mut offsets, &mut meter);
     offsets
 }
 
-/// Items that have their place, and the room that they leave.
-pub(super) struct FirstFit {
-    occupancy: Occupancy,
-}
-
-impl FirstFit {
-    pub fn new(problem: &Problem) -> Self {
-        Self { occupancy: Occupancy::new(problem.loads.len()) }
-    }
-
-    pub fn insert(&mut self, item: &Item, offset: u64) {
-        item.pieces.iter().for_each(|piece| self.occupancy.insert(piece.sections.clone(), piece.at(offset)));
-    }
-
-    /// The lowest offset from `from` on where the item meets nothing.
-    pub fn lowest_free(&self, item: &Item, from: u64) -> u64 {
-        let mut taken: Vec<_> = (item.pieces.iter())
-            .flat_map(|piece| self.occupancy.taken(piece.sections.clone()).map(move |runs| (piece, runs)))
-            .collect();
-        let mut offset = from.next_multiple_of(item.alignment);
-        loop {
-            let tried = offset;
-            for (piece, runs) in &mut taken {
-                *runs = &runs[runs.partition_point(|run| run.end <= piece.at(offset).start)..];
-                while let Some(run) = runs.first().filter(|run| run.start < piece.at(offset).end) {
-                    offset = offset
-                        .max(run.end.saturating_sub(piece.bytes.start))
-                        .next_multiple_of(item.alignment);
-                    *runs = &runs[1..];
-                }
-            }
-            if offset == tried {
-                return offset;
-            }
-            taken.retain(|(_, runs)| !runs.is_empty());
+/// Places the items that are fixed, and those whose hints are free.
+fn pin(problem: &Problem, fit: &mut FirstFit) -> Vec<Option<u64>> {
+    let items = &problem.items;
+    // A hint above this could only overflow.
+    let all_sizes: u64 = items.iter().map(|item| item.size).sum();
+    let wish = |item: &Item| item.fixed.or(item.hint.filter(|&hint| hint < all_sizes));
+    let mut wishes: Vec<_> = (items.iter().enumerate())
+        .filter_map(|(at, item)| Some((item.fixed.is_none(), wish(item)?, at)))
+        .collect();
+    wishes.sort_unstable();
+    let mut pins = vec![None; items.len()];
+    for (is_hint, offset, at) in wishes {
+        if !is_hint || fit.is_free(&items[at], offset) {
+            fit.insert(&items[at], offset);
+            pins[at] = Some(offset);
         }
     }
+    pins
+}
+
+/// The items without a pin, and offsets that put them above all the others.
+fn stacked(problem: &Problem, pins: &[Option<u64>]) -> (Vec<usize>, Vec<u64>) {
+    let items = &problem.items;
+    let floor = items.iter().zip(pins).filter_map(|(item, &pin)| Some(pin? + item.size)).max();
+    let mut loose: Vec<_> =
+        (0..items.len()).filter(|&at| pins[at].is_none() && !items[at].pieces.is_empty()).collect();
+    loose.sort_by_cached_key(|&at| {
+        let pieces = &items[at].pieces;
+        let area: u128 = pieces.iter().map(|it| it.sections.len() as u128 * u128::from(it.size())).sum();
+        (Reverse(area), Reverse(items[at].size), pieces[0].sections.start)
+    });
+    let mut offsets: Vec<_> = pins.iter().map(|pin| pin.unwrap_or(0)).collect();
+    let mut skyline = Skyline::new(problem, &loose);
+    skyline.restart(loose.clone(), floor.unwrap_or(0));
+    skyline.run(&mut offsets, &mut Meter::new(u64::MAX, &|| false));
+    (loose, offsets)
 }

@@ -1,63 +1,90 @@
 //! Heuristics for thousands of buffers.
+//!
+//! A *pass* builds a packing from the bottom up: each valley of the [`Skyline`] gets the item of highest
+//! priority that lies inside it. Priority is mostly length of life, and after each pass the sections that came
+//! out too high count as longer, so that the items which cross them are stacked sooner and with less waste.
+//! A *round* repeats this with settings drawn at random, until it stops gaining. Half of the time goes to rounds
+//! over all items. The other half goes to rounds over the *core*, the few that live near the peak load: their
+//! passes are much quicker, nothing else gets in their way, and the rest is put into the holes afterwards,
+//! largest first. The skyline knows alignments, and lives that wrap around the end of time. With other gaps or
+//! fixed offsets it only proposes an order, and [`FirstFit`] finds the offsets.
 
+mod first_fit;
+mod priorities;
+mod round;
 mod skyline;
+#[cfg(test)]
+mod tests;
 mod waiting;
 
-use std::cmp::Reverse;
+use fastrand::Rng;
 
-use self::skyline::Skyline;
-use super::greedy::FirstFit;
+pub(super) use self::first_fit::FirstFit;
+use self::round::{Progress, Round};
+pub(super) use self::skyline::Skyline;
 use super::meter::Meter;
 use super::problem::Problem;
+
+/// How many passes the first round waits for a gain. Each later round waits one more.
+const PATIENCE: usize = 8;
+
+/// A lane works for at most this many steps before the other may.
+const SLICE: u64 = 500_000;
+
+/// One round after another.
+#[derive(Default)]
+struct Lane<'a> {
+    round: Option<Round<'a>>,
+    rounds: usize,
+    spent: u64,
+}
 
 /// Looks for lower packings, in turns of any length.
 pub(super) struct Improver<'a> {
     problem: &'a Problem,
-    rng: fastrand::Rng,
-    skyline: Option<Skyline>,
-    order: Vec<usize>,
-    offsets: Vec<u64>,
+    rng: Rng,
+    core: Lane<'a>,
+    whole: Lane<'a>,
 }
 
 impl<'a> Improver<'a> {
     pub fn new(problem: &'a Problem, seed: u64) -> Self {
-        let rng = fastrand::Rng::with_seed(seed);
-        Self { problem, rng, skyline: None, order: Vec::new(), offsets: Vec::new() }
+        Self { problem, rng: Rng::with_seed(seed), core: Lane::default(), whole: Lane::default() }
     }
 
-    /// Offsets that are lower than `best`, if it finds some. Returns early at `goal` or below.
+    /// Offsets that are lower than `best`, if it finds some. It returns early once they reach the goal.
     pub fn improve(&mut self, best: &[u64], goal: u64, meter: &mut Meter) -> Option<Vec<u64>> {
-        let Problem { items, .. } = self.problem;
-        let (mut height, mut found) = (self.problem.height_of(best), None);
-        let skyline = self.skyline.get_or_insert_with(|| Skyline::new(self.problem));
-        while height > goal && !self.problem.loads.is_empty() && meter.spend(500) {
-            if let Some((item, offset)) = skyline.place(items, &self.order, &mut 0) {
-                self.offsets[item] = offset;
-                continue;
-            }
-            if !self.offsets.is_empty() {
-                let mut order: Vec<_> = (0..items.len()).collect();
-                order.sort_by_key(|&at| (items[at].fixed.is_none(), self.offsets[at]));
-                let mut fit = FirstFit::new(self.problem);
-                for at in order {
-                    self.offsets[at] = items[at].fixed.unwrap_or_else(|| fit.lowest_free(&items[at], 0));
-                    fit.insert(&items[at], self.offsets[at]);
-                }
-                meter.spend(3000 * items.len() as u64);
-                if self.problem.height_of(&self.offsets) < height {
-                    height = self.problem.height_of(&self.offsets);
-                    found = Some(self.offsets.clone());
-                }
-            }
-            let exponent = if self.offsets.is_empty() { 1.0 } else { 2.0 * self.rng.f64() };
-            self.offsets = vec![0; items.len()];
-            self.order = (0..items.len()).filter(|&at| !items[at].pieces.is_empty()).collect();
-            self.order.sort_by_cached_key(|&at| {
-                let length: usize = items[at].pieces.iter().map(|piece| piece.sections.len()).sum();
-                Reverse((length as f64 * (items[at].size as f64).powf(exponent)).to_bits())
+        let Self { problem, rng, core, whole } = self;
+        let goal = goal.max(problem.lower_bound());
+        let (mut height, mut found) = (problem.height_of(best), None);
+        meter.spend(4 * best.len() as u64);
+        // Even the shortest turn gets somewhere.
+        while height > goal {
+            let is_core = core.spent <= whole.spent;
+            let lane = if is_core { &mut *core } else { &mut *whole };
+            let mut slice = Meter::new(SLICE, &|| false);
+            let round = lane.round.get_or_insert_with(|| {
+                let crowded = if is_core { crowded_load(problem, rng) } else { 0 };
+                Round::new(problem, crowded, PATIENCE + lane.rounds, rng, &mut slice)
             });
-            skyline.restart(&self.order);
+            match round.advance(height, goal, rng, &mut slice) {
+                Progress::Packed(offsets) if problem.height_of(offsets) < height => {
+                    (height, found) = (problem.height_of(offsets), Some(offsets.to_vec()));
+                }
+                Progress::Packed(_) | Progress::Working => {}
+                Progress::Stale => (lane.round, lane.rounds) = (None, lane.rounds + 1),
+            }
+            lane.spent += slice.spent();
+            if !meter.spend(slice.spent()) {
+                break;
+            }
         }
         found
     }
+}
+
+/// A load from 2% to 32% below the peak.
+fn crowded_load(problem: &Problem, rng: &mut Rng) -> u64 {
+    let peak = problem.peak_load();
+    peak - peak / 1000 * (rng.u64(20..40) << rng.u32(0..4))
 }

@@ -1,7 +1,11 @@
 //! Building a packing from the bottom up.
 
-use super::waiting::{Span, Waiting};
+use super::waiting::{Rank, Span, Waiting};
+use crate::pack::meter::Meter;
 use crate::pack::problem::{Item, Problem};
+
+const STEPS_PER_ITEM: u64 = 250;
+const STEPS_PER_VISIT: u64 = 9;
 
 /// A level stretch of the skyline, from its start to that of the next.
 #[derive(Clone, Copy)]
@@ -15,58 +19,88 @@ struct Ledge {
 /// higher ones. It gets the first item that lies inside it, or else is raised to the lower of the two.
 ///
 /// Items count as solid blocks that may go anywhere, but for their alignment and their longest absence.
-pub(super) struct Skyline {
+pub(in crate::pack) struct Skyline<'a> {
+    items: &'a [Item],
     spans: Vec<Span>,
+    /// The items of this pass, by rank.
+    order: Vec<usize>,
     waiting: Waiting,
     /// A ring, indexed by the section where each starts.
     ledges: Vec<Ledge>,
     current: usize,
 }
 
-impl Skyline {
-    pub fn new(problem: &Problem) -> Self {
+impl<'a> Skyline<'a> {
+    /// For passes over some of these items, each of which has a piece.
+    pub fn new(problem: &'a Problem, members: &[usize]) -> Self {
         let sections = problem.loads.len();
         let spans: Vec<_> = problem.items.iter().map(|item| span_of(item, sections)).collect();
-        let ledges = vec![Ledge { height: 0, previous: 0, next: 0 }; sections];
-        Self { waiting: Waiting::new(&spans), spans, ledges, current: 0 }
+        let ledges = vec![Ledge { height: 0, previous: 0, next: 0 }; sections.max(1)];
+        let waiting = Waiting::new(&spans, members);
+        Self { items: &problem.items, spans, order: Vec::new(), waiting, ledges, current: 0 }
     }
 
-    pub fn restart(&mut self, order: &[usize]) {
-        self.waiting.refill(order);
-        self.ledges[0] = Ledge { height: 0, previous: 0, next: 0 };
+    /// Whether the item is the solid block that a skyline takes it for.
+    pub fn is_exact_for(item: &Item, problem: &Problem) -> bool {
+        let Span { start, end } = span_of(item, problem.loads.len());
+        let solid = item.pieces.iter().filter(|piece| piece.size() == item.size);
+        item.fixed.is_none() && solid.map(|piece| piece.sections.len()).sum::<usize>() == end - start
+    }
+
+    /// Starts a pass that stacks these items, highest priority first, on a level floor.
+    pub fn restart(&mut self, order: Vec<usize>, floor: u64) {
+        self.waiting.refill(&order);
+        self.order = order;
+        self.ledges[0] = Ledge { height: floor, previous: 0, next: 0 };
         self.current = 0;
     }
 
-    /// Places one more item, and returns it with its offset.
-    pub fn place(&mut self, items: &[Item], order: &[usize], visits: &mut u64) -> Option<(usize, u64)> {
-        let first = self.waiting.first()?;
+    /// Places items while the meter allows, and returns whether it has placed them all.
+    pub fn run(&mut self, offsets: &mut [u64], meter: &mut Meter) -> bool {
+        while let Some(first) = self.waiting.first() {
+            let mut visits = 0;
+            let rank = self.find_next(first, &mut visits);
+            offsets[self.order[rank]] = self.place(rank);
+            if !meter.spend(STEPS_PER_ITEM + STEPS_PER_VISIT * visits) {
+                break;
+            }
+        }
+        self.waiting.first().is_none()
+    }
+
+    /// Moves to a valley that some item lies inside, and returns the first such item.
+    fn find_next(&mut self, first: Rank, visits: &mut u64) -> Rank {
         let sections = self.ledges.len();
-        let rank = loop {
+        loop {
             let wall = self.descend();
             let (start, end) = (self.current, self.ledges[self.current].next);
             if start == end {
                 // A level ring has no ends, so it may as well start where the item does.
-                let (height, start) = (self.ledges[start].height, self.spans[order[first]].start);
+                let (height, start) = (self.ledges[start].height, self.spans[self.order[first]].start);
                 self.ledges[start] = Ledge { height, previous: start, next: start };
                 self.current = start;
-                break first;
+                return first;
             }
             let valley = Span { start, end: if start < end { end } else { end + sections } };
             let wrapped = (end < start).then_some(Span { start: 0, end });
             match self.waiting.first_inside([valley].into_iter().chain(wrapped), visits) {
-                Some(rank) => break rank,
+                Some(rank) => return rank,
                 None => self.raise(wall),
             }
-        };
+        }
+    }
+
+    /// Puts an item on the current ledge, and returns its offset.
+    fn place(&mut self, rank: Rank) -> u64 {
         self.waiting.remove(rank);
-        let (item, span) = (&items[order[rank]], self.spans[order[rank]]);
+        let (item, span) = (&self.items[self.order[rank]], self.spans[self.order[rank]]);
         let offset = self.ledges[self.current].height.next_multiple_of(item.alignment);
         self.split(span.start);
         let covered = self.current;
-        self.split(span.end % sections);
+        self.split(span.end % self.ledges.len());
         self.current = covered;
         self.raise(offset + item.size);
-        Some((order[rank], offset))
+        offset
     }
 
     /// Walks down to a valley, and returns the height of its lower wall.

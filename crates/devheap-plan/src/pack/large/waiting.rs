@@ -36,10 +36,11 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
-    pub fn new(spans: &[Span]) -> Self {
-        let nodes = vec![Node::default(); 2 * spans.len().next_power_of_two()];
+    /// A tree with a leaf for each member, in which nobody waits yet.
+    pub fn new(spans: &[Span], members: &[usize]) -> Self {
+        let nodes = vec![Node::default(); 2 * members.len().next_power_of_two()];
         let mut tree = Self { nodes, leaf_of_item: vec![0; spans.len()], leaf_of_rank: Vec::new() };
-        tree.build(1, &mut spans.iter().copied().enumerate().collect::<Vec<_>>());
+        tree.build(1, &mut members.iter().map(|&item| (item, spans[item])).collect::<Vec<_>>());
         tree
     }
 
