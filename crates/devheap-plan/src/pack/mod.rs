@@ -10,6 +10,7 @@
 //! ```
 
 mod buffer;
+mod exact;
 mod greedy;
 mod large;
 mod meter;

@@ -28,9 +28,9 @@ impl Options {
         Self { effort: units, ..self }
     }
 
-    /// How many threads search. The caller's is one of them.
+    /// How many threads search, from 1 to 256. The caller's is one of them.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: threads.max(1), ..self }
+        Self { threads: threads.clamp(1, 256), ..self }
     }
 
     /// Stops once this returns true, as for a time limit. It is asked about every millisecond.

@@ -1,3 +1,12 @@
+//! Starts from the first answer, and lets workers close the gap between the best packing and the best bound.
+
+mod board;
+mod worker;
+
+use std::thread;
+
+use self::board::Board;
+use self::worker::Worker;
 use super::{Options, Problem, greedy};
 
 /// A valid place for every buffer, and what is known about lower ones.
@@ -20,7 +29,19 @@ impl Packing {
 }
 
 /// Finds a packing, and improves it until it is proved optimal or the options say to stop.
-pub fn pack(problem: &Problem, _options: &Options) -> Packing {
-    let offsets = greedy::largest_first(problem);
-    Packing { height: problem.height_of(&offsets), offsets, proven_bound: problem.lower_bound() }
+pub fn pack(problem: &Problem, options: &Options) -> Packing {
+    let board = Board::new(problem, options, greedy::largest_first(problem));
+    if options.effort > 0 && !board.is_over() {
+        let work = |seed| Worker::new(&board, seed).work();
+        thread::scope(|scope| {
+            for seed in 1..options.threads as u64 {
+                // Fewer threads give an answer too.
+                if thread::Builder::new().spawn_scoped(scope, move || work(seed)).is_err() {
+                    break;
+                }
+            }
+            work(0);
+        });
+    }
+    board.into_best()
 }

@@ -1,0 +1,127 @@
+//! Depth-first search over a skyline, with restarts.
+
+use std::ops::Range;
+
+use super::Verdict;
+use super::model::Model;
+use super::skyline::{Conflict, Skyline};
+use super::taste::Taste;
+use super::valleys::{Move, Survey};
+use crate::pack::meter::Meter;
+
+/// A block that was placed, and has yet to be tried higher up.
+struct Choice {
+    block: usize,
+    /// The sections on which the choice has any effect.
+    span: Range<usize>,
+    mark: usize,
+}
+
+pub(super) struct SkylineSearch<'a> {
+    model: &'a Model,
+    capacity: u64,
+    sky: Skyline<'a>,
+    survey: Survey<'a>,
+    taste: Taste,
+    choices: Vec<Choice>,
+    /// The span that is finished before any other is looked at.
+    span: Range<usize>,
+    restarts: u64,
+    conflicts_left: u64,
+}
+
+impl<'a> SkylineSearch<'a> {
+    pub fn new(model: &'a Model, capacity: u64, seed: u64) -> Self {
+        Self {
+            model,
+            capacity,
+            sky: Skyline::new(model, capacity),
+            survey: Survey::new(model),
+            taste: Taste::new(model, seed),
+            choices: Vec::new(),
+            span: 0..model.sections(),
+            restarts: 0,
+            conflicts_left: 0,
+        }
+    }
+
+    /// Starts again for another capacity, with what it has learnt.
+    pub fn aim_at(&mut self, capacity: u64) {
+        (self.capacity, self.sky) = (capacity, Skyline::new(self.model, capacity));
+        self.choices.clear();
+        (self.restarts, self.conflicts_left) = (0, 0);
+    }
+
+    pub fn run(&mut self, meter: &mut Meter) -> Verdict {
+        while meter.spend(std::mem::take(&mut self.sky.steps)) {
+            if self.conflicts_left == 0 {
+                self.restart();
+            }
+            match self.advance() {
+                Ok(false) => {}
+                Ok(true) => {
+                    return Verdict::Fits(self.sky.rest.iter().map(|it| it * self.model.unit).collect());
+                }
+                Err(conflict) => {
+                    if self.backtrack(conflict).is_none() {
+                        return Verdict::NeedsAtLeast(self.model.capacity_after(self.capacity));
+                    }
+                }
+            }
+        }
+        Verdict::Undecided
+    }
+
+    /// Makes one move. Returns whether all blocks are placed.
+    fn advance(&mut self) -> Result<bool, Conflict> {
+        self.sky.settle()?;
+        match self.survey.next_move(&mut self.sky, &self.span, &self.taste)? {
+            Move::Try(block) => {
+                self.span = self.sky.span_around(self.model.blocks[block].hull.start);
+                self.choices.push(Choice { block, span: self.span.clone(), mark: self.sky.mark() });
+                self.sky.place(block, &self.span)?;
+            }
+            Move::Lifted => {}
+            Move::Finished if self.span.len() == self.model.sections() => return Ok(true),
+            Move::Finished => self.span = 0..self.model.sections(),
+        }
+        Ok(false)
+    }
+
+    /// Reverses the last choice that had an effect on the conflict. `None` if there is none left.
+    fn backtrack(&mut self, Conflict(mut section): Conflict) -> Option<()> {
+        self.taste.blame(section);
+        self.conflicts_left -= 1;
+        loop {
+            let Choice { block, span, mark } = self.choices.pop()?;
+            if span.contains(&section) {
+                self.sky.undo_to(mark);
+                self.span = span;
+                match self.sky.refuse(block, &self.span) {
+                    Ok(()) => return Some(()),
+                    Err(conflict) => section = conflict.0,
+                }
+            }
+        }
+    }
+
+    fn restart(&mut self) {
+        if let Some(first) = self.choices.first() {
+            self.sky.undo_to(first.mark);
+        }
+        self.choices.clear();
+        self.span = 0..self.model.sections();
+        self.restarts += 1;
+        self.conflicts_left = 50 * luby(self.restarts);
+        self.taste.shuffle(self.model);
+        self.sky.steps += 30 * self.model.slabs.len() as u64;
+    }
+}
+
+/// 1, 1, 2, 1, 1, 2, 4, 1, … from term 1 on. It has no limit, so some descent runs to its end.
+fn luby(mut term: u64) -> u64 {
+    while !(term + 1).is_power_of_two() {
+        term -= (1 << term.ilog2()) - 1;
+    }
+    term.div_ceil(2)
+}
