@@ -1,8 +1,9 @@
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use devheap::DeviceName;
 
 /// The memory runtime under an ML engine.
@@ -27,6 +28,9 @@ pub(crate) enum Command {
     /// Run an op graph within a memory budget, and print what a step takes
     #[command(after_help = EXIT_STATUS)]
     Run(RunArgs),
+    /// Give offsets to buffers whose lifetimes are known, as low as possible or within a capacity
+    #[command(after_help = EXIT_STATUS)]
+    Pack(PackArgs),
     /// Write a snapshot or an RMM log as a trace, or any of those or a timeline for Perfetto
     #[command(after_help = EXIT_STATUS)]
     Convert(ConvertArgs),
@@ -54,6 +58,9 @@ pub(crate) struct ReplayArgs {
     /// Grow by segments instead of mapping pages
     #[arg(long)]
     pub(crate) no_virtual_memory: bool,
+    /// Let the heap plan a step that repeats, and serve later steps from the plan
+    #[arg(long)]
+    pub(crate) learn: bool,
     /// Also measure the CPU time of an operation
     #[arg(long)]
     pub(crate) time: bool,
@@ -102,6 +109,27 @@ pub(crate) struct RunArgs {
     /// Write a page that shows what the device did over time, and needs no network
     #[arg(long, value_name = "OUT.html")]
     pub(crate) report: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct PackArgs {
+    /// A CSV list of buffers with the columns `id,lower,upper,size`, plain or gzipped, or - for standard input
+    pub(crate) file: PathBuf,
+    /// Stop at the first packing that is no higher than this, in bytes or with a unit, such as 1MiB
+    #[arg(long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
+    pub(crate) capacity: Option<u64>,
+    /// Stop searching this long after the command started [default: 10, or none with --effort]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_negative_numbers = true)]
+    pub(crate) time_limit: Option<Duration>,
+    /// Stop after N counted units of work, of about a microsecond; on one thread the answer is always the same
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) effort: Option<u64>,
+    /// How many threads search
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=256), allow_negative_numbers = true)]
+    pub(crate) threads: u16,
+    /// Write the input's columns and rows with each buffer's `offset`, if they fit
+    #[arg(long, value_name = "OUT.csv")]
+    pub(crate) output: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -179,6 +207,11 @@ fn size(text: &str) -> Result<u64, &'static str> {
         Ok(ByteSize(bytes)) if 0 < bytes && bytes < u64::MAX => Ok(bytes),
         _ => Err("expected a size above 0 and below 16EiB, in bytes or with a unit, such as 1.5GB or 80GiB"),
     }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or("expected a number of seconds, such as 10 or 0.5")
 }
 
 fn at_least_one(text: &str) -> Result<NonZeroU64, &'static str> {

@@ -8,6 +8,7 @@ mod frames;
 mod input_file;
 mod origin;
 mod output_file;
+mod pack;
 mod page;
 mod pattern;
 mod replay;
@@ -44,6 +45,7 @@ pub fn run_into(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, out
     let result = match cli.command {
         Command::Replay(args) => replay::command(&args, cli.json, out),
         Command::Run(args) => run::command(&args, cli.json, out),
+        Command::Pack(args) => pack::command(&args, cli.json, out),
         Command::Convert(args) => convert::command(&args, cli.json, out),
         Command::Devices => devices::command(cli.json, out),
     };

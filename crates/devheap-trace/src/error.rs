@@ -2,7 +2,7 @@ use std::{fmt, io};
 
 use crate::limits::{MAX_ROW_BYTES, MAX_ROWS, MAX_STREAMS, MAX_TEXT_BYTES};
 use crate::read::Foreign;
-use crate::{snapshot, timeline};
+use crate::{buffers, snapshot, timeline};
 
 /// Why an event cannot follow those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -81,6 +81,8 @@ pub(crate) enum Problem {
     RepeatedHeader,
     #[error("the header has two `{0}` columns; rename or remove one")]
     RepeatedColumn(&'static str),
+    #[error("the header has both `{0}` and `{1}`, which are names for one column; rename or remove one")]
+    RivalColumns(&'static str, &'static str),
     #[error(
         "{0} lies past the header's last column; name its column, or take the separator out of the number"
     )]
@@ -97,6 +99,8 @@ pub(crate) enum Problem {
     Snapshot(#[from] snapshot::Problem),
     #[error(transparent)]
     Timeline(#[from] timeline::Flaw),
+    #[error(transparent)]
+    Buffers(#[from] buffers::Flaw),
 }
 
 impl From<io::Error> for Problem {

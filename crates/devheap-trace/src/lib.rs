@@ -1,4 +1,5 @@
-//! Allocation traces, which say what a program asked of its allocator, and [op graphs](graph).
+//! Allocation traces, which say what a program asked of its allocator, [op graphs](graph) and
+//! [lists of buffers to pack](buffers).
 //!
 //! A trace has two forms. An [`Event`] is what a file says, with the program's own ids. A [`Row`] is
 //! the same event ready to replay, with ids turned into small indices. Every [`Trace`] comes from a
@@ -18,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod buffers;
 mod builder;
 mod error;
 pub mod graph;

@@ -51,3 +51,15 @@ pub const MAX_SNAPSHOT_DEPTH: usize = 100;
 
 /// Bytes in one string of a snapshot.
 pub const MAX_SNAPSHOT_STRING_BYTES: u64 = 16 << 20;
+
+/// Rows in a list of buffers to pack. The largest compiled models have about 60,000.
+pub const MAX_BUFFERS: u64 = 1_000_000;
+
+/// Gaps in a list of buffers, over all of them.
+pub const MAX_BUFFER_GAPS: u64 = 1_000_000;
+
+/// Cells in a list of buffers, empty ones included. They are kept, to be written out with the answer.
+pub const MAX_BUFFER_CELLS: u64 = 20_000_000;
+
+/// Bytes of text in those cells.
+pub const MAX_BUFFER_TEXT_BYTES: u64 = 256 << 20;

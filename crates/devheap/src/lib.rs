@@ -36,6 +36,7 @@ pub use devheap_backend as backend;
 pub use devheap_exec as exec;
 #[cfg(feature = "host")]
 pub use devheap_host as host;
+pub use devheap_plan::pack;
 #[cfg(feature = "sim")]
 pub use devheap_sim as sim;
 #[cfg(feature = "trace")]

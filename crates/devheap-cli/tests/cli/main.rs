@@ -6,6 +6,7 @@ mod convert;
 mod failures;
 mod figures;
 mod files;
+mod pack;
 mod page;
 mod run;
 mod snapshot_file;

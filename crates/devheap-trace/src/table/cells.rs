@@ -25,12 +25,16 @@ impl Row<'_> {
     }
 
     pub(crate) fn number(&self, column: Column) -> Result<u64, Problem> {
+        self.parsed(column, whole_number)
+    }
+
+    pub(crate) fn parsed<T>(
+        &self,
+        column: Column,
+        parse: impl FnOnce(&[u8]) -> Result<T, NumberFlaw>,
+    ) -> Result<T, Problem> {
         let text = self.text(column)?;
-        whole_number(text).map_err(|flaw| Problem::BadNumber {
-            column: column.name,
-            text: Excerpt::new(text),
-            flaw,
-        })
+        parse(text).map_err(|flaw| Problem::BadNumber { column: column.name, text: Excerpt::new(text), flaw })
     }
 
     pub(crate) fn cells(&self) -> impl Iterator<Item = &[u8]> {
@@ -68,7 +72,15 @@ pub(super) fn bare(cell: &[u8]) -> &[u8] {
     }
 }
 
-fn whole_number(text: &[u8]) -> Result<u64, NumberFlaw> {
+pub(crate) fn signed_number(text: &[u8]) -> Result<i64, NumberFlaw> {
+    let number = match text {
+        [b'-', digits @ ..] => -i128::from(whole_number(digits)?),
+        _ => whole_number(text)?.into(),
+    };
+    number.try_into().map_err(|_| NumberFlaw::Overflows)
+}
+
+pub(crate) fn whole_number(text: &[u8]) -> Result<u64, NumberFlaw> {
     let text = str::from_utf8(text).map_err(|_| NumberFlaw::NotANumber)?;
     // pandas writes a column with empty cells as floats. Three zeros could be thousands instead.
     let digits = text.strip_suffix(".0").or_else(|| text.strip_suffix(".00")).unwrap_or(text);

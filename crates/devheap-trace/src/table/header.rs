@@ -34,7 +34,8 @@ pub(crate) struct Column {
     pub(crate) name: &'static str,
     /// Whether it is the file's last.
     pub(crate) is_last: bool,
-    pub(super) index: Option<usize>,
+    /// Its place in a row, if the file has it.
+    pub(crate) index: Option<usize>,
 }
 
 /// How a file's rows are laid out.
@@ -98,6 +99,10 @@ impl Header {
         self.columns_called(names).next().unwrap_or(absent)
     }
 
+    pub(super) fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.cells.iter().take(self.width).map(bare)
+    }
+
     pub(super) fn is_repeated_by(&self, row: &ByteRecord) -> bool {
         self.cells.iter().map(bare).eq(row.iter().map(bare))
     }
@@ -112,10 +117,14 @@ impl Header {
         if let Some(names) = required.iter().find(|names| self.column(names).index.is_none()) {
             return Err(Problem::MissingColumn { column: names[0], noun, header });
         }
-        match self.layout.columns().find(|names| self.columns_called(names).count() > 1) {
-            Some(names) => Err(Problem::RepeatedColumn(names[0])),
-            None => Ok(()),
-        }
+        self.layout.columns().try_for_each(|names| {
+            let mut found = self.columns_called(names).map(|column| column.name);
+            match found.next().zip(found.next()) {
+                Some((first, second)) if first == second => Err(Problem::RepeatedColumn(first)),
+                Some((first, second)) => Err(Problem::RivalColumns(first, second)),
+                None => Ok(()),
+            }
+        })
     }
 
     fn columns_called(&self, names: Names) -> impl Iterator<Item = Column> {

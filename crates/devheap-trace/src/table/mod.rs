@@ -11,7 +11,7 @@ use std::io::BufRead;
 
 use csv::ByteRecord;
 
-pub(crate) use self::cells::{Row, keyword};
+pub(crate) use self::cells::{Row, keyword, signed_number, whole_number};
 use self::header::Header;
 pub(crate) use self::header::{Column, Layout, Names};
 use self::lines::Lines;
@@ -40,6 +40,11 @@ impl<R: BufRead> Table<R> {
     /// The column that has one of these names. If the file has none, all its cells are empty.
     pub(crate) fn column(&self, names: Names) -> Column {
         self.header.column(names)
+    }
+
+    /// What the header calls each of its columns.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &[u8]> {
+        self.header.names()
     }
 
     /// Gives `read` each row in turn, and names the line of the first that fails.

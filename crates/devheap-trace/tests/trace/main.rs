@@ -1,5 +1,6 @@
 //! The file formats, through the public API.
 
+mod buffer_lists;
 mod building;
 mod formats;
 mod graphs;

@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 
+use devheap_trace::buffers::BufferList;
 use devheap_trace::graph::OpGraph;
 use devheap_trace::{Format, History, Recorded, Row, Trace};
 
@@ -33,6 +34,24 @@ pub fn check_graph(file: &[u8]) -> bool {
         assert!(op.duration <= graph.compute_time());
     }
     assert!(graph.peak_live_bytes() <= graph.tensors().iter().map(|tensor| tensor.size).sum());
+    true
+}
+
+pub fn check_buffers(file: &[u8]) -> bool {
+    let Ok(list) = BufferList::read(file).map_err(is_printable) else { return false };
+    assert!(list.entries().iter().all(|entry| entry.lifetime.start <= entry.lifetime.end));
+    let mut answer = Vec::new();
+    list.write(&vec![7; list.entries().len()], &mut answer).unwrap();
+    // Each reading takes one more pair of quotes off a cell that has several.
+    if !answer.windows(3).any(|bytes| bytes == b"\"\"\"") {
+        let again = BufferList::read(&answer[..]).unwrap();
+        assert_eq!(again.entries().len(), list.entries().len());
+        for (mut placed, entry) in again.entries().iter().cloned().zip(list.entries()) {
+            assert_eq!(placed.offset, Some(7));
+            (placed.offset, placed.line) = (entry.offset, entry.line);
+            assert_eq!(&placed, entry);
+        }
+    }
     true
 }
 
