@@ -44,7 +44,8 @@
 //! 4. **Schedule.** Offsets fix who waits for whom. A second rehearsal gives each direction of the link the
 //!    most urgent copy that is ready, and notes the op that it follows.
 //!
-//! This is tried with a bounded number of settings, and the timing model picks the best.
+//! This is tried with a bounded number of settings, and the timing model picks the best. A step that fits by
+//! bytes but not by first fit also goes to the [packer](crate::pack), for a bounded effort.
 
 mod arrange;
 mod owners;
@@ -56,6 +57,7 @@ mod repair;
 mod schedule;
 mod search;
 mod select;
+mod squeeze;
 mod stay;
 mod timing;
 mod types;

@@ -5,6 +5,7 @@ use super::place::place;
 use super::problem::Problem;
 use super::program::program;
 use super::select::{Ranking, select};
+use super::squeeze::squeeze;
 use super::stay::Stay;
 use super::{Action, Plan};
 
@@ -49,8 +50,9 @@ const CHANGES: &[fn(&mut Settings)] = &[
 pub(super) fn search(problem: &Problem) -> Plan {
     let mut settings =
         Settings { reserve: 0.0, ranking: Ranking { clean_weight: 1.0, size_exponent: 0.0 }, trail: 1.0 };
-    let stays = trial(problem, settings);
-    let all_fits = stays.iter().all(|stay| problem.is_marked(stay.tensor) || problem.is_whole(stay));
+    let chosen = choose(problem, settings);
+    let stays = place(problem, chosen.clone());
+    let all_fits = nothing_leaves(problem, &stays);
     let mut best = program(problem, stays);
 
     let compute: f64 = (0..problem.ops()).map(|op| problem.op_seconds(op)).sum();
@@ -64,13 +66,21 @@ pub(super) fn search(problem: &Problem) -> Plan {
         change(&mut changed);
         if !tried.contains(&changed) {
             tried.push(changed);
-            let plan = program(problem, trial(problem, changed));
+            let plan = program(problem, place(problem, choose(problem, changed)));
             if cost(problem, &plan) < cost(problem, &best) {
                 (best, settings) = (plan, changed);
             }
         }
     }
-    best
+    let only_offsets_failed = !all_fits && nothing_leaves(problem, &chosen);
+    let squeezed = only_offsets_failed.then(|| squeeze(problem, &chosen)).flatten();
+    let squeezed = squeezed.map(|stays| program(problem, stays));
+    squeezed.filter(|plan| cost(problem, plan) < cost(problem, &best)).unwrap_or(best)
+}
+
+/// Whether the only tensors that leave are those that are marked to.
+fn nothing_leaves(problem: &Problem, stays: &[Stay]) -> bool {
+    stays.iter().all(|stay| problem.is_marked(stay.tensor) || problem.is_whole(stay))
 }
 
 fn cost(problem: &Problem, plan: &Plan) -> f64 {
@@ -82,7 +92,8 @@ fn cost(problem: &Problem, plan: &Plan) -> f64 {
     plan.estimate.as_secs_f64() + COPY_COST * copy_seconds.sum::<f64>()
 }
 
-fn trial(problem: &Problem, settings: Settings) -> Vec<Stay> {
+/// Stays with their margins, but no offsets yet.
+fn choose(problem: &Problem, settings: Settings) -> Vec<Stay> {
     let budget = problem.limits.budget;
     let reserve = (budget as f64 * settings.reserve) as u64;
     let mut stays = select(problem, budget - reserve, settings.ranking);
@@ -90,5 +101,5 @@ fn trial(problem: &Problem, settings: Settings) -> Vec<Stay> {
         pace(problem, &mut stays, budget - reserve / 2);
         stays.iter_mut().for_each(|stay| stay.trail = (stay.trail as f64 * settings.trail).ceil() as usize);
     }
-    place(problem, stays)
+    stays
 }

@@ -129,6 +129,31 @@ fn a_step_that_fits_is_as_high_as_its_peak() {
     }
 }
 
+/// It peaks at 5 bytes. First fit puts both large tensors at 0, and then both small ones want the bytes above.
+fn staircase() -> Step {
+    Step {
+        tensors: [3, 2, 2, 3].map(|size| tensor(size, Kind::Temporary)).to_vec(),
+        ops: vec![op(&[], &[0, 1], 1), op(&[1], &[2], 1), op(&[2], &[3], 1)],
+    }
+}
+
+#[test]
+fn a_step_that_fits_by_bytes_copies_nothing_where_first_fit_fails() {
+    let outcome = outcome(&staircase(), &limits(5));
+    assert_eq!((outcome.uploads, outcome.downloads, outcome.seconds), (vec![], vec![], 3.0));
+}
+
+#[test]
+fn a_packed_step_keeps_to_its_walls_and_its_alignment() {
+    // The weight must have the short second range to itself.
+    let mut step = staircase();
+    step.tensors.push(tensor(4, Kind::Persistent));
+    step.tensors.iter_mut().for_each(|tensor| tensor.size = 8 * tensor.size - 1);
+    step.ops[1].reads.push(4);
+    let outcome = outcome(&step, &Limits { alignment: 8, max_range: 5 * 8, ..limits(9 * 8 + 3) });
+    assert_eq!((outcome.uploads, outcome.downloads), (vec![], vec![]));
+}
+
 #[test]
 fn an_output_waits_on_the_host_when_its_bytes_are_needed() {
     let output = Tensor { kept_through: Some(1), ..tensor(4, Kind::Temporary) };

@@ -123,3 +123,16 @@ fn extreme_values_give_a_plan_or_an_error() {
     }
     assert!(planned > 200, "{planned}");
 }
+
+/// First fit often fails here, and the packer takes over.
+#[test]
+fn plans_keep_every_rule_just_below_the_height_of_first_fit() {
+    for seed in 0..200 {
+        let (step, limits) = random_step(&mut Rng::with_seed(seed));
+        let roomy = plan(&step, &Limits { budget: u64::MAX, ..limits }).unwrap().height;
+        let limits =
+            Limits { budget: roomy.saturating_sub(1).max(smallest_budget(&step, &limits)), ..limits };
+        println!("seed {seed}");
+        run(&step, &limits, &plan(&step, &limits).unwrap());
+    }
+}
