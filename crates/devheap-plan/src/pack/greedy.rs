@@ -7,7 +7,7 @@ use super::meter::Meter;
 use super::problem::{Item, Problem};
 
 /// First fit takes quadratic time on some shapes, so it gives up after this many steps for each piece.
-const STEPS_PER_PIECE: u64 = 8000;
+const STEPS_PER_PIECE: u64 = 4500;
 
 /// Up to here, quadratic time goes unnoticed.
 const FREE_STEPS: u64 = 100_000_000;

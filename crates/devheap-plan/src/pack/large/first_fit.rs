@@ -6,9 +6,9 @@ use crate::occupancy::Occupancy;
 use crate::pack::meter::Meter;
 use crate::pack::problem::{Item, Piece, Problem};
 
-const STEPS_PER_PIECE: u64 = 1500;
-const STEPS_PER_LIST: u64 = 12;
-const STEPS_PER_RUN: u64 = 3;
+const STEPS_PER_PIECE: u64 = 2000;
+const STEPS_PER_LIST: u64 = 30;
+const STEPS_PER_RUN: u64 = 8;
 
 /// Slower than a skyline, but it fills holes, uses every gap and goes around items that are fixed.
 pub(in crate::pack) struct FirstFit<'a> {

@@ -3,7 +3,7 @@
 //! A *pass* builds a packing from the bottom up: each valley of the [`Skyline`] gets the item of highest
 //! priority that lies inside it. Priority is mostly length of life, and after each pass the sections that came
 //! out too high count as longer, so that the items which cross them are stacked sooner and with less waste.
-//! A *round* repeats this with settings drawn at random, until it stops gaining. Half of the time goes to rounds
+//! A *round* repeats this until it stops gaining, and the next draws new settings. Half of the time goes to rounds
 //! over all items. The other half goes to rounds over the *core*, the few that live near the peak load: their
 //! passes are much quicker, nothing else gets in their way, and the rest is put into the holes afterwards,
 //! largest first. The skyline knows alignments, and lives that wrap around the end of time. With other gaps or
@@ -24,9 +24,6 @@ use self::round::{Progress, Round};
 pub(super) use self::skyline::Skyline;
 use super::meter::Meter;
 use super::problem::Problem;
-
-/// How many passes the first round waits for a gain. Each later round waits one more.
-const PATIENCE: usize = 8;
 
 /// A lane works for at most this many steps before the other may.
 const SLICE: u64 = 500_000;
@@ -65,7 +62,7 @@ impl<'a> Improver<'a> {
             let mut slice = Meter::new(SLICE, &|| false);
             let round = lane.round.get_or_insert_with(|| {
                 let crowded = if is_core { crowded_load(problem, rng) } else { 0 };
-                Round::new(problem, crowded, PATIENCE + lane.rounds, rng, &mut slice)
+                Round::new(problem, crowded, lane.rounds, rng, &mut slice)
             });
             match round.advance(height, goal, rng, &mut slice) {
                 Progress::Packed(offsets) if problem.height_of(offsets) < height => {

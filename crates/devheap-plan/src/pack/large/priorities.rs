@@ -24,16 +24,20 @@ pub(super) struct Priorities<'a> {
 }
 
 impl<'a> Priorities<'a> {
-    /// No one setting suits every problem, so they are drawn at random.
-    pub fn new(problem: &'a Problem, rng: &mut Rng) -> Self {
+    /// By length alone, which is the best setting on most problems.
+    pub fn by_length(problem: &'a Problem, rng: &mut Rng) -> Self {
+        let sections = problem.loads.len();
+        let (weights, factors) = (vec![1.0 / sections as f64; sections], vec![0.0; problem.items.len()]);
+        Self { problem, weights, factors, rate: 0.05 + 0.35 * rng.f64(), nudge: 0.0 }
+    }
+
+    pub fn random(problem: &'a Problem, rng: &mut Rng) -> Self {
         let mut zero_or_up_to = |most: f64| if rng.bool() { 0.0 } else { most * rng.f64() * rng.f64() };
         let (power, nudge) = (zero_or_up_to(1.0), zero_or_up_to(2.0));
         Self {
-            problem,
-            weights: vec![1.0 / problem.loads.len() as f64; problem.loads.len()],
             factors: problem.items.iter().map(|item| power * rough_log2(item.size as f64)).collect(),
-            rate: 0.4 / f64::from(1 << rng.u32(0..4)),
             nudge,
+            ..Self::by_length(problem, rng)
         }
     }
 

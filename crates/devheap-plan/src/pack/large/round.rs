@@ -9,6 +9,9 @@ use super::{FirstFit, Skyline};
 use crate::pack::meter::Meter;
 use crate::pack::problem::{Item, Problem};
 
+/// How many passes the first round waits for a gain. Each later round waits one more.
+const PATIENCE: usize = 8;
+
 const SETUP_STEPS_PER_ITEM: u64 = 400;
 const LESSON_STEPS_PER_ITEM: u64 = 180;
 const STEPS_PER_SECTION: u64 = 20;
@@ -59,14 +62,8 @@ pub(super) struct Round<'a> {
 }
 
 impl<'a> Round<'a> {
-    /// A section is crowded from this load on. The round waits `patience` passes for a lower packing.
-    pub fn new(
-        problem: &'a Problem,
-        crowded: u64,
-        patience: usize,
-        rng: &mut Rng,
-        meter: &mut Meter,
-    ) -> Self {
+    /// A section is crowded from this load on. `earlier` rounds make this one bolder and more patient.
+    pub fn new(problem: &'a Problem, crowded: u64, earlier: usize, rng: &mut Rng, meter: &mut Meter) -> Self {
         let Problem { items, loads, .. } = problem;
         let mut before = vec![0; loads.len() + 1];
         for (section, &load) in loads.iter().enumerate() {
@@ -82,10 +79,13 @@ impl<'a> Round<'a> {
         meter.spend(
             SETUP_STEPS_PER_ITEM * core.len() as u64 + STEPS_PER_SECTION * (loads.len() + items.len()) as u64,
         );
+        let patience = PATIENCE + earlier;
+        let priorities = if earlier == 0 { Priorities::by_length } else { Priorities::random };
         Self {
             problem,
-            priorities: Priorities::new(problem, rng),
-            skyline: (!needs_settling || rng.u8(0..3) > 0).then(|| Skyline::new(problem, &core)),
+            priorities: priorities(problem, rng),
+            skyline: (!needs_settling || earlier == 0 || rng.u8(0..3) > 0)
+                .then(|| Skyline::new(problem, &core)),
             core,
             rest,
             needs_settling,
