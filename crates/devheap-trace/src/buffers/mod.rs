@@ -26,6 +26,9 @@ use crate::limits::{MAX_BUFFER_CELLS, MAX_BUFFER_GAPS, MAX_BUFFER_TEXT_BYTES, MA
 use crate::table::Table;
 use crate::text::text_of;
 
+/// What a spreadsheet calls a row of sums.
+const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
+
 /// Buffers with distinct ids, none of which ends before it starts. Whether they can be packed is the packer's to say.
 #[derive(Clone, Debug)]
 pub struct BufferList {
@@ -76,6 +79,8 @@ pub(crate) enum Flaw {
     EndsBeforeItStarts { id: Excerpt, start: i64, end: i64 },
     #[error("gap {0} is not `a-b` or `a-b@x:y`, in whole numbers that do not run backwards")]
     BadGap(Excerpt),
+    #[error("row {0} looks like the sum of those above; remove it, or rename it if it is a buffer")]
+    Total(Excerpt),
     #[error("the list is past the limit of {0} {1}")]
     PastLimit(u64, &'static str),
 }
@@ -87,12 +92,17 @@ impl BufferList {
         let table = Table::open(text_of(file).map_err(ReadError::new)?, &[&LAYOUT])?;
         let columns = Columns::of(&table);
         let mut list = Self::with_header(table.names().collect(), columns.offset.index);
-        let (mut line_of_id, mut gaps) = (HashMap::new(), 0);
+        let (mut line_of_id, mut gaps, mut sizes) = (HashMap::new(), 0, 0u64);
         table.for_each_row(|row| {
             let (entry, id) = (columns.entry(row)?, row.text(columns.id)?);
             if let Some(first_line) = line_of_id.insert(id.to_vec(), row.line) {
                 return Err(Flaw::RepeatedId { id: Excerpt::new(id), first_line }.into());
             }
+            let is_total = TOTALS.iter().any(|word| entry.id.eq_ignore_ascii_case(word));
+            if is_total && entry.size == sizes && list.entries.len() > 1 {
+                return Err(Flaw::Total(Excerpt::new(id)).into());
+            }
+            sizes = sizes.saturating_add(entry.size);
             gaps += entry.gaps.len();
             list.entries.push(entry);
             list.cells.extend(row.cells().chain(std::iter::repeat(&[][..])).take(list.width));

@@ -89,6 +89,13 @@ fn a_bad_row_is_refused_with_its_line_and_cause() {
 }
 
 #[test]
+fn a_row_of_totals_is_not_taken_for_a_buffer() {
+    let file = |size| format!("id,lower,upper,size\na,0,1,8\nb,1,2,16\nTotal,1,3,{size}\n");
+    assert!(refusal(file(24).as_bytes()).starts_with("line 4: row \"Total\" looks like the sum"));
+    assert_eq!(entries(&file(16)).len(), 3);
+}
+
+#[test]
 fn a_header_that_could_be_misread_is_refused() {
     for (file, cause) in [
         ("id,lower,upper,end,size\n", "both `upper` and `end`"),
