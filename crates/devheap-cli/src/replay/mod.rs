@@ -68,7 +68,8 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
 
 /// What the heap reserves on the simulator, from each row on. If the trace does not fit, the history gains a warning.
 pub(crate) fn reserved_bytes(history: &mut History) -> Result<Vec<(usize, u64)>> {
-    let settings = Settings { backend: SIMULATOR, capacity: None, virtual_memory: true, verify: false };
+    let settings =
+        Settings { backend: SIMULATOR, capacity: None, virtual_memory: true, learn: false, verify: false };
     let (rig, mut observations) = (Rig::new(&history.trace, settings)?, Observations::default());
     let run = run::replay(&history.trace, &rig, "Replaying", Some(&mut observations))?;
     if let Some(refusal) = run.out_of_memory {

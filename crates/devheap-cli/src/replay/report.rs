@@ -46,6 +46,7 @@ impl<'a> Report<'a> {
             backend: args.backend,
             capacity: args.capacity,
             virtual_memory: !args.no_virtual_memory,
+            learn: args.learn,
             verify: args.verify,
         };
         let rig = Rig::new(trace, settings)?;
@@ -61,7 +62,8 @@ impl<'a> Report<'a> {
 
         // A device that gains virtual memory at a smaller capacity must not change the heap that is measured.
         let settings = Settings { verify: false, virtual_memory, ..settings };
-        let time = || if run.out_of_memory.is_none() { timing::measure(trace, settings) } else { Ok(None) };
+        let time =
+            || if run.out_of_memory.is_none() { timing::measure(trace, settings, &run) } else { Ok(None) };
         Ok(Self {
             args,
             file,
@@ -112,7 +114,7 @@ impl<'a> Report<'a> {
     }
 
     pub(super) fn to_json(&self) -> Value {
-        let Run { peak_reserved_bytes, costs, last_step, findings, out_of_memory, .. } = &self.run;
+        let Run { peak_reserved_bytes, costs, last_step, stats, findings, out_of_memory, .. } = &self.run;
         let (recorded, retry) = (self.history.recorded.as_ref(), self.retry.as_ref());
         let mut object = json!({
             "format": origin::key(self.history),
@@ -147,6 +149,13 @@ impl<'a> Report<'a> {
         self.device.add_keys(&mut object);
         if let Some(refusal) = out_of_memory {
             object["out_of_memory"]["line"] = json!(self.history.trace.line_of(refusal.row));
+        }
+        if self.args.learn {
+            object["plans"] = json!(stats.plans);
+            object["plan_hits"] = json!(costs.plan_hits);
+            object["plan_misses"] = json!(costs.plan_misses);
+            object["last_step_plan_misses"] = json!(last_step.map(|costs| costs.plan_misses));
+            object["planning_seconds"] = json!(stats.planning_time.as_secs_f64());
         }
         if self.args.verify {
             object["verified_bytes"] = json!(findings.verified_bytes);

@@ -12,6 +12,7 @@ pub(super) struct Settings {
     pub(super) backend: DeviceName,
     pub(super) capacity: Option<u64>,
     pub(super) virtual_memory: bool,
+    pub(super) learn: bool,
     pub(super) verify: bool,
 }
 
@@ -28,7 +29,8 @@ impl Rig {
         let simulator =
             SimDevice::builder().virtual_memory(settings.virtual_memory).contents(settings.verify);
         let device = device::open(settings.backend, settings.capacity, simulator)?;
-        let mut heap = Heap::builder(device.backend()).virtual_memory(settings.virtual_memory);
+        let mut heap =
+            Heap::builder(device.backend()).virtual_memory(settings.virtual_memory).learn(settings.learn);
         if let Some(capacity) = settings.capacity {
             heap = heap.budget(capacity);
         }

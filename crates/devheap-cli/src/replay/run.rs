@@ -1,7 +1,7 @@
 //! One replay from an empty heap, with the program's work queued and the device's checks on.
 
 use devheap::trace::{Row, Trace};
-use devheap::{Error, OutOfMemory};
+use devheap::{Error, OutOfMemory, Stats};
 
 use super::rig::Rig;
 use super::work::{Block, Work};
@@ -19,6 +19,8 @@ pub(super) struct Run {
     pub(super) peak_reserved_before_oom: Option<u64>,
     pub(super) costs: Costs,
     pub(super) last_step: Option<Costs>,
+    /// The heap's own counters.
+    pub(super) stats: Stats,
     pub(super) findings: Findings,
     pub(super) out_of_memory: Option<Refusal>,
 }
@@ -29,6 +31,8 @@ pub(super) struct Costs {
     pub(super) remapped_bytes: u64,
     pub(super) stream_waits: u64,
     pub(super) host_waits: u64,
+    pub(super) plan_hits: u64,
+    pub(super) plan_misses: u64,
 }
 
 /// Where the heap put things, up to the end of the trace or the row that did not fit.
@@ -48,22 +52,31 @@ pub(super) struct Refusal {
 }
 
 impl Costs {
-    fn so_far(rig: &Rig) -> Self {
+    pub(super) fn so_far(rig: &Rig) -> Self {
         let (usage, stats) = (rig.backend().usage(), rig.heap.stats());
         Self {
             driver_calls: usage.driver_calls,
             remapped_bytes: usage.remapped_bytes,
             stream_waits: stats.stream_waits,
             host_waits: stats.host_waits,
+            plan_hits: stats.plan_hits,
+            plan_misses: stats.plan_misses,
         }
     }
 
-    fn since(self, earlier: Self) -> Self {
+    /// Whether a plan served most requests, with no help from the driver.
+    pub(super) fn went_as_planned(self) -> bool {
+        self.plan_hits > self.plan_misses && self.driver_calls == 0
+    }
+
+    pub(super) fn since(self, earlier: Self) -> Self {
         Self {
             driver_calls: self.driver_calls - earlier.driver_calls,
             remapped_bytes: self.remapped_bytes - earlier.remapped_bytes,
             stream_waits: self.stream_waits - earlier.stream_waits,
             host_waits: self.host_waits - earlier.host_waits,
+            plan_hits: self.plan_hits - earlier.plan_hits,
+            plan_misses: self.plan_misses - earlier.plan_misses,
         }
     }
 }
@@ -165,6 +178,7 @@ impl Player<'_> {
 
     fn step(&mut self) -> Result<()> {
         self.rig.drain()?;
+        self.rig.heap.mark_step();
         self.steps_left -= 1;
         match self.steps_left {
             1 => self.last_step_start = Some(Costs::so_far(self.rig)),
@@ -177,7 +191,7 @@ impl Player<'_> {
     /// Reads the costs, then ends the blocks that are still live so that they are checked too.
     fn finish(mut self, out_of_memory: Option<Refusal>) -> Result<Run> {
         let peak_reserved_bytes = self.rig.backend().usage().peak_reserved_bytes;
-        let costs = Costs::so_far(self.rig);
+        let (costs, stats) = (Costs::so_far(self.rig), self.rig.heap.stats());
         self.blocks.into_iter().flatten().try_for_each(|block| self.work.use_and_free(block))?;
         let findings = self.work.finish()?;
         Ok(Run {
@@ -185,6 +199,7 @@ impl Player<'_> {
             peak_reserved_before_oom: self.peak_reserved_before_oom,
             costs,
             last_step: self.last_step,
+            stats,
             findings,
             out_of_memory,
         })

@@ -111,6 +111,18 @@ impl Report<'_> {
         table.row("Stream waits", HumanCount(run.costs.stream_waits), "");
         let last_waits = in_last_step(run.last_step.map(|costs| costs.host_waits));
         table.row("Host waits", HumanCount(run.costs.host_waits), last_waits);
+        if self.args.learn {
+            let seconds = run.stats.planning_time.as_secs_f64();
+            let remark = match run.stats.plans {
+                0 if run.stats.planning_time.is_zero() => "no step repeated the one before".into(),
+                0 => "a plan would have needed more memory than best fit".into(),
+                _ => format!("{seconds:.2} s of planning"),
+            };
+            table.row("Plans", HumanCount(run.stats.plans), remark);
+            table.row("  hits", HumanCount(run.costs.plan_hits), "");
+            let last_misses = in_last_step(run.last_step.map(|costs| costs.plan_misses));
+            table.row("  misses", HumanCount(run.costs.plan_misses), last_misses);
+        }
         run.findings.add_row(table, self.args.verify, self.device.simulated);
     }
 
@@ -129,7 +141,8 @@ impl Report<'_> {
         match self.timing {
             Some(Some(timing)) => {
                 let build = if cfg!(debug_assertions) { ", in a debug build" } else { "" };
-                let method = format!("median of {}{build}", counted(timing.repeats as u64, "warm repeat"));
+                let repeat = if timing.is_of_planned_steps { "planned run" } else { "warm repeat" };
+                let method = format!("median of {}{build}", counted(timing.repeats as u64, repeat));
                 table.row("Time per operation", format!("{:.1} ns", timing.median), method);
             }
             Some(None) => table.row("Time per operation", "-", "nothing could be timed"),

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use devheap::sim::SimDevice;
 use devheap::trace::{Row, Trace};
-use devheap::{Buffer, Error, Stream};
+use devheap::{Buffer, Error};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::rig::{Rig, Settings};
+use super::run::{Costs, Run};
 use crate::status::Result;
 use crate::terminal;
 
@@ -25,35 +26,55 @@ pub(super) struct Timing {
     pub(super) repeats: usize,
     /// In all of the timed repeats together.
     pub(super) driver_calls: u64,
+    pub(super) is_of_planned_steps: bool,
+}
+
+impl Timing {
+    fn of(mut times: Vec<f64>, driver_calls: u64, is_of_planned_steps: bool) -> Option<Self> {
+        times.sort_by(f64::total_cmp);
+        let repeats = times.len();
+        let [min, p25, median, p75] = [0, 1, 2, 3].map(|quarters| times.get(repeats * quarters / 4).copied());
+        Some(Self {
+            min: min?,
+            p25: p25?,
+            median: median?,
+            p75: p75?,
+            repeats,
+            driver_calls,
+            is_of_planned_steps,
+        })
+    }
 }
 
 /// There is no timing of a trace with no operations, or of one whose repeats do not fit.
-pub(super) fn measure(trace: &Trace, settings: Settings) -> Result<Option<Timing>> {
+pub(super) fn measure(trace: &Trace, settings: Settings, run: &Run) -> Result<Option<Timing>> {
     if trace.ops() == 0 {
         return Ok(None);
     }
     // glibc's locks skip their atomic instructions until a second thread has existed.
     let _ = std::thread::spawn(|| ()).join();
+    if run.last_step.is_some_and(Costs::went_as_planned) {
+        planned_steps(trace, settings)
+    } else {
+        warm_repeats(trace, settings)
+    }
+}
 
+fn warm_repeats(trace: &Trace, settings: Settings) -> Result<Option<Timing>> {
     let rig = Rig::new(trace, settings)?;
     let progress = terminal::progress("Timing", (WARM_UPS + MIN_REPEATS) as u64);
-    let mut buffers: Vec<_> = std::iter::repeat_with(|| None).take(trace.slots()).collect();
+    let mut buffers = no_buffers(trace);
     let mut times = Vec::new();
     let (mut end, mut calls_before) = (Duration::ZERO, 0);
     while times.len() < WARM_UPS + MIN_REPEATS || cpu_time() < end {
-        let start = cpu_time();
-        let played = match rig.device.simulator() {
-            Some(simulator) => play(trace.rows(), &rig.streams, &mut buffers, simulator),
-            None => play(trace.rows(), &rig.streams, &mut buffers, &RealTime),
-        };
-        times.push((cpu_time() - start).as_nanos() as f64 / trace.ops() as f64);
+        let played = time(trace.rows(), &rig, &mut buffers);
         if let Err(Error::OutOfMemory(_)) = played {
             terminal::complain(
                 "no timing: the trace fits once, but not when it is repeated; raise --capacity",
             );
             return Ok(None);
         }
-        played?;
+        times.push(played?.as_nanos() as f64 / trace.ops() as f64);
 
         buffers.fill_with(|| None);
         rig.drain()?;
@@ -62,13 +83,42 @@ pub(super) fn measure(trace: &Trace, settings: Settings) -> Result<Option<Timing
             (end, calls_before) = (cpu_time() + MIN_TIME, rig.backend().usage().driver_calls);
         }
     }
+    Ok(Timing::of(times.split_off(WARM_UPS), rig.backend().usage().driver_calls - calls_before, false))
+}
 
-    let times = &mut times[WARM_UPS..];
-    times.sort_by(f64::total_cmp);
-    let repeats = times.len();
-    let [min, p25, median, p75] = [0, 1, 2, 3].map(|quarters| times[repeats * quarters / 4]);
-    let driver_calls = rig.backend().usage().driver_calls - calls_before;
-    Ok(Some(Timing { min, p25, median, p75, repeats, driver_calls }))
+/// A job does not set its model up again, and a heap that saw it do so would drop its plan. So each repeat has a
+/// new heap, and only the steps that go as planned are timed.
+fn planned_steps(trace: &Trace, settings: Settings) -> Result<Option<Timing>> {
+    let progress = terminal::progress("Timing", MIN_REPEATS as u64);
+    let mut times = Vec::new();
+    for _ in 0..MIN_REPEATS {
+        let rig = Rig::new(trace, settings)?;
+        let (mut buffers, mut spent, mut ops) = (no_buffers(trace), Duration::ZERO, 0);
+        for step in trace.rows().split_inclusive(|row| matches!(row, Row::Step)) {
+            let before = Costs::so_far(&rig);
+            let took = time(step, &rig, &mut buffers)?;
+            if Costs::so_far(&rig).since(before).went_as_planned() {
+                spent += took;
+                ops += step.iter().filter(|row| !matches!(row, Row::Step | Row::Oom { .. })).count();
+            }
+        }
+        times.extend((ops > 0).then(|| spent.as_nanos() as f64 / ops as f64));
+        progress.inc(1);
+    }
+    Ok(Timing::of(times, 0, true))
+}
+
+fn no_buffers(trace: &Trace) -> Vec<Option<Buffer>> {
+    std::iter::repeat_with(|| None).take(trace.slots()).collect()
+}
+
+fn time(rows: &[Row], rig: &Rig, buffers: &mut [Option<Buffer>]) -> Result<Duration, Error> {
+    let start = cpu_time();
+    match rig.device.simulator() {
+        Some(simulator) => play(rows, rig, buffers, simulator),
+        None => play(rows, rig, buffers, &RealTime),
+    }?;
+    Ok(cpu_time() - start)
 }
 
 /// This thread's own, which leaves out time spent waiting for a core.
@@ -101,12 +151,8 @@ impl Clock for SimDevice {
 
 /// The timed loop. Whatever is added here is charged to the heap.
 #[inline(never)]
-fn play(
-    rows: &[Row],
-    streams: &[Stream],
-    buffers: &mut [Option<Buffer>],
-    clock: &impl Clock,
-) -> Result<(), Error> {
+fn play(rows: &[Row], rig: &Rig, buffers: &mut [Option<Buffer>], clock: &impl Clock) -> Result<(), Error> {
+    let streams = &rig.streams[..];
     for &row in rows {
         clock.row();
         // Two tests are cheaper than the jump table that one `match` becomes.
@@ -115,26 +161,24 @@ fn play(
         } else if let Row::Free { slot } = row {
             buffers[slot as usize] = None;
         } else {
-            play_rare(row, streams, buffers, clock)?;
+            play_rare(row, rig, buffers, clock)?;
         }
     }
     Ok(())
 }
 
 #[cold]
-fn play_rare(
-    row: Row,
-    streams: &[Stream],
-    buffers: &[Option<Buffer>],
-    clock: &impl Clock,
-) -> Result<(), Error> {
+fn play_rare(row: Row, rig: &Rig, buffers: &[Option<Buffer>], clock: &impl Clock) -> Result<(), Error> {
     match row {
-        Row::Record { slot, stream } => buffers[slot as usize]
-            .iter()
-            .try_for_each(|buffer| buffer.record_use(&streams[usize::from(stream)])),
+        Row::Record { slot, stream } => {
+            buffers[slot as usize].iter().try_for_each(|buffer| buffer.record_use(rig.stream(stream)))
+        }
         Row::Oom { .. } => Ok(()),
         _ => {
             clock.step();
+            if rig.settings.learn {
+                rig.heap.mark_step();
+            }
             Ok(())
         }
     }
