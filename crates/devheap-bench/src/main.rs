@@ -4,6 +4,7 @@ mod counting_allocator;
 mod dispatch;
 mod heap;
 mod inert;
+mod packing;
 mod peers;
 mod reading;
 mod replay;
@@ -49,6 +50,12 @@ enum Command {
     Dispatch { graph: PathBuf },
     /// The time and memory that one reading of a snapshot takes
     Reading { snapshot: PathBuf },
+    /// The height, time and memory of one packing of a list of buffers
+    Packing {
+        list: PathBuf,
+        #[command(flatten)]
+        settings: packing::Settings,
+    },
     /// Write the generated traces of varying length into a folder
     Varlen {
         folder: PathBuf,
@@ -93,6 +100,7 @@ fn main() -> Result<()> {
             let cost = read_with(&snapshot, reading::measure)?;
             json!({ "millis": cost.time.as_secs_f64() * 1e3, "peak_bytes": cost.peak_bytes })
         }
+        Command::Packing { list, settings } => read_with(&list, |file| packing::measure(file, &settings))?,
         Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
     };
     println!("{figures}");

@@ -24,7 +24,7 @@ pub fn measure(snapshot: File) -> Result<Cost> {
     Ok(Cost { time, peak_bytes: peak_resident_bytes()? - before })
 }
 
-fn peak_resident_bytes() -> Result<u64> {
+pub fn peak_resident_bytes() -> Result<u64> {
     let status = fs::read_to_string("/proc/self/status")?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(kib.context("the kernel reports no VmHWM")?.trim().parse::<u64>()? << 10)

@@ -1,4 +1,4 @@
-//! Which traces and graphs to measure.
+//! Which files to measure.
 
 use std::fs;
 use std::path::{self, Path, PathBuf};
@@ -13,6 +13,8 @@ pub const TRACES: Format = Format { folder: "traces", endings: &[".csv", ".csv.g
 
 /// The judge reads a graph only if it is gzipped.
 pub const GRAPHS: Format = Format { folder: "graphs", endings: &[".json.gz"] };
+
+pub const PACKING: Format = Format { folder: "packing", endings: &[".csv", ".csv.gz"] };
 
 /// None is bundled.
 pub const SNAPSHOTS: Format = Format { folder: "snapshots", endings: &[".pickle"] };

@@ -7,6 +7,7 @@ mod inputs;
 mod memory;
 mod numpy;
 mod offload;
+mod packing;
 mod reading;
 mod scaling;
 mod speed;
@@ -20,7 +21,7 @@ use clap::{Args, ValueEnum};
 use xshell::{Shell, cmd};
 
 use self::contender::Programs;
-use self::inputs::{GRAPHS, TRACES};
+use self::inputs::{GRAPHS, PACKING, TRACES};
 
 #[derive(Args)]
 pub struct Options {
@@ -32,7 +33,10 @@ pub struct Options {
     /// Gzipped op graphs, or folders of them [default: ../shared/data/graphs if it exists, else the bundled one]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     graphs: Vec<PathBuf>,
-    /// The seed of the generated traces
+    /// Lists of buffers, or folders of them [default: ../shared/data/packing if it exists, else the bundled one]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    instances: Vec<PathBuf>,
+    /// The seed of the generated traces, and of shuffled rows
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
@@ -55,14 +59,20 @@ enum Section {
     Numpy,
     /// Time and memory to read PyTorch snapshots, beside Python's `pickle.load`
     Reading,
+    /// Height, time and memory of packing buffers whose lifetimes are known
+    Packing,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let traces = TRACES.find(sh, &options.traces)?;
     let graphs = GRAPHS.find(sh, &options.graphs)?;
+    let instances = PACKING.find(sh, &options.instances)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
     let with_torch = sections.iter().any(|section| {
-        !matches!(section, Section::Scaling | Section::Offload | Section::Numpy | Section::Reading)
+        !matches!(
+            section,
+            Section::Scaling | Section::Offload | Section::Numpy | Section::Reading | Section::Packing
+        )
     });
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
@@ -82,6 +92,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Section::Offload => offload::report(sh, &programs, &graphs)?,
             Section::Numpy => numpy::report(sh)?,
             Section::Reading => reading::report(sh, &programs)?,
+            Section::Packing => packing::report(&programs, &instances, options.seed)?,
         }
     }
     Ok(())
