@@ -8,8 +8,8 @@
 //! does not fit above its wall, or when a block that waits would have fitted in the flooded space. Blocks with the same
 //! life are tried in one order only, and spans of time that no block ties together are searched apart. The search
 //! branches in the section with the fewest candidates, the least slack and the most recent conflicts, and restarts on
-//! Luby's schedule with its ranks drawn anew, keeping what it has learnt about the sections. Nothing in it prefers a
-//! direction of time.
+//! Luby's schedule with its ranks drawn anew, keeping its counts of conflicts. Only ties depend on the order of the
+//! buffers or the direction of time.
 //!
 //! A partial gap that leaves a buffer's first bytes free lets another hook in beneath. The skyline search counts those
 //! bytes as held, so its packings are valid but its failures prove nothing. A search over pairs then runs beside it.

@@ -31,6 +31,17 @@ pub(super) struct Block {
     pub slabs: Vec<Slab>,
     /// From its first section to its last.
     pub hull: Range<usize>,
+    /// The offsets at which it would hit a fixed block, in the order of their starts.
+    pub barred: Vec<Range<u64>>,
+}
+
+impl Block {
+    /// The lowest offset from this one on that is not barred.
+    pub fn clear_from(&self, offset: u64) -> u64 {
+        self.barred
+            .iter()
+            .fold(offset, |offset, barred| if barred.contains(&offset) { barred.end } else { offset })
+    }
 }
 
 /// A piece, extended down to its block's offset.
@@ -77,9 +88,10 @@ impl Model {
             let hull =
                 slabs.first().zip(slabs.last()).map_or(0..0, |(a, z)| a.start as usize..z.end as usize);
             let alignment = item.alignment.div_ceil(unit);
-            Block { bytes: item.size, alignment, fixed: item.fixed.map(|offset| offset / unit), slabs, hull }
+            let fixed = item.fixed.map(|offset| offset / unit);
+            Block { bytes: item.size, alignment, fixed, slabs, hull, barred: Vec::new() }
         };
-        let blocks: Vec<_> = problem.items.iter().enumerate().map(block).collect();
+        let mut blocks: Vec<_> = problem.items.iter().enumerate().map(block).collect();
         let mut slabs: Vec<_> = blocks.iter().flat_map(|block| &block.slabs).copied().collect();
         slabs.sort_by_key(|slab| slab.start);
         let sections = kept_before[problem.loads.len()];
@@ -92,6 +104,7 @@ impl Model {
         for slab in &slabs {
             members[slab.sections()].iter_mut().for_each(|members| members.push(slab.block));
         }
+        bar_fixed_places(&mut blocks, &slabs);
         let is_faithful = pieces().all(|piece| piece.bytes.start == 0);
         Some(Self { unit, blocks, slabs, first_slab, members, is_faithful })
     }
@@ -109,6 +122,20 @@ impl Model {
         let step = |block: &Block| self.unit - (capacity - block.bytes) % self.unit;
         capacity + self.blocks.iter().filter(|it| !it.slabs.is_empty()).map(step).min().unwrap_or(1)
     }
+}
+
+fn bar_fixed_places(blocks: &mut [Block], slabs: &[Slab]) {
+    for (at, first) in slabs.iter().enumerate() {
+        for second in slabs[at + 1..].iter().take_while(|second| second.start < first.end) {
+            for (free, fixed) in [(first, second), (second, first)] {
+                if let (None, Some(offset)) = (blocks[free.block()].fixed, blocks[fixed.block()].fixed) {
+                    let barred = (offset + 1).saturating_sub(free.height)..offset + fixed.height;
+                    blocks[free.block()].barred.push(barred);
+                }
+            }
+        }
+    }
+    blocks.iter_mut().for_each(|block| block.barred.sort_by_key(|barred| barred.start));
 }
 
 /// For each boundary of the problem's sections, how many of those before it are kept. A section whose pieces are

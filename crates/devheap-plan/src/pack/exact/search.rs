@@ -9,10 +9,16 @@ use super::taste::Taste;
 use super::valleys::{Move, Survey};
 use crate::pack::meter::Meter;
 
+/// In the shortest descents.
+const CONFLICTS_PER_DESCENT: u64 = 100;
+
+/// What the skyline counts as a step costs about this many of the meter's.
+const STEP_COST: u64 = 2;
+
 /// A block that was placed, and has yet to be tried higher up.
 struct Choice {
     block: usize,
-    /// The sections on which the choice has any effect.
+    /// The sections on which the choice has any effect. They lie within those of the choice before.
     span: Range<usize>,
     mark: usize,
 }
@@ -22,7 +28,7 @@ pub(super) struct SkylineSearch<'a> {
     capacity: u64,
     sky: Skyline<'a>,
     survey: Survey<'a>,
-    taste: Taste,
+    taste: Taste<'a>,
     choices: Vec<Choice>,
     /// The span that is finished before any other is looked at.
     span: Range<usize>,
@@ -53,7 +59,7 @@ impl<'a> SkylineSearch<'a> {
     }
 
     pub fn run(&mut self, meter: &mut Meter) -> Verdict {
-        while meter.spend(std::mem::take(&mut self.sky.steps)) {
+        while meter.spend(STEP_COST * std::mem::take(&mut self.sky.steps)) {
             if self.conflicts_left == 0 {
                 self.restart();
             }
@@ -83,24 +89,28 @@ impl<'a> SkylineSearch<'a> {
             }
             Move::Lifted => {}
             Move::Finished if self.span.len() == self.model.sections() => return Ok(true),
-            Move::Finished => self.span = 0..self.model.sections(),
+            Move::Finished => self.widen(),
         }
         Ok(false)
     }
 
-    /// Reverses the last choice that had an effect on the conflict. `None` if there is none left.
-    fn backtrack(&mut self, Conflict(mut section): Conflict) -> Option<()> {
-        self.taste.blame(section);
+    /// Leaves a finished span. No conflict elsewhere can be mended in it, so its choices are final, and if none came
+    /// before them they outlast restarts.
+    fn widen(&mut self) {
+        while self.choices.pop_if(|choice| choice.span == self.span).is_some() {}
+        self.span = self.choices.last().map_or(0..self.model.sections(), |choice| choice.span.clone());
+    }
+
+    /// Reverses the last choice. `None` if there is none left.
+    fn backtrack(&mut self, Conflict(section): Conflict) -> Option<()> {
+        self.taste.note_conflict(section, &self.sky);
         self.conflicts_left -= 1;
         loop {
             let Choice { block, span, mark } = self.choices.pop()?;
-            if span.contains(&section) {
-                self.sky.undo_to(mark);
-                self.span = span;
-                match self.sky.refuse(block, &self.span) {
-                    Ok(()) => return Some(()),
-                    Err(conflict) => section = conflict.0,
-                }
+            self.sky.undo_to(mark);
+            self.span = span;
+            if self.sky.refuse(block, &self.span).is_ok() {
+                return Some(());
             }
         }
     }
@@ -112,8 +122,8 @@ impl<'a> SkylineSearch<'a> {
         self.choices.clear();
         self.span = 0..self.model.sections();
         self.restarts += 1;
-        self.conflicts_left = 50 * luby(self.restarts);
-        self.taste.shuffle(self.model);
+        self.conflicts_left = CONFLICTS_PER_DESCENT * luby(self.restarts);
+        self.taste.redraw();
         self.sky.steps += 30 * self.model.slabs.len() as u64;
     }
 }

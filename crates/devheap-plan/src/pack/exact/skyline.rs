@@ -51,7 +51,7 @@ impl<'a> Skyline<'a> {
             blocks.iter().map(|block| block.fixed.unwrap_or((capacity - block.bytes) / model.unit)).collect();
         let mut skyline = Self {
             model,
-            low: rest.clone(),
+            low: blocks.iter().zip(&rest).map(|(block, &rest)| block.clear_from(rest)).collect(),
             rest,
             ceiling: model.slabs.iter().map(|slab| high[slab.block()] + slab.height).max().unwrap_or(0),
             high,
@@ -149,6 +149,8 @@ impl<'a> Skyline<'a> {
     }
 
     fn lift_to(&mut self, block: usize, low: u64, rest: u64) -> Result<(), Conflict> {
+        let low = self.model.blocks[block].clear_from(low);
+        self.steps += self.model.blocks[block].barred.len() as u64;
         if low > self.high[block] {
             let sections = self.model.blocks[block].slabs[0].sections();
             return Err(Conflict(sections.max_by_key(|&section| self.load[section]).unwrap_or(0)));

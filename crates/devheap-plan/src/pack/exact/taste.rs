@@ -3,51 +3,82 @@
 use fastrand::Rng;
 
 use super::model::{Model, Slab};
+use super::skyline::{DONE, Skyline};
 use super::valleys::Valley;
 
-pub(super) struct Taste {
+/// The share of past conflicts that is remembered at a restart.
+const MEMORY: f32 = 0.9;
+
+/// No mix of length, height and fit suits every problem, so each descent draws its own. Ranks and bonuses are in bits:
+/// one is worth as much as a life that is twice as long.
+pub(super) struct Taste<'a> {
+    model: &'a Model,
     rng: Rng,
-    /// For each section, how often it has lately been the one to overflow.
+    mean_height: f32,
+    /// For each section, its recent conflicts.
     trouble: Vec<f32>,
+    /// For each block, its share of the recent conflicts that left it unplaced.
+    blame: Vec<f32>,
     /// For each block, how early it is tried in this descent.
     rank: Vec<f32>,
-    mean_height: f32,
+    /// For a slab that touches a wall of its valley.
+    touch_bonus: f32,
+    /// For one whose top is also level with that wall.
+    flush_bonus: f32,
 }
 
-impl Taste {
-    pub fn new(model: &Model, seed: u64) -> Self {
+impl<'a> Taste<'a> {
+    pub fn new(model: &'a Model, seed: u64) -> Self {
         let heights: f32 = model.slabs.iter().map(|slab| slab.height as f32).sum();
         Self {
+            model,
             rng: Rng::with_seed(seed),
-            trouble: vec![0.0; model.sections()],
-            rank: vec![0.0; model.blocks.len()],
             mean_height: heights / model.slabs.len() as f32,
+            trouble: vec![0.0; model.sections()],
+            blame: vec![0.0; model.blocks.len()],
+            rank: vec![0.0; model.blocks.len()],
+            touch_bonus: 0.0,
+            flush_bonus: 0.0,
         }
     }
 
-    pub fn blame(&mut self, section: usize) {
+    pub fn note_conflict(&mut self, section: usize, sky: &Skyline) {
         self.trouble[section] += 1.0;
+        let members = self.model.members[section].iter().map(|&block| block as usize);
+        let unplaced = members.filter(|&block| sky.low[block] != DONE);
+        let share = 1.0 / unplaced.clone().count() as f32;
+        unplaced.for_each(|block| self.blame[block] += share);
     }
 
-    pub fn shuffle(&mut self, model: &Model) {
-        self.trouble.iter_mut().for_each(|it| *it *= 0.9);
-        let (height, noise) = (self.rng.f32(), 2.4 * self.rng.f32());
-        for slab in &model.slabs {
-            let length = model.blocks[slab.block()].hull.len() as f32;
-            self.rank[slab.block()] =
-                length.log2() + height * (slab.height as f32).log2() + noise * self.rng.f32();
+    pub fn redraw(&mut self) {
+        self.trouble.iter_mut().chain(&mut self.blame).for_each(|conflicts| *conflicts *= MEMORY);
+        let [by_height, by_blame, by_chance, touch, flush] =
+            [1.0, 4.0, 2.4, 4.0, 3.0].map(|most| most * self.rng.f32());
+        (self.touch_bonus, self.flush_bonus) = (touch, flush);
+        for slab in &self.model.slabs {
+            let block = slab.block();
+            self.rank[block] = bits(self.model.blocks[block].hull.len() as f32)
+                + by_height * bits(slab.height as f32)
+                + by_blame * bits(1.0 + self.blame[block])
+                + by_chance * self.rng.f32();
         }
     }
 
-    pub fn urgency(&self, section: usize, candidates: i64, slack: u64, _valley: &Valley) -> f32 {
+    /// Few ways to go on, little room to waste and many conflicts make a section urgent.
+    pub fn urgency(&self, section: usize, candidates: i64, slack: u64) -> f32 {
         (1.0 + self.trouble[section]) / (candidates as f32 + slack as f32 / self.mean_height)
     }
 
     pub fn appeal(&self, slab: &Slab, valley: &Valley) -> f32 {
-        let touches =
-            [slab.sections().start == valley.sections.start, slab.sections().end == valley.sections.end];
-        let walls = touches.into_iter().zip(valley.walls).filter(|(touches, _)| *touches);
-        let bonus = |(_, wall)| if wall == valley.floor + slab.height { 2.0 } else { 1.0 };
-        self.rank[slab.block()] + walls.map(bonus).sum::<f32>()
+        let (own, whole) = (slab.sections(), &valley.sections);
+        let sides = [own.start == whole.start, own.end == whole.end].into_iter().zip(valley.walls);
+        let bonus =
+            |wall| self.touch_bonus + if wall == valley.floor + slab.height { self.flush_bonus } else { 0.0 };
+        self.rank[slab.block()] + sides.filter(|side| side.0).map(|(_, wall)| bonus(wall)).sum::<f32>()
     }
+}
+
+/// Within 0.09 of `log2`, and unlike that the same on every platform.
+fn bits(value: f32) -> f32 {
+    value.to_bits() as f32 / (1 << 23) as f32 - 127.0
 }

@@ -100,7 +100,7 @@ impl<'a> Survey<'a> {
                 return Err(Conflict(section));
             }
             if candidates > 0 {
-                let urgency = taste.urgency(section, candidates, sky.slack(section), valley);
+                let urgency = taste.urgency(section, candidates, sky.slack(section));
                 if best.is_none_or(|(most, _)| urgency > most) {
                     best = Some((urgency, section));
                 }
