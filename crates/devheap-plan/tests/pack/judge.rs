@@ -37,7 +37,7 @@ impl Spec {
     }
 
     pub fn may_be_at(&self, offset: u64) -> bool {
-        offset % self.alignment == 0 && self.fixed.is_none_or(|fixed| fixed == offset)
+        offset.is_multiple_of(self.alignment) && self.fixed.is_none_or(|fixed| fixed == offset)
     }
 }
 
