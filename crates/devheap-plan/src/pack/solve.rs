@@ -1,6 +1,7 @@
 //! Starts from the first answer, and lets workers close the gap between the best packing and the best bound.
 
 mod board;
+mod probe;
 mod worker;
 
 use std::thread;

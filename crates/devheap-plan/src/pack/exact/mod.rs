@@ -19,6 +19,8 @@ mod pairs;
 mod search;
 mod skyline;
 mod taste;
+#[cfg(test)]
+mod tests;
 mod valleys;
 
 pub(super) use model::Model;

@@ -104,7 +104,9 @@ impl Model {
         for slab in &slabs {
             members[slab.sections()].iter_mut().for_each(|members| members.push(slab.block));
         }
-        bar_fixed_places(&mut blocks, &slabs);
+        if blocks.iter().any(|block| block.fixed.is_some()) {
+            bar_fixed_places(&mut blocks, &slabs);
+        }
         let is_faithful = pieces().all(|piece| piece.bytes.start == 0);
         Some(Self { unit, blocks, slabs, first_slab, members, is_faithful })
     }

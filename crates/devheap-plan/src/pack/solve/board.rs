@@ -32,6 +32,12 @@ impl<'a> Board<'a> {
         self.best.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The lowest and the highest capacity that are not decided, if any is.
+    pub fn open_capacities(&self) -> Option<(u64, u64)> {
+        let best = self.best();
+        (!best.is_optimal()).then(|| (best.proven_bound, best.height - 1))
+    }
+
     pub fn into_best(self) -> Packing {
         self.best.into_inner().unwrap_or_else(PoisonError::into_inner)
     }

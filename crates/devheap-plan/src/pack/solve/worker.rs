@@ -3,12 +3,16 @@
 //! A tight capacity prunes more than a loose one and can be easier, so an exact search works from each end of the gap.
 
 use super::board::Board;
-use crate::pack::exact::{Decider, Verdict};
+use super::probe::{Aim, Probe};
 use crate::pack::large::Improver;
 use crate::pack::meter::{Meter, STEPS_PER_UNIT};
 
-/// Up to about this many pieces, the exact search gets through a packing many times in a second.
-const FEW_PIECES: usize = 3000;
+/// From this many pieces on, the heuristics go first. Their share then grows as the cost of one exact descent does,
+/// with the square of the size.
+const MANY_PIECES: u64 = 1000;
+
+/// In turns.
+const HEAD_START: u64 = 10;
 
 /// The length of a turn for each piece.
 const TURN: u64 = 5 * STEPS_PER_UNIT;
@@ -24,22 +28,6 @@ enum Tactic<'a> {
     Decide(Box<Probe<'a>>),
 }
 
-/// An exact search, and how it picks its next capacity.
-struct Probe<'a> {
-    aim: Aim,
-    /// How far into the gap it aims. This doubles while the gap shrinks from that end, and halves otherwise.
-    stride: u64,
-    seed: u64,
-    decider: Option<Decider<'a>>,
-}
-
-#[derive(Clone, Copy)]
-enum Aim {
-    Capacity(u64),
-    FromBound,
-    FromBest,
-}
-
 /// The tactic that is due first has the next turn.
 struct Account {
     share: u64,
@@ -50,22 +38,20 @@ struct Account {
 
 impl<'a> Worker<'a> {
     pub fn new(board: &'a Board<'a>, seed: u64) -> Self {
-        let pieces: usize = board.problem.items.iter().map(|item| item.pieces.len()).sum();
-        let turn = TURN * (pieces as u64 + 10);
+        let pieces: u64 = board.problem.items.iter().map(|item| item.pieces.len() as u64).sum();
+        let turn = TURN * (pieces + 10);
         let mut seeds = fastrand::Rng::with_seed(seed);
         let aims = match board.options.capacity {
             Some(bytes) => vec![(Aim::Capacity(bytes), 8), (Aim::FromBound, 2), (Aim::FromBest, 1)],
-            None => vec![(Aim::FromBound, 3), (Aim::FromBest, 8)],
+            None => vec![(Aim::FromBound, 4), (Aim::FromBest, 7)],
         };
-        let share = if pieces <= FEW_PIECES { 1 } else { (4 * pieces / FEW_PIECES).pow(2) as u64 };
-        let improver = Box::new(Improver::new(board.problem, seed));
-        let mut tactics = vec![(Tactic::Improve(improver), Account::new(share, 0))];
-        for (aim, share) in aims {
-            let stride = if matches!(aim, Aim::FromBest) { u64::MAX } else { 0 };
-            let probe = Box::new(Probe { aim, stride, seed: seeds.u64(..), decider: None });
-            // The heuristics go first, as they are often enough.
-            tactics.push((Tactic::Decide(probe), Account::new(share, turn)));
-        }
+        let share = (pieces / MANY_PIECES).clamp(1, 100).pow(2);
+        let improver = Tactic::Improve(Box::new(Improver::new(board.problem, seed)));
+        let head_start = if pieces < MANY_PIECES { 0 } else { HEAD_START * turn / share };
+        let probes = aims.into_iter().map(|(aim, share)| {
+            (Tactic::Decide(Box::new(Probe::new(aim, seeds.fork()))), Account::new(share, head_start))
+        });
+        let tactics = [(improver, Account::new(share, 0))].into_iter().chain(probes).collect();
         Self { board, tactics, turn }
     }
 
@@ -102,38 +88,6 @@ impl<'a> Tactic<'a> {
                 )
             }
             Self::Decide(probe) => probe.take_turn(board, meter),
-        }
-    }
-}
-
-impl<'a> Probe<'a> {
-    fn take_turn(&mut self, board: &'a Board<'a>, meter: &mut Meter) -> Option<bool> {
-        let (model, capacity) = (board.model()?, self.next_capacity(board));
-        let decider = self.decider.get_or_insert_with(|| Decider::new(board.problem, model, self.seed));
-        let verdict = decider.decide(capacity, meter);
-        self.stride = match (self.aim, &verdict) {
-            (Aim::FromBest, Verdict::Fits(_)) | (Aim::FromBound, Verdict::NeedsAtLeast(_)) => {
-                self.stride.saturating_mul(2).max(1)
-            }
-            _ => self.stride / 2,
-        };
-        match verdict {
-            Verdict::Fits(offsets) => board.offer(offsets),
-            Verdict::NeedsAtLeast(bound) => board.prove(bound),
-            Verdict::Undecided => return Some(false),
-        }
-        Some(true)
-    }
-
-    fn next_capacity(&mut self, board: &Board) -> u64 {
-        let best = board.best();
-        // Another worker may just have closed the gap.
-        let (lowest, highest) = (best.proven_bound, best.proven_bound.max(best.height - 1));
-        self.stride = self.stride.min((highest - lowest) / 2);
-        match self.aim {
-            Aim::Capacity(bytes) => bytes,
-            Aim::FromBound => lowest + self.stride,
-            Aim::FromBest => highest - self.stride,
         }
     }
 }
