@@ -51,7 +51,7 @@ impl<'a> PairSearch<'a> {
             .flat_map(|(at, item)| item.pieces.iter().map(move |it| (at, it)))
             .collect();
         pieces.sort_by_key(|(_, piece)| piece.sections.start);
-        let multiple = |a: u64, b: u64| if a % b == 0 { a } else { a.saturating_mul(b) };
+        let multiple = |a: u64, b: u64| if a.is_multiple_of(b) { a } else { a.saturating_mul(b) };
         Self {
             problem,
             capacity,
