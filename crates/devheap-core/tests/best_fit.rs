@@ -258,3 +258,35 @@ fn random_operations_match_a_shadow_map() {
         random_operations(seed, |rng| 1 + (rng.u64(..1 << 40) >> rng.u32(0..40)));
     }
 }
+
+#[test]
+fn chosen_places_give_the_same_books_with_and_without_the_size_index() {
+    let books = |toggles: bool| {
+        let (mut rng, mut fit, mut live) = (Rng::with_seed(3), BestFit::new(), Vec::new());
+        let (range, mut near) = fit.add_range_as(0, 1000, Tag::default()).unwrap();
+        let mut history = Vec::new();
+        for turn in 0..3000 {
+            fit.set_indexed(!toggles || turn / 100 % 2 == 0);
+            let (offset, size) = (rng.u64(..1000), rng.u64(1..40));
+            let there = fit.extent_near(near, range, offset).unwrap();
+            assert!((there.offset..there.end()).contains(&offset));
+            let from = if fit.extent(near).is_some() { near } else { there.id };
+            let block = fit.allocate_near(from, range, offset, size, [class(0), class(1)]);
+            assert_eq!(
+                block.is_some(),
+                there.class.is_some_and(|it| it < class(2)) && offset + size <= there.end()
+            );
+            live.extend(block.inspect(|block| near = block.id()));
+            if live.len() > 12 {
+                let tag = Tag { class: class(rng.u16(..5) / 2), stamp: turn };
+                fit.free_absorbing(live.swap_remove(rng.usize(..12)), tag, class(2), 50).unwrap();
+            }
+            fit.check().unwrap();
+            let sizes = |class| fit.holes(class, 3).map(|hole| hole.size).collect::<Vec<_>>();
+            let largest = fit.largest_hole(class(1)).map(|hole| hole.size);
+            history.push((fit.classes().map(sizes).collect::<Vec<_>>(), largest, fit.used_bytes()));
+        }
+        history
+    };
+    assert!(books(true) == books(false));
+}

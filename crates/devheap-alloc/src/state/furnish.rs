@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use devheap_backend::Result;
-use devheap_core::RangeId;
+use devheap_core::{Extent, RangeId};
 
 use super::Slot;
 use super::State;
 use super::arena::{Arena, ArenaId, Memory, UNMAPPED, plain};
 use super::growth::unless_refused;
-use super::pages::Pages;
-use crate::learning::{Band, Site};
+use super::pages::{Pages, Spared};
+use crate::learning::{Advice, Band, Site};
 
 /// The most that is mapped in one hold of the lock.
 const PIECE: u64 = 64 << 20;
@@ -79,20 +79,32 @@ impl State {
     /// The next pages to map. There may not be enough while the blocks that the last step carried over are
     /// elsewhere, so their spots come first: then the next step leaves none outside.
     fn next_gap(&self) -> Option<Pages> {
-        let (arena, page) = (&self.arenas[ArenaId::PLANNED.index()], self.settings.granularity);
-        let gaps: Vec<_> = arena.fit.holes(UNMAPPED, 0).collect();
+        let gaps: Vec<_> = self.arenas[ArenaId::PLANNED.index()].fit.holes(UNMAPPED, 0).collect();
         let gap_in = |band: &Band, offsets: &Range<u64>| {
             let Site { range, address } = band.site?;
-            let (low, high) =
-                (address + offsets.start / page * page, address + offsets.end.next_multiple_of(page));
-            let gap = gaps.iter().find(|gap| gap.range == range && gap.offset < high && low < gap.end())?;
-            let offset = low.max(gap.offset);
-            let size = (high.min(gap.end()) - offset).min(PIECE.next_multiple_of(page));
-            Some(Pages { arena: ArenaId::PLANNED, hole: gap.id, range, offset, size })
+            let mut gaps = gaps.iter().filter(|gap| gap.range == range);
+            gaps.find_map(|gap| self.pages_under(gap, address + offsets.start..address + offsets.end))
         };
         let bands = || self.bands.iter().flatten();
-        (bands().find_map(|band| band.carried.iter().find_map(|offsets| gap_in(band, offsets))))
-            .or_else(|| bands().find_map(|band| gap_in(band, &(0..band.height))))
+        let gap = (bands().find_map(|band| band.carried.iter().find_map(|offsets| gap_in(band, offsets))))
+            .or_else(|| bands().find_map(|band| gap_in(band, &(0..band.height))))?;
+        Some(Pages { size: gap.size.min(PIECE.next_multiple_of(self.settings.granularity)), ..gap })
+    }
+
+    /// The pages of an unmapped hole that these addresses touch.
+    fn pages_under(&self, gap: &Extent, addresses: Range<u64>) -> Option<Pages> {
+        let (page, from_gap) = (self.settings.granularity, |address: u64| address.saturating_sub(gap.offset));
+        let (low, high) = (
+            from_gap(addresses.start) / page * page,
+            from_gap(addresses.end).next_multiple_of(page).min(gap.size),
+        );
+        (gap.class == Some(UNMAPPED) && low < high).then(|| Pages {
+            arena: ArenaId::PLANNED,
+            hole: gap.id,
+            range: gap.range,
+            offset: gap.offset + low,
+            size: high - low,
+        })
     }
 
     /// Maps as much of a gap as there are pages for, and returns whether there were any.
@@ -102,5 +114,31 @@ impl State {
         unless_refused(self.unmap_up_to(idle, gap.size.saturating_sub(self.spare_bytes())))?;
         gap.size -= self.allocate_spare_pages(gap.size)?;
         Ok(gap.size > 0 && self.map(gap)?.is_some())
+    }
+
+    /// Maps what one spot lacks, if that takes no wait. Elsewhere its block would need pages too, and would keep them
+    /// from the bands for as long as it lives.
+    pub(super) fn furnish_spot(&mut self, advice: Advice, size: u64) -> Result<()> {
+        let gaps = |state: &Self| -> Vec<_> {
+            let parts = state.parts_at(advice, size).into_iter().flatten();
+            parts.filter_map(|part| state.pages_under(&part, advice.address..advice.address + size)).collect()
+        };
+        let missing: u64 = gaps(self).iter().map(|gap| gap.size).sum();
+        let short = |state: &Self| missing.saturating_sub(state.spare_bytes() + state.headroom());
+        if short(self) > 0 && !self.is_capturing() {
+            self.poll_all()?;
+            let spared =
+                Spared { arena: ArenaId::PLANNED, range: advice.range, offset: advice.address, size };
+            let (idle, short) = (self.idle_pages(Some(spared), Arena::gives_up_idle_memory), short(self));
+            let short = short.next_multiple_of(self.settings.granularity);
+            if short <= idle.iter().map(|pages| pages.size).sum() {
+                unless_refused(self.unmap_up_to(idle, short))?;
+            }
+        }
+        if short(self) == 0 && self.allocate_spare_pages(missing)? == 0 {
+            // Unmapping merges holes, so the gaps are looked for again.
+            gaps(self).into_iter().try_for_each(|gap| self.map(gap).map(drop))?;
+        }
+        Ok(())
     }
 }

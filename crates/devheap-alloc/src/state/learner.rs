@@ -53,6 +53,8 @@ struct Record {
     good_steps: u32,
 }
 
+type Markers = Vec<(Fence, Arc<DeviceMarker>)>;
+
 /// What is to be done at a mark, without the lock.
 #[derive(Debug)]
 pub(crate) enum Chore {
@@ -194,7 +196,7 @@ impl State {
     }
 
     /// What to wait for until all freed memory is idle. `None` during a capture, when that cannot be.
-    pub fn markers_to_settle(&mut self) -> Result<Option<Vec<(Fence, Arc<DeviceMarker>)>>> {
+    pub fn markers_to_settle(&mut self) -> Result<Option<Markers>> {
         if self.is_capturing() {
             return Ok(None);
         }

@@ -21,9 +21,18 @@ pub(super) struct Pages {
     pub size: u64,
 }
 
+/// Addresses whose pages must stay, since a request is about to use them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Spared {
+    pub arena: ArenaId,
+    pub range: RangeId,
+    pub offset: u64,
+    pub size: u64,
+}
+
 /// A place for a request, and the pages that it lacks.
 #[derive(Debug)]
-pub(super) struct Site {
+struct Site {
     window: Window,
     range: RangeId,
     gaps: Vec<Pages>,
@@ -36,7 +45,9 @@ impl State {
             let Some(mut site) = self.find_site(request, may_move)? else { return Ok(Grown::Refused) };
             let mut movable = Vec::new();
             if may_move {
-                movable = self.idle_pages(Some((&site, request.size)), Arena::gives_up_idle_memory);
+                let Window { arena, offset, .. } = site.window;
+                let spared = Spared { arena, range: site.range, offset, size: request.size };
+                movable = self.idle_pages(Some(spared), Arena::gives_up_idle_memory);
             } else if request.place == Place::Shared {
                 self.widen_to_growth_unit(&mut site);
             }
@@ -217,14 +228,14 @@ impl State {
         Ok(size.saturating_sub(self.spare_bytes()))
     }
 
-    /// The whole pages in idle holes, apart from those that a request at this site would cover. The
+    /// The whole pages in idle holes, apart from those that are spared. The
     /// largest holes come first, which takes the fewest calls and leaves the fewest gaps. A plan's come last.
-    pub(super) fn idle_pages(&self, keep: Option<(&Site, u64)>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
+    pub(super) fn idle_pages(&self, spared: Option<Spared>, chosen: fn(&Arena) -> bool) -> Vec<Pages> {
         let page = self.page_size();
         let mut found = Vec::new();
         // A pool keeps its pages from others, and may move them for itself.
         let is_own = |id, arena: &Arena| {
-            arena.tenure == Tenure::Pool && keep.is_some_and(|(site, _)| site.window.arena == id)
+            arena.tenure == Tenure::Pool && spared.is_some_and(|spared| spared.arena == id)
         };
         let arenas = self.arena_ids().zip(&self.arenas);
         for (id, arena) in
@@ -233,10 +244,10 @@ impl State {
             for hole in arena.fit.holes(IDLE, page) {
                 let base = arena.region(hole.range).address;
                 let (mut low, mut high) = (hole.offset, hole.end());
-                if let Some((site, size)) =
-                    keep.filter(|(site, _)| (site.window.arena, site.range) == (id, hole.range))
+                if let Some(Spared { offset, size, .. }) =
+                    spared.filter(|it| (it.arena, it.range) == (id, hole.range))
                 {
-                    match site.window.offset {
+                    match offset {
                         start if high <= start => {}
                         start if low < start && high <= start + size => high = start,
                         start => low = low.max(start + size),

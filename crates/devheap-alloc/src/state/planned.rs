@@ -12,7 +12,7 @@ use crate::learning::{Advice, Band};
 #[derive(Debug)]
 pub(crate) enum Planned {
     Served(Lease),
-    /// Best fit would need memory for it too: it has no spot, or other streams are late in leaving it.
+    /// Best fit would need memory for it too: it has no spot, or the spot is not ready.
     Nothing,
     /// The step has departed from the plan, so the bands may have room that no one will ask for.
     Strayed,
@@ -44,7 +44,11 @@ impl State {
         }
         let Some(band) = self.band_mut(request.slot) else { return Ok(Planned::Nothing) };
         let planned = match band.follow(request.size) {
-            Some(line) if !band.has_spot_for(line) => Planned::Nothing,
+            Some(line) if !band.has_spot_for(line) => {
+                // The plan foresaw this miss, so it is not held against it.
+                self.stats.plan_misses += 1;
+                return Ok(Planned::Nothing);
+            }
             line => match line.and_then(|line| band.advice_for(line)) {
                 Some(advice) => self.claim_spot(advice, request)?,
                 None => Planned::Strayed,
@@ -60,20 +64,19 @@ impl State {
     fn claim_spot(&mut self, advice: Advice, request: &Request) -> Result<Planned> {
         let mut window = self.window_at(advice, request, Search::QUICK);
         if window.is_none() {
+            let is_taken = |part: &Extent| {
+                part.class.is_none() && !self.pending.blocks.contains_key(&(ArenaId::PLANNED, part.id))
+            };
+            if self.parts_at(advice, request.size).is_none_or(|mut parts| parts.any(|part| is_taken(&part))) {
+                return Ok(Planned::Strayed);
+            }
             self.poll_pending()?;
+            self.furnish_spot(advice, request.size)?;
             // As in recovery, a wait on the device comes after growth.
             let may_wait = self.headroom() < request.size.next_multiple_of(self.settings.granularity);
             window = self.window_at(advice, request, Search { may_wait, ..Search::QUICK });
         }
-        let Some(window) = window else {
-            let is_late = self.parts_at(advice, request.size).is_some_and(|mut parts| {
-                parts.all(|part| {
-                    self.is_usable(ArenaId::PLANNED, &part, request, Search::QUICK)
-                        || self.fences_of(ArenaId::PLANNED, &part).next().is_some()
-                })
-            });
-            return Ok(if is_late { Planned::Nothing } else { Planned::Strayed });
-        };
+        let Some(window) = window else { return Ok(Planned::Nothing) };
         let lease = self.claim(window, request)?;
         if let Some(band) = self.band_mut(request.slot) {
             band.took(advice, lease.block.id());
@@ -91,7 +94,7 @@ impl State {
     }
 
     /// The blocks and holes in a spot.
-    fn parts_at(&self, advice: Advice, size: u64) -> Option<impl Iterator<Item = Extent>> {
+    pub(super) fn parts_at(&self, advice: Advice, size: u64) -> Option<impl Iterator<Item = Extent>> {
         let fit = &self.arenas[ArenaId::PLANNED.index()].fit;
         let first = fit.extent_near(advice.near, advice.range, advice.address)?;
         Some(

@@ -74,3 +74,28 @@ fn bookkeeping_is_at_most_128_bytes_a_block_with_its_handle() {
     let buffers: Vec<_> = (0..100_000).map(|_| stream.alloc(512).unwrap()).collect();
     assert!((COUNTS.get().1 - before) as usize <= 128 * buffers.len());
 }
+
+/// For each of so many steps, whether it called the system allocator.
+fn steps_that_allocate(steps: u64, len_in: fn(u64) -> u64) -> Vec<bool> {
+    let rig = Rig::with(device().contents(false), |heap| heap.learn(true).initial_reservation(64 * MIB));
+    let [stream] = rig.streams();
+    let step = |step| {
+        let before = COUNTS.get().0;
+        drop([1, 3, 2].map(|factor| stream.alloc(factor * len_in(step)).unwrap()));
+        rig.mark_step();
+        COUNTS.get().0 > before
+    };
+    (0..steps).map(step).collect()
+}
+
+#[test]
+fn a_planned_step_makes_no_system_allocation() {
+    assert_eq!(steps_that_allocate(8, |_| MIB)[5..], [false; 3]);
+}
+
+#[test]
+fn work_that_never_repeats_is_watched_ever_more_seldom() {
+    let is_watched = steps_that_allocate(1000, |step| MIB + step * 1001);
+    let count = |steps: &[bool]| steps.iter().filter(|&&is_watched| is_watched).count();
+    assert!(count(&is_watched[..20]) >= 10 && count(&is_watched[400..]) <= 6, "{is_watched:?}");
+}

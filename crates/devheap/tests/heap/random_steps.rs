@@ -1,0 +1,133 @@
+//! Steps that mostly repeat, on a heap that learns. The reordering simulator judges every byte that is lent.
+
+use std::collections::BTreeMap;
+
+use devheap::{Buffer, Error, Reservation, Strategy, Stream, StreamOptions};
+use fastrand::Rng;
+
+use crate::rig::{KIB, Rig, device, overlap};
+
+const PAGE: u64 = 64 * KIB;
+const VARIABLES: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    /// The old buffer is dropped after the new one is made, or before.
+    Assign {
+        len: u64,
+        drop_first: bool,
+    },
+    Read,
+    /// A write behind the heap's back, on a stream that is recorded.
+    RecordAndWrite,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Line {
+    action: Action,
+    variable: usize,
+    stream: usize,
+}
+
+fn any_line(rng: &mut Rng) -> Line {
+    let action = match rng.u8(..20) {
+        ..12 => Action::Assign { len: 1 + (rng.u64(..6 * PAGE) >> rng.u32(..6)), drop_first: rng.bool() },
+        12..14 => Action::Read,
+        14 => Action::RecordAndWrite,
+        _ => Action::Drop,
+    };
+    Line { action, variable: rng.usize(..VARIABLES), stream: rng.usize(..6).saturating_sub(3) }
+}
+
+/// Changes, skips, adds and reorders some lines.
+fn varied(step: &[Line], rng: &mut Rng) -> Vec<Line> {
+    let mut step = step.to_vec();
+    for _ in 0..rng.usize(1..6) {
+        let (at, other) = (rng.usize(..step.len()), rng.usize(..step.len()));
+        match rng.u8(..5) {
+            0 => step[at] = any_line(rng),
+            1 => drop(step.drain(at..step.len().min(at + rng.usize(1..12)))),
+            2 => step.insert(at, any_line(rng)),
+            3 => step.insert(at, step[other]),
+            _ => step.swap(at, other),
+        }
+    }
+    step
+}
+
+struct Program<'a> {
+    rig: &'a Rig,
+    streams: [Stream; 3],
+    variables: BTreeMap<usize, Buffer>,
+}
+
+impl Program<'_> {
+    fn run(&mut self, Line { action, variable, stream }: Line) {
+        let (rig, stream) = (self.rig, &self.streams[stream]);
+        rig.device.advance();
+        match (action, self.variables.get(&variable)) {
+            (Action::Assign { len, drop_first }, _) => {
+                if drop_first {
+                    self.variables.remove(&variable);
+                }
+                let mut buffer = match stream.alloc(len) {
+                    Err(Error::OutOfMemory(_)) => return,
+                    buffer => buffer.unwrap(),
+                };
+                let (address, mut live) = (buffer.address(), self.variables.values());
+                assert!(!live.any(|other| overlap(other, address, len)));
+                // As a caller with a raw address would, before the heap can order anything.
+                rig.write_raw(stream, &buffer);
+                stream
+                    .submit(&[], &mut [&mut buffer], |job| rig.device.launch(job.stream(), &[], job.writes()))
+                    .unwrap();
+                self.variables.insert(variable, buffer);
+            }
+            (Action::Read, Some(buffer)) => rig.read(stream, buffer),
+            (Action::RecordAndWrite, Some(buffer)) => {
+                self.streams.iter().for_each(|other| stream.wait_for(other).unwrap());
+                buffer.record_use(stream).unwrap();
+                rig.write_raw(stream, buffer);
+                self.variables.remove(&variable);
+            }
+            _ => drop(self.variables.remove(&variable)),
+        }
+    }
+}
+
+#[test]
+fn steps_that_change_skip_add_and_reorder_requests_meet_no_overlap_and_no_hazard() {
+    let (mut hits, mut misses, mut plans) = (0, 0, 0);
+    for seed in 0..60 {
+        let mut rng = Rng::with_seed(seed);
+        let budget = [64, 96, 4096][seed as usize % 3] * PAGE;
+        let is_paged = seed % 5 > 0;
+        let strategy = if is_paged && seed % 7 == 0 {
+            Strategy::Fixed(Reservation::Bytes(budget))
+        } else {
+            Strategy::Grow
+        };
+        let device = device().contents(false).page_size(PAGE).reorder(seed).virtual_memory(is_paged);
+        let rig = Rig::with(device, |heap| heap.budget(budget).strategy(strategy).learn(true));
+        let options = StreamOptions::new().may_block(seed % 4 == 1).keeps_its_memory(seed % 8 == 1);
+        let streams = [(); 3].map(|()| rig.stream_with(options).unwrap());
+        let mut program = Program { rig: &rig, streams, variables: BTreeMap::new() };
+        let mut step: Vec<_> = (0..120).map(|_| any_line(&mut rng)).collect();
+        for _ in 0..30 {
+            let lines = if rng.u8(..3) == 0 { varied(&step, &mut rng) } else { step.clone() };
+            lines.iter().for_each(|&line| program.run(line));
+            match rng.u8(..30) {
+                0 if lines.len() > 80 => step = lines,
+                1 => _ = rig.trim().unwrap(),
+                2..15 => rig.device.drain(),
+                _ => {}
+            }
+            rig.mark_step();
+            rig.check().unwrap();
+        }
+        let stats = rig.stats();
+        (hits, misses, plans) = (hits + stats.plan_hits, misses + stats.plan_misses, plans + stats.plans);
+    }
+    assert!(plans >= 30 && hits > 20_000 && misses > 1000, "{plans} plans, {hits} hits, {misses} misses");
+}
