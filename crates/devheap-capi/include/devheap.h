@@ -38,6 +38,9 @@
 // Grow by whole segments, even where the device can map pages.
 #define DEVHEAP_HEAP_NO_VIRTUAL_MEMORY 1
 
+// Watch the steps between calls of devheap_heap_mark_step(), and serve one that repeats from a plan.
+#define DEVHEAP_HEAP_LEARN 2
+
 // The stream's work may wait for other streams in ways that the heap cannot see, as a collective does. The
 // heap then never makes another stream wait for it just to reuse memory, which could deadlock.
 #define DEVHEAP_STREAM_MAY_BLOCK 1
@@ -112,10 +115,18 @@ typedef struct devheap_stats {
   uint64_t frees;
   // Times that one stream was made to wait for another, on the device.
   uint64_t stream_waits;
-  // Times that an allocation blocked the host until queued work ended.
+  // Times that an allocation, or a mark that moved memory for a plan, blocked the host until queued work ended.
   uint64_t host_waits;
   // Requests that failed for lack of memory.
   uint64_t out_of_memory_errors;
+  // The plans that a heap with DEVHEAP_HEAP_LEARN has taken up.
+  uint64_t plans;
+  // Requests that got their place in a plan.
+  uint64_t plan_hits;
+  // Requests that fell back to best fit while their stream had a plan.
+  uint64_t plan_misses;
+  // The time spent packing steps.
+  uint64_t planning_micros;
 } devheap_stats;
 
 // A heap's settings. A field that is 0 has its default.
@@ -274,7 +285,10 @@ devheap_status devheap_recording_start(struct devheap_heap *heap, const char *pa
 // Ends the recording, and reports any write that failed since it started.
 devheap_status devheap_recording_finish(struct devheap_heap *heap);
 
-// Marks the end of one iteration of the job.
+// Marks the end of one iteration of the job, for a recording and for DEVHEAP_HEAP_LEARN.
+//
+// A mark at which the heap takes up a plan or drops one takes longer: it packs the step, waits up to two
+// seconds for queued work, and moves idle memory. Other threads can allocate meanwhile.
 devheap_status devheap_heap_mark_step(struct devheap_heap *heap);
 
 // Creates a stream that is ordered with no other. `flags` are DEVHEAP_STREAM_ flags, or'ed together.

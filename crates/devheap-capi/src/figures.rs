@@ -29,10 +29,18 @@ pub struct Stats {
     pub frees: u64,
     /// Times that one stream was made to wait for another, on the device.
     pub stream_waits: u64,
-    /// Times that an allocation blocked the host until queued work ended.
+    /// Times that an allocation, or a mark that moved memory for a plan, blocked the host until queued work ended.
     pub host_waits: u64,
     /// Requests that failed for lack of memory.
     pub out_of_memory_errors: u64,
+    /// The plans that a heap with DEVHEAP_HEAP_LEARN has taken up.
+    pub plans: u64,
+    /// Requests that got their place in a plan.
+    pub plan_hits: u64,
+    /// Requests that fell back to best fit while their stream had a plan.
+    pub plan_misses: u64,
+    /// The time spent packing steps.
+    pub planning_micros: u64,
 }
 plain_words!(Stats);
 
@@ -55,6 +63,10 @@ pub unsafe extern "C" fn devheap_heap_stats(heap: *mut CHeap, stats: *mut Stats)
             stream_waits: now.stream_waits,
             host_waits: now.host_waits,
             out_of_memory_errors: now.out_of_memory_errors,
+            plans: now.plans,
+            plan_hits: now.plan_hits,
+            plan_misses: now.plan_misses,
+            planning_micros: now.planning_time.as_micros() as u64,
         };
         // SAFETY: the caller's promise.
         unsafe { write_growable(stats, ours) }

@@ -48,6 +48,8 @@ impl Object for CHeap {
 
 /// Grow by whole segments, even where the device can map pages.
 pub const DEVHEAP_HEAP_NO_VIRTUAL_MEMORY: u64 = 1;
+/// Watch the steps between calls of devheap_heap_mark_step(), and serve one that repeats from a plan.
+pub const DEVHEAP_HEAP_LEARN: u64 = 2;
 
 /// A heap's settings. A field that is 0 has its default.
 #[repr(C)]
@@ -71,7 +73,7 @@ pub struct HeapOptions {
 plain_words!(HeapOptions);
 
 fn open(device: &str, options: HeapOptions) -> Outcome<Heap> {
-    ensure_known_flags(options.flags, DEVHEAP_HEAP_NO_VIRTUAL_MEMORY)?;
+    ensure_known_flags(options.flags, DEVHEAP_HEAP_NO_VIRTUAL_MEMORY | DEVHEAP_HEAP_LEARN)?;
     let mut builder = match (options.budget_bytes, device.parse::<DeviceName>()) {
         (0, _) => devheap::builder(device)?,
         (budget, Ok(name)) => Heap::builder(name.open_for_budget(budget)?).budget(budget),
@@ -85,6 +87,7 @@ fn open(device: &str, options: HeapOptions) -> Outcome<Heap> {
     }
     Ok(builder
         .virtual_memory(options.flags & DEVHEAP_HEAP_NO_VIRTUAL_MEMORY == 0)
+        .learn(options.flags & DEVHEAP_HEAP_LEARN != 0)
         .initial_reservation(options.initial_reservation_bytes)
         .retry_limit(Duration::from_millis(options.retry_limit_millis))
         .build()?)

@@ -38,7 +38,10 @@ pub unsafe extern "C" fn devheap_recording_finish(heap: *mut CHeap) -> Status {
     })
 }
 
-/// Marks the end of one iteration of the job.
+/// Marks the end of one iteration of the job, for a recording and for DEVHEAP_HEAP_LEARN.
+///
+/// A mark at which the heap takes up a plan or drops one takes longer: it packs the step, waits up to two
+/// seconds for queued work, and moves idle memory. Other threads can allocate meanwhile.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn devheap_heap_mark_step(heap: *mut CHeap) -> Status {
     // SAFETY: the caller's promise.

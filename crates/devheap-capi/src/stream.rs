@@ -161,6 +161,7 @@ pub unsafe extern "C" fn devheap_stream_raw(stream: *mut CStream, raw: *mut *mut
     guard(|| unsafe { produce(raw, || of(&*CStream::find(stream)?)) })
 }
 
+#[cfg_attr(not(any(feature = "cuda", feature = "xpu")), expect(unused_variables))]
 fn raw_handle(stream: &Stream) -> Outcome<*mut c_void> {
     #[cfg(feature = "cuda")]
     if stream.backend_as::<devheap::cuda::CudaDevice>().is_some() {

@@ -61,6 +61,14 @@ fn options_and_flags_take_effect() {
 }
 
 #[test]
+fn a_repeated_step_is_served_from_a_plan() {
+    let program = test_program("learning");
+    for device in ["cuda", "host", "sim"] {
+        program.run(&[device]);
+    }
+}
+
+#[test]
 fn a_forked_child_gets_an_error_and_leaves_its_parent_unharmed() {
     test_program("fork").run(&[]);
 }
