@@ -32,7 +32,7 @@ fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     Ok(all)
 }
 
-fn counters(stats: &Stats) -> [(&'static str, u64); 12] {
+fn counters(stats: &Stats) -> [(&'static str, u64); 16] {
     [
         ("live_bytes", stats.live_bytes),
         ("peak_live_bytes", stats.peak_live_bytes),
@@ -46,6 +46,10 @@ fn counters(stats: &Stats) -> [(&'static str, u64); 12] {
         ("bookkeeping_bytes", stats.bookkeeping_bytes),
         ("pinned_live_bytes", stats.pinned_live_bytes),
         ("pinned_reserved_bytes", stats.pinned_reserved_bytes),
+        ("plans", stats.plans),
+        ("plan_hits", stats.plan_hits),
+        ("plan_misses", stats.plan_misses),
+        ("planning_micros", stats.planning_time.as_micros() as u64),
     ]
 }
 
@@ -57,9 +61,10 @@ fn trim(py: Python<'_>) -> PyResult<u64> {
     py.detach(|| installed::heaps().into_iter().map(trim_one).sum())
 }
 
+/// Without the GIL, since a heap that learns may pack a step and wait for its device.
 #[pyfunction]
-fn step() {
-    installed::heaps().iter().for_each(|(_, heap)| heap.mark_step());
+fn step(py: Python<'_>) {
+    py.detach(|| installed::heaps().iter().for_each(|(_, heap)| heap.mark_step()));
 }
 
 #[pyfunction]

@@ -25,20 +25,32 @@ const STAGGER: u64 = 4096;
 pub struct Host {
     stream: Stream,
     book: Arc<AddressBook>,
+    learns: bool,
 }
 
 static HOST: OnceLock<Result<Host>> = OnceLock::new();
 
-/// The heap, which the first call makes.
-pub fn get() -> Result<&'static Host, &'static devheap::Error> {
-    let open = || {
+/// Makes the heap, unless it is there. One that learns serves a caller who did not ask for that too.
+pub fn open(learn: bool) -> Result<(), String> {
+    let make = || {
+        // A plan's memory lies idle between steps, and must stay.
+        let release = if learn { Release::OnTrim } else { Release::Above(IDLE_LIMIT) };
         let device = PrivateDevice::with_capacity(BUDGET);
-        let heap = Heap::builder(device).release(Release::Above(IDLE_LIMIT)).build()?;
+        let heap = Heap::builder(device).release(release).learn(learn).build()?;
         let stream = heap.stream()?;
         installed::add("cpu", &heap);
-        Ok(Host { stream, book: AddressBook::new() })
+        Ok(Host { stream, book: AddressBook::new(), learns: learn })
     };
-    HOST.get_or_init(open).as_ref()
+    let host = HOST.get_or_init(make).as_ref().map_err(ToString::to_string)?;
+    if learn && !host.learns {
+        return Err("the heap \"cpu\" is already in use, with learn=False".into());
+    }
+    Ok(())
+}
+
+/// The heap, once it is open.
+pub fn get() -> Option<&'static Host> {
+    HOST.get()?.as_ref().ok()
 }
 
 impl Host {

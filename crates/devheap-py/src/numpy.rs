@@ -42,7 +42,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 #[pyfunction]
-fn install_numpy(py: Python<'_>) -> PyResult<()> {
+fn install_numpy(py: Python<'_>, learn: bool) -> PyResult<()> {
     let refusal = |why: String| PyRuntimeError::new_err(format!("devheap cannot serve NumPy: {why}"));
     let version: String = py.import("numpy")?.getattr("__version__")?.extract()?;
     let table = c_functions(py, &version)?;
@@ -52,7 +52,7 @@ fn install_numpy(py: Python<'_>) -> PyResult<()> {
     if feature_version() < FIRST_FEATURE_VERSION {
         return Err(refusal(format!("it needs NumPy 1.22 or later, and this is {version}")));
     }
-    host::get().map_err(|error| refusal(error.to_string()))?;
+    host::open(learn).map_err(refusal)?;
 
     type SetHandler = unsafe extern "C" fn(*mut PyObject) -> *mut PyObject;
     let handler = (&raw const HANDLER).cast_mut().cast();
@@ -75,7 +75,7 @@ fn c_functions(py: Python<'_>, version: &str) -> PyResult<NonNull<*const c_void>
 
 /// NumPy turns a null pointer into `MemoryError`.
 fn or_null(call: impl FnOnce(&Host) -> Option<*mut u8>) -> *mut u8 {
-    catch_unwind(AssertUnwindSafe(|| call(host::get().ok()?))).ok().flatten().unwrap_or(ptr::null_mut())
+    catch_unwind(AssertUnwindSafe(|| call(host::get()?))).ok().flatten().unwrap_or(ptr::null_mut())
 }
 
 extern "C" fn malloc(_: *mut c_void, len: usize) -> *mut u8 {
@@ -101,5 +101,5 @@ unsafe extern "C" fn realloc(context: *mut c_void, old: *mut u8, len: usize) -> 
 ///
 /// As for C's `free`. The size is not needed, and NumPy's is only a guess for an empty array.
 unsafe extern "C" fn free(_: *mut c_void, pointer: *mut u8, _: usize) {
-    _ = catch_unwind(|| host::get().is_ok_and(|host| host.free(pointer)));
+    _ = catch_unwind(|| host::get().is_some_and(|host| host.free(pointer)));
 }

@@ -16,8 +16,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 /// Opens the host heap, and returns the addresses of `alloc` and `free`.
 #[pyfunction]
-fn torch_cpu_hooks() -> PyResult<(usize, usize)> {
-    host::get()
+fn torch_cpu_hooks(learn: bool) -> PyResult<(usize, usize)> {
+    host::open(learn)
         .map_err(|error| PyRuntimeError::new_err(format!("devheap cannot serve CPU tensors: {error}")))?;
     Ok(((alloc as *const ()).expose_provenance(), (free as *const ()).expose_provenance()))
 }
@@ -28,7 +28,7 @@ fn torch_cpu_hooks() -> PyResult<(usize, usize)> {
 ///
 /// `why` is valid for writes of `why_capacity` bytes, and that is at least one.
 unsafe extern "C" fn alloc(len: usize, why: *mut u8, why_capacity: usize) -> *mut u8 {
-    let attempt = || host::get().map_err(ToString::to_string)?.alloc(len).map_err(|error| error.to_string());
+    let attempt = || host::get().ok_or("the heap is not open")?.alloc(len).map_err(|error| error.to_string());
     let reason = match catch_unwind(attempt) {
         Ok(Ok(address)) => return address,
         Ok(Err(reason)) => reason,
@@ -47,5 +47,5 @@ unsafe extern "C" fn alloc(len: usize, why: *mut u8, why_capacity: usize) -> *mu
 /// Frees a buffer, and says whether it was ours.
 extern "C" fn free(address: *mut u8) -> bool {
     // After a panic the owner is unknown. A leak is safe; handing our bytes to another allocator is not.
-    catch_unwind(|| host::get().is_ok_and(|host| host.free(address))).unwrap_or(true)
+    catch_unwind(|| host::get().is_some_and(|host| host.free(address))).unwrap_or(true)
 }

@@ -101,10 +101,10 @@ def mock_torch(sandbox):
         import os, sys, types
         version = types.SimpleNamespace(cuda=os.environ.get("BUILD"))
         cuda = types.SimpleNamespace(device_count=lambda: int(os.environ["GPUS"]))
-        def install(device):
+        def install(device, learn):
             if "REFUSE" in os.environ:
                 raise RuntimeError("too old")
-            print(device)
+            print(f"{device}+learn" if learn else device)
         sys.modules["devheap.torch"] = types.SimpleNamespace(install=install)
     """
     sandbox.write("torch/__init__.py", torch)
@@ -118,6 +118,7 @@ def mock_torch(sandbox):
         ("13.0", 2, [], ["cuda"]),
         ("13.0", 0, [], ["cpu"]),
         ("", 2, [], ["cpu"]),
+        ("13.0", 2, ["--learn"], ["cuda+learn"]),
         ("13.0", 2, ["--install=cpu", "--install=cuda"] * 2, ["cpu", "cuda"]),
     ],
 )
@@ -136,13 +137,28 @@ def test_a_script_never_goes_on_without_the_allocator(sandbox, mock_torch):
     assert done.stderr == "devheap: --install cpu failed: too old\n"
 
 
-@pytest.mark.parametrize(("options", "steps"), [([], 3), (["--no-steps"], 0)])
-def test_each_optimizer_step_is_marked(sandbox, mock_torch, options, steps):
-    source = """
-        import numpy
+@pytest.mark.parametrize(
+    ("options", "iteration", "steps"),
+    [
+        ([], "first.step()", 3),
+        (["--no-steps"], "first.step()", 0),
+        (["--no-steps"], "first.step(); devheap.step()", 3),
+        ([], "first.step(); second.step(); second.step()", 3),
+        ([], "Optimizer().step()", 3),
+        ([], "devheap.step(); first.step()", 3),
+    ],
+)
+def test_each_iteration_is_marked_once(sandbox, mock_torch, options, iteration, steps):
+    source = f"""
+        import devheap, numpy
         from torch.optim.optimizer import hooks
-        for hook in hooks * 3:
-            hook("optimizer", (), {})
+        class Optimizer:
+            def step(self):
+                for hook in hooks:
+                    hook(self, (), dict())
+        first, second = Optimizer(), Optimizer()
+        for _ in range(3):
+            {iteration}
     """
     sandbox.write("job.py", source)
     sandbox.python(*LAUNCH, *options, "--record", "run.csv", "job.py")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import _native
+from . import _native, _steps
 
 if TYPE_CHECKING:
     from . import numpy as numpy
@@ -36,7 +36,11 @@ def trim() -> int:
 
 
 def step() -> None:
-    """Marks the end of an iteration in the recording, if there is one."""
+    """Marks the end of an iteration, for a recording and for heaps that learn.
+
+    From the first call on, PyTorch's optimizers mark no steps. Other threads run while a heap plans.
+    """
+    _steps.leave_to_program()
     _native.step()
 
 

@@ -10,7 +10,7 @@ import threading
 from functools import partial
 from types import ModuleType
 
-from . import _native, _program, numpy, step
+from . import _native, _program, _steps, numpy
 from ._imports import after_import
 
 LIBRARY_OF = {"cuda": "torch", "cpu": "torch", "numpy": "numpy"}
@@ -52,10 +52,12 @@ def main() -> None:
 
     for library in sorted(libraries):
         chosen = [target for target in targets if LIBRARY_OF[target] == library]
-        after_import(library, partial(_install, chosen))
+        after_import(library, partial(_install, chosen, options.learn))
         atexit.register(_say_if_unused, library, os.getpid())
     if options.steps:
-        after_import("torch", _mark_optimizer_steps)
+        after_import("torch", lambda _: _steps.follow_optimizers())
+    else:
+        _steps.leave_to_program()
     _program.run(program)
 
 
@@ -73,6 +75,12 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="what to serve: PyTorch's CUDA memory, its CPU tensors, or NumPy's arrays;"
         " may be repeated (default: the first of these that this machine has)",
+    )
+    parser.add_argument(
+        "--learn",
+        action="store_true",
+        help="serve a step that repeats from a plan; host memory is then kept until"
+        " devheap.trim()",
     )
     parser.add_argument(
         "--record",
@@ -102,14 +110,14 @@ def _default_target(library: ModuleType) -> str:
     return "cuda" if library.version.cuda and library.cuda.device_count() else "cpu"
 
 
-def _install(targets: list[str], library: ModuleType) -> None:
+def _install(targets: list[str], learn: bool, library: ModuleType) -> None:
     _imported.add(library.__name__)
     for target in targets or [_default_target(library)]:
         try:
             if target == "numpy":
-                numpy.install()
+                numpy.install(learn=learn)
             else:
-                importlib.import_module("devheap.torch").install(device=target)
+                importlib.import_module("devheap.torch").install(target, learn=learn)
         except (RuntimeError, OSError, ImportError) as error:
             # An exception from an import is often caught and taken for a missing library.
             _say(f"--install {target} failed: {error}")
@@ -125,11 +133,6 @@ def _is_main_context() -> bool:
     asyncio = sys.modules.get("asyncio")
     in_task = asyncio is not None and asyncio._get_running_loop() is not None
     return threading.current_thread() is threading.main_thread() and not in_task
-
-
-def _mark_optimizer_steps(_torch: ModuleType) -> None:
-    optimizer = importlib.import_module("torch.optim.optimizer")
-    optimizer.register_optimizer_step_post_hook(lambda *_: step())
 
 
 def _record_until_exit(path: str) -> None:

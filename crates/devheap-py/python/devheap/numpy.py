@@ -5,7 +5,7 @@ from . import _native
 __all__ = ["install"]
 
 
-def install() -> None:
+def install(*, learn: bool = False) -> None:
     """Serves the arrays that this thread makes from now on. Needs NumPy 1.22 or later.
 
     NumPy keeps its handler in a context variable. So asyncio tasks and forked children
@@ -13,5 +13,9 @@ def install() -> None:
     in `ThreadPoolExecutor(initializer=devheap.numpy.install)`.
 
     An array is always resized and freed by the allocator that made it, on any thread.
+
+    With `learn=True`, a step that repeats between calls of `devheap.step()` is served from a plan,
+    and idle memory is kept until `devheap.trim()`. It raises RuntimeError if the heap "cpu" is
+    already in use without that. A heap that learns goes on doing so, whatever later calls say.
     """
-    _native.install_numpy()
+    _native.install_numpy(bool(learn))

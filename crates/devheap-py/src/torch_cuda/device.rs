@@ -18,6 +18,13 @@ use super::streams::Streams;
 /// PyTorch would wait for ever. This is as long as it lets a collective take.
 const WAIT_LIMIT: Duration = Duration::from_secs(600);
 
+/// What `install` was asked for, which holds for every device.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub virtual_memory: bool,
+    pub learn: bool,
+}
+
 pub struct Device {
     pub heap: Heap,
     pub backend: Arc<CudaDevice>,
@@ -45,11 +52,12 @@ pub struct Ledger {
 }
 
 impl Device {
-    pub fn open(ordinal: usize, virtual_memory: bool) -> Result<Self> {
-        let backend = CudaDevice::builder().virtual_memory(virtual_memory);
+    pub fn open(ordinal: usize, settings: Settings) -> Result<Self> {
+        let backend = CudaDevice::builder().virtual_memory(settings.virtual_memory);
         let (backend, ledger) = (backend.open(ordinal)?, Arc::<Mutex<Ledger>>::default());
         let observed = ledger.clone();
         let heap = Heap::builder(backend.clone())
+            .learn(settings.learn)
             .wait_limit(WAIT_LIMIT)
             .observer(move |event| lock(&observed).counters.note(event))
             .build()?;

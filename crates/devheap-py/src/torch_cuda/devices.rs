@@ -1,20 +1,19 @@
 //! The devices, each opened when PyTorch first needs it: one rank must not take memory on another's.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use devheap::Result;
 use devheap::backend::{BackendError, ForkWatch};
 
-use super::device::Device;
+use super::device::{Device, Settings};
 use super::libtorch::DeviceIndex;
 use crate::installed;
 
 pub struct Devices {
     all: Vec<OnceLock<Opened>>,
-    opening: Mutex<()>,
-    virtual_memory: AtomicBool,
+    /// Held while a device is being opened.
+    settings: Mutex<Settings>,
 }
 
 struct Opened {
@@ -26,12 +25,12 @@ struct Opened {
 impl Devices {
     pub fn new() -> Self {
         let all = (0..=DeviceIndex::MAX).map(|_| OnceLock::new()).collect();
-        Self { all, opening: Mutex::new(()), virtual_memory: AtomicBool::new(true) }
+        Self { all, settings: Mutex::new(Settings { virtual_memory: true, learn: false }) }
     }
 
     /// For the devices that are opened from now on.
-    pub fn allow_virtual_memory(&self, allowed: bool) {
-        self.virtual_memory.store(allowed, SeqCst);
+    pub fn configure(&self, settings: Settings) {
+        *self.settings.lock().unwrap_or_else(PoisonError::into_inner) = settings;
     }
 
     /// The device, if this process has opened it.
@@ -60,11 +59,11 @@ impl Devices {
         let no_such_device = || BackendError::Unavailable(format!("there is no device {index}"));
         let place = self.all.get(index as usize).ok_or_else(no_such_device)?;
         self.all.iter().filter_map(OnceLock::get).try_for_each(|opened| opened.fork.check())?;
-        let _alone = self.opening.lock().unwrap_or_else(PoisonError::into_inner);
+        let settings = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(opened) = place.get() {
             return Ok(&opened.device);
         }
-        let device = Device::open(index as usize, self.virtual_memory.load(SeqCst))?;
+        let device = Device::open(index as usize, *settings)?;
         installed::add(&format!("cuda:{index}"), &device.heap);
         Ok(&place.get_or_init(|| Opened { device, fork: ForkWatch::new() }).device)
     }

@@ -18,7 +18,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use self::counters::Counters;
-use self::device::Device;
+use self::device::{Device, Settings};
 use self::devices::Devices;
 use self::libtorch::LibTorch;
 
@@ -61,10 +61,10 @@ fn torch_cuda_hooks() -> PyResult<HashMap<&'static str, usize>> {
 
 /// Replaces the methods that have no hook, once an allocator with our hooks is PyTorch's current one.
 #[pyfunction]
-fn torch_cuda_take_over(virtual_memory: bool) -> PyResult<()> {
+fn torch_cuda_take_over(virtual_memory: bool, learn: bool) -> PyResult<()> {
     let not_ours = || PyRuntimeError::new_err("PyTorch's current allocator is not a new pluggable one");
     let Plugin { torch, vtable, devices, .. } = PLUGIN.get().ok_or_else(not_ours)?;
-    devices.allow_virtual_memory(virtual_memory);
+    devices.configure(Settings { virtual_memory, learn });
     // SAFETY: PyTorch never destroys its current allocator, and every allocator starts with its vtable.
     let allocator = unsafe { torch.allocator.load(SeqCst).as_ref() }.ok_or_else(not_ours)?;
     let own = (torch.vtable as *mut usize).wrapping_add(cxx::VTABLE_HEADER);

@@ -191,6 +191,27 @@ def installs():
     assert_served()
 
 
+def an_unmarked_training_loop_is_planned_and_gives_the_same_losses():
+    def train():
+        torch.manual_seed(0)
+        body, head = torch.nn.Linear(256, 512), torch.nn.Linear(512, 1)
+        optimizers = [torch.optim.Adam(part.parameters()) for part in (body, head)]
+        for _ in range(20):
+            batch = torch.randn(128, 256)
+            loss = (head(body(batch).relu()) - batch[:, :1]).square().mean()
+            loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            yield loss.item()
+
+    theirs = list(train())
+    devheap.torch.install(device="cpu", learn=True)
+    assert list(train()) == theirs
+    stats = devheap.stats()["cpu"]
+    assert stats["plans"] == 1 and stats["plan_hits"] > stats["plan_misses"], stats
+
+
 def failures_name_their_cause_and_change_nothing():
     cache = os.environ["TORCH_EXTENSIONS_DIR"]
     for name, value, cause in [

@@ -47,7 +47,8 @@ def test_a_tensor_recorded_on_the_captured_stream_comes_back_after_the_graph():
     side, source, recorded = torch.cuda.Stream(), filled(MIB, 1), [empty(32 * MIB)]
     recorded[0].record_stream(side)
     graph, result = capture(lambda: (recorded.clear(), source.clone()), stream=side)
-    del graph, result, source
+    del graph, result
+    source = None
     tidy()
     assert driver.reserved_bytes() == 0
 

@@ -40,6 +40,7 @@ def cache(tmp_path_factory):
         "threads_never_share_bytes",
         "forked_workers_neither_deadlock_nor_write_to_the_parent",
         "tensors_may_outlive_the_interpreter",
+        "an_unmarked_training_loop_is_planned_and_gives_the_same_losses",
     ],
 )
 def test_scenario(scenario, cache):

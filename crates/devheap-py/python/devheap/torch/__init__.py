@@ -5,18 +5,27 @@ from __future__ import annotations
 import importlib
 import threading
 
+from devheap import _steps
+
 __all__ = ["install"]
 
 _lock = threading.Lock()
-# The setting that CUDA memory is served with, once it is.
+# The settings that CUDA memory is served with, once it is.
 _virtual_memory: bool | None = None
+_learn = False
 
 
-def install(device: str = "cuda", *, virtual_memory: bool = True) -> None:
+def install(
+    device: str = "cuda", *, virtual_memory: bool = True, learn: bool = False
+) -> None:
     """Serves every tensor that is made from now on, on all devices of one kind: "cuda" or "cpu".
 
     For "cuda", call it before anything starts CUDA. With `virtual_memory=False` all memory comes from
     `cuMemAlloc`, for libraries that cannot work with mapped pages.
+
+    With `learn=True`, a step that repeats is served from a plan. A step ends with each step of the
+    first optimizer, until the program calls `devheap.step()` itself. The heap "cpu" then keeps its
+    idle memory until `devheap.trim()`. Only the first call for a heap can turn learning on.
 
     Calling it again does nothing. If it cannot install, it changes nothing and raises RuntimeError.
     """
@@ -28,16 +37,20 @@ def install(device: str = "cuda", *, virtual_memory: bool = True) -> None:
     importlib.import_module("torch")
     if device == "cuda":
         with _lock:
-            _install_cuda(bool(virtual_memory))
+            _install_cuda(bool(virtual_memory), bool(learn))
     else:
         from devheap.torch import _cpu
 
-        _cpu.install()
+        _cpu.install(bool(learn))
+    if learn:
+        _steps.follow_optimizers()
 
 
-def _install_cuda(virtual_memory: bool) -> None:
-    global _virtual_memory
+def _install_cuda(virtual_memory: bool, learn: bool) -> None:
+    global _virtual_memory, _learn
     if _virtual_memory == virtual_memory:
+        if learn and not _learn:
+            raise RuntimeError("devheap already serves CUDA memory, with learn=False")
         return
     if _virtual_memory is not None:
         raise RuntimeError(
@@ -56,10 +69,10 @@ def _install_cuda(virtual_memory: bool) -> None:
             "cannot serve CUDA memory: CUDA has started, so install devheap before its first use"
         )
     try:
-        commit = _private.prepare(torch, virtual_memory)
+        commit = _private.prepare(torch, virtual_memory, learn)
     except RuntimeError as error:
         raise RuntimeError(
             f"cannot serve CUDA memory in PyTorch {torch.__version__}: {error}"
         ) from None
     commit()
-    _virtual_memory = virtual_memory
+    _virtual_memory, _learn = virtual_memory, learn

@@ -33,16 +33,18 @@ _lock = threading.Lock()
 _installed = False
 
 
-def install() -> None:
+def install(learn: bool) -> None:
     """Serves every CPU tensor made from now on. Raises RuntimeError, changing nothing, if not."""
     global _installed
     with _lock:
         if _installed:
+            # This refuses to learn if the heap does not.
+            _native.torch_cpu_hooks(learn)
             return
         hook = _load().devheap_install
         hook.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
         hook.restype = ctypes.c_bool
-        if not hook(*_native.torch_cpu_hooks()):
+        if not hook(*_native.torch_cpu_hooks(learn)):
             raise _refusal(
                 "another library has set PyTorch's CPU allocator with a higher priority"
             )
