@@ -4,6 +4,7 @@
 
 mod contender;
 mod inputs;
+mod learning;
 mod memory;
 mod numpy;
 mod offload;
@@ -61,6 +62,8 @@ enum Section {
     Reading,
     /// Height, time and memory of packing buffers whose lifetimes are known
     Packing,
+    /// Driver calls, memory and time per operation with and without a learnt plan
+    Learning,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
@@ -68,11 +71,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let graphs = GRAPHS.find(sh, &options.graphs)?;
     let instances = PACKING.find(sh, &options.instances)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
-    let with_torch = sections.iter().any(|section| {
-        !matches!(
-            section,
-            Section::Scaling | Section::Offload | Section::Numpy | Section::Reading | Section::Packing
-        )
+    let with_torch = (sections.iter()).any(|section| {
+        matches!(section, Section::Memory | Section::Varlen | Section::Speed | Section::Threads)
     });
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
@@ -92,6 +92,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Section::Offload => offload::report(sh, &programs, &graphs)?,
             Section::Numpy => numpy::report(sh)?,
             Section::Reading => reading::report(sh, &programs)?,
+            Section::Learning => learning::report(&programs, &traces)?,
             Section::Packing => packing::report(&programs, &instances, options.seed)?,
         }
     }

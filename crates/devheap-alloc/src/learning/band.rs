@@ -14,6 +14,10 @@ use super::watch::Expected;
 
 const MAX_LAPS: usize = 2;
 
+/// How long a spot rests after other streams have used it, beside how long they were seen to take. They will not
+/// always keep the same pace. Without the memory for that, the next block waits for them on the device.
+const REST_PERCENTS: [usize; 4] = [150, 100, 50, 0];
+
 /// The packer's effort for each spot.
 const EFFORT: u64 = 100;
 
@@ -29,15 +33,15 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn new(requests: Vec<Vec<Expected>>, alignment: u64) -> Self {
-        let is_carried =
-            |(line, it): &(usize, &Expected), lines| it.life.is_some_and(|life| line + life > lines);
-        let carried =
-            requests.iter().flat_map(|all| all.iter().enumerate().filter(|it| is_carried(it, all.len())));
-        Self {
-            carried_bytes: carried.map(|(_, it)| it.size).sum(),
-            bands: requests.iter().map(|requests| Band::new(requests, alignment)).collect(),
-        }
+    /// Plans that need ever less memory, as they leave other streams ever less time to finish with a block.
+    pub fn candidates(requests: &[Vec<Expected>], alignment: u64) -> impl Iterator<Item = Self> {
+        let all = || requests.iter().flatten();
+        let has_rests = all().any(|it| it.life.is_some_and(|life| life.resting > 0));
+        let carried_bytes = all().filter(|it| it.is_carried).map(|it| it.size).sum();
+        REST_PERCENTS.into_iter().take(if has_rests { usize::MAX } else { 1 }).map(move |rest_percent| Self {
+            bands: requests.iter().map(|requests| Band::new(requests, rest_percent, alignment)).collect(),
+            carried_bytes,
+        })
     }
 }
 
@@ -88,16 +92,19 @@ struct Stay {
 
 impl Band {
     /// `None` if nothing can be planned.
-    fn new(requests: &[Expected], alignment: u64) -> Option<Self> {
+    fn new(requests: &[Expected], rest_percent: usize, alignment: u64) -> Option<Self> {
         let lines = requests.len();
-        let life_of = |request: &Expected| request.life.filter(|&life| life <= MAX_LAPS * lines);
+        let life_of = |request: &Expected| {
+            let life = request.life.filter(|life| life.held <= MAX_LAPS * lines)?;
+            Some((life.held + (life.resting * rest_percent).div_ceil(100)).min(MAX_LAPS * lines))
+        };
         let circle = requests.iter().filter_map(life_of).max()?.next_multiple_of(lines);
         let stays: Vec<_> = (requests.iter().cycle().take(circle).enumerate())
             .filter_map(|(spot, it)| Some(Stay { time: spot..spot + life_of(it)?, size: it.size }))
             .collect();
         let offsets = pack_on_circle(&stays, circle, alignment)?;
         let placed = || stays.iter().zip(&offsets).map(|(stay, &offset)| (stay, offset..offset + stay.size));
-        let is_carried = |stay: &Stay| stay.time.start / lines < (stay.time.end - 1) / lines;
+        let is_carried = |stay: &Stay| requests[stay.time.start % lines].is_carried;
         Some(Self {
             script: Script::new(requests.iter().map(|it| it.size).collect()),
             spots: spots_of(&stays, &offsets, circle),

@@ -30,7 +30,8 @@ impl Heap {
     /// [learns](crate::HeapBuilder::learn).
     ///
     /// A mark at which the heap takes up a plan or drops one takes longer: it packs the step, waits up to two seconds
-    /// for queued work, and moves idle memory. Other threads can allocate meanwhile.
+    /// for queued work, and moves idle memory. Other threads can allocate meanwhile. But the memory of a stream that
+    /// [keeps it](crate::StreamOptions::keeps_its_memory) moves only after a wait for the whole device, as ever.
     pub fn mark_step(&self) {
         if let Err(error) = self.shared.end_step() {
             // The plan is advice, and a broken device fails the next allocation too.
@@ -55,14 +56,21 @@ impl Shared {
 
     fn study(&self, lesson: &Lesson) -> Result<()> {
         let Some(requests) = lesson.repeated_requests() else { return Ok(()) };
-        let since = Instant::now();
-        let plan = Plan::new(requests, self.settings.alignment);
-        let planning_time = since.elapsed();
-        let is_adopted = self.change(|state| {
-            state.stats.planning_time += planning_time;
-            Ok(state.adopt(plan))
-        })?;
-        if is_adopted { self.furnish() } else { Ok(()) }
+        let mut since = Instant::now();
+        for plan in Plan::candidates(&requests, self.settings.alignment) {
+            let planning_time = since.elapsed();
+            let is_adopted = self.change(|state| {
+                state.stats.planning_time += planning_time;
+                Ok(state.adopt(plan))
+            })?;
+            if is_adopted {
+                return self.furnish();
+            }
+            since = Instant::now();
+        }
+        log::debug!("a step repeats, but its plan would need more memory than best fit");
+        self.lock()?.give_up_watching();
+        Ok(())
     }
 
     /// Gives the bands their memory, a piece at a time so that other threads get the lock.

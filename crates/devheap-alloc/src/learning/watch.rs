@@ -24,11 +24,20 @@ struct Seen {
 }
 
 impl Seen {
-    /// Other streams will not always keep the same pace, so they get half as long again.
-    fn end(&self) -> Option<usize> {
+    fn life(&self, born: usize) -> Option<Life> {
         let vacated = self.vacated?;
-        Some(vacated + (vacated - self.freed.unwrap_or(vacated)).div_ceil(2))
+        let freed = self.freed.unwrap_or(vacated);
+        Some(Life { held: freed - born, resting: vacated - freed })
     }
+}
+
+/// How long a block kept its bytes, in requests of its stream.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Life {
+    /// Until it was freed, its own request included.
+    pub held: usize,
+    /// From then until other streams had finished with it.
+    pub resting: usize,
 }
 
 /// One stream's requests. The clock reads `seen.len()`.
@@ -94,9 +103,10 @@ pub(crate) struct Lesson(Vec<Log>);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Expected {
     pub(super) size: u64,
-    /// For how many of its stream's requests it holds its bytes, itself included. `None` if that is not known: it is
-    /// new, or it outlives the next step too.
-    pub(super) life: Option<usize>,
+    /// `None` if it is not known: the request is new, or its block outlives the next step too.
+    pub(super) life: Option<Life>,
+    /// Whether its block is live between steps.
+    pub(super) is_carried: bool,
 }
 
 impl Lesson {
@@ -106,7 +116,7 @@ impl Lesson {
         let mut study = |log: &Log| {
             let mut previous =
                 Script::new(log.seen[log.previous_step..log.step].iter().map(|it| it.size).collect());
-            let life_of = |born: usize| Some(log.seen[born].end()? - born);
+            let life_of = |born: usize| log.seen[born].life(born);
             (log.step..log.seen.len())
                 .map(|born| {
                     let size = log.seen[born].size;
@@ -115,8 +125,11 @@ impl Lesson {
                         *tally = [tally[0] + 1, tally[1] + u128::from(size)];
                     }
                     // What is still live will last as long as its twin did, if that too outlived its step.
-                    let outlived = |twin: usize| life_of(twin).filter(|life| twin + life >= log.step);
-                    Expected { size, life: twin.and_then(|twin| life_of(born).or_else(|| outlived(twin))) }
+                    let outlived = |twin: usize| {
+                        life_of(twin).filter(|life| twin + life.held + life.resting >= log.step)
+                    };
+                    let life = twin.and_then(|twin| life_of(born).or_else(|| outlived(twin)));
+                    Expected { size, life, is_carried: life.is_some() && log.seen[born].freed.is_none() }
                 })
                 .collect::<Vec<_>>()
         };

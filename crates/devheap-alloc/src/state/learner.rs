@@ -151,7 +151,6 @@ impl State {
             });
         let lines = bands().map(|band| band.lines() as u64).sum();
         if lines == 0 || needed.is_none_or(|needed| needed > ceiling) {
-            self.rest();
             return false;
         }
         let record = Record { ceiling, lines, misses_in_step: 0, bad_steps_in_a_row: 0, good_steps: 0 };
@@ -159,6 +158,12 @@ impl State {
         self.bands = plan.bands;
         self.stats.plans += 1;
         true
+    }
+
+    pub fn give_up_watching(&mut self) {
+        if self.learner.is_watching() {
+            self.rest();
+        }
     }
 
     pub(super) fn watch_alloc(&mut self, lease: &Lease, size: u64) {

@@ -152,3 +152,25 @@ fn a_real_model_on_three_streams_keeps_its_bytes() {
         assert_eq!((number(&report, "streams"), number(&report, "hazards")), (3, 0));
     }
 }
+
+#[test]
+fn a_learnt_step_fits_a_full_device_with_no_driver_call_and_no_host_wait() {
+    for name in ["gpt2-train", "gpt2-ddp-streams"] {
+        let job = Job::bundled(name);
+        let capacity = number(&job.json("", 0), "peak_live_bytes") / 100 * 101;
+        let [plain, learnt] =
+            ["", "--learn"].map(|flag| job.json(&format!("--capacity {capacity} {flag}"), 0));
+        assert!(number(&plain, "last_step_driver_calls") > 0 && plain.get("plans").is_none());
+        let keys =
+            ["last_step_driver_calls", "last_step_host_waits", "last_step_plan_misses", "hazards", "plans"];
+        assert_eq!(keys.map(|key| number(&learnt, key)), [0, 0, 0, 0, 1], "{name}");
+    }
+}
+
+#[test]
+fn only_planned_steps_are_timed_once_there_is_a_plan() {
+    let job = Job::new(&"alloc,0,4096,0 free,0,, step ".repeat(6));
+    let report = job.json("--learn --time", 0);
+    assert_eq!((number(&report, "plan_hits"), number(&report, "warm_repeats")), (3, 9));
+    assert!(report["ns_per_op"].as_f64().unwrap() > 0.0);
+}

@@ -12,7 +12,7 @@ const STEPS_PER_PIECE: u64 = 4500;
 /// Up to here, quadratic time goes unnoticed.
 const FREE_STEPS: u64 = 100_000_000;
 
-pub(super) fn largest_first(problem: &Problem) -> Vec<u64> {
+pub(super) fn largest_first(problem: &Problem, stop: &dyn Fn() -> bool) -> Vec<u64> {
     let items = &problem.items;
     if items.iter().all(|item| item.hint.is_none() && Skyline::is_exact_for(item, problem)) {
         return stacked(problem, &vec![None; items.len()]).1;
@@ -23,7 +23,7 @@ pub(super) fn largest_first(problem: &Problem) -> Vec<u64> {
     loose.sort_by_key(|&at| stacked[at]);
     fit.enqueue(loose);
     let pieces: usize = items.iter().map(|item| item.pieces.len()).sum();
-    let mut meter = Meter::new(FREE_STEPS + STEPS_PER_PIECE * pieces as u64, &|| false);
+    let mut meter = Meter::new(FREE_STEPS + STEPS_PER_PIECE * pieces as u64, stop);
     // In this order no item rises, so those that have settled stay clear of those that have not.
     let mut offsets = stacked;
     fit.run(&mut offsets, &mut meter);

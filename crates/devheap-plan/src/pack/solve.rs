@@ -31,7 +31,8 @@ impl Packing {
 
 /// Finds a packing, and improves it until it is proved optimal or the options say to stop.
 pub fn pack(problem: &Problem, options: &Options) -> Packing {
-    let board = Board::new(problem, options, greedy::largest_first(problem));
+    let stop = || options.stop.as_ref().is_some_and(|stop| stop());
+    let board = Board::new(problem, options, greedy::largest_first(problem, &stop));
     if options.effort > 0 && !board.is_over() {
         let work = |seed| Worker::new(&board, seed).work();
         thread::scope(|scope| {

@@ -53,7 +53,7 @@ impl<'a> FirstFit<'a> {
                 runs.get(next).is_none_or(|run| bytes.end <= run.start)
             })
         };
-        offset % item.alignment == 0 && item.pieces.iter().all(is_clear)
+        offset.is_multiple_of(item.alignment) && item.pieces.iter().all(is_clear)
     }
 
     fn lowest_free(&self, item: &Item, steps: &mut u64) -> u64 {

@@ -54,7 +54,7 @@ fn every_answer_is_valid_and_lower_in_turns_of_any_length() {
         for seed in 0..30 {
             let mut rng = Rng::with_seed(seed);
             let problem = random_problem(&mut rng, features);
-            let mut best = largest_first(&problem);
+            let mut best = largest_first(&problem, &|| false);
             assert_valid(&problem, &best);
             let first = problem.height_of(&best);
             let mut improver = Improver::new(&problem, seed);
@@ -79,7 +79,7 @@ fn passes_that_span_many_turns_reach_the_goal() {
     let buffers = (0..3000).map(|start| Buffer::new(start..start + rng.i64(1..200), rng.u64(1..1000)));
     let problem = Problem::new(buffers.collect()).unwrap();
     let goal = problem.lower_bound() * 103 / 100;
-    let mut best = largest_first(&problem);
+    let mut best = largest_first(&problem, &|| false);
     assert!(problem.height_of(&best) > goal);
     let mut improver = Improver::new(&problem, 0);
     for _ in 0..5000 {
