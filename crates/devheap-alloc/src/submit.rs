@@ -28,6 +28,7 @@ impl<'a> Job<'a> {
     /// The spans are those of the first declaration on `stream`. Their owners stay borrowed in the same way
     /// until the second has returned, or else are never dropped.
     #[allow(unsafe_code)]
+    #[doc(hidden)]
     pub unsafe fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
         Self { stream, reads, writes }
     }

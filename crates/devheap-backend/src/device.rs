@@ -12,7 +12,7 @@ use crate::{
 /// Any thread may call any method at any time. A call that fails with an error that is not
 /// [fatal](crate::BackendError::is_fatal) has changed nothing, with one exception: a copy or fill
 /// may have been queued in part. No method panics. Dropping the backend may release what it still
-/// holds, once its own queued work has ended.
+/// holds, once its own queued work has ended. Methods that a later release adds will have defaults.
 ///
 /// Every `unsafe` method requires that its handles came from this backend and have not been
 /// released, and that its spans are not empty and lie inside memory that is allocated and mapped.

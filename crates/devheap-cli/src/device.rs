@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use devheap::backend::{DeviceBackend, DeviceInfo};
-use devheap::sim::{SimBuilder, SimDevice};
+use devheap::sim::{SimDevice, SimDeviceBuilder};
 use devheap::{BackendKind, DeviceName};
 use serde_json::{Value, json};
 
@@ -18,7 +18,7 @@ pub(crate) const MAX_SIMULATED_CAPACITY: u64 = 16 << 40;
 pub(crate) const SIMULATOR: DeviceName = DeviceName::new(BackendKind::Sim, 0);
 
 /// Opens a fresh device. If it is the simulator, `builder` shapes it.
-pub(crate) fn open(name: DeviceName, capacity: Option<u64>, builder: SimBuilder) -> Result<Device> {
+pub(crate) fn open(name: DeviceName, capacity: Option<u64>, builder: SimDeviceBuilder) -> Result<Device> {
     if name != SIMULATOR {
         return open_real(name, capacity).map(Device::Real);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use devheap::trace::Frame;
+use devheap_trace::Frame;
 
 /// Whose code a frame is in, from the most telling to the least.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

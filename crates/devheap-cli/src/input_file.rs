@@ -3,8 +3,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use devheap::trace::History;
-use devheap::trace::limits::MAX_TEXT_BYTES;
+use devheap_trace::History;
+use devheap_trace::limits::MAX_TEXT_BYTES;
 
 use crate::status::{Failure, Result};
 use crate::terminal;

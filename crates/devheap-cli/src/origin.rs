@@ -1,6 +1,6 @@
 //! What kind of file a history came from, for scripts and for people.
 
-use devheap::trace::{Format, History, Recorded};
+use devheap_trace::{Format, History, Recorded};
 
 pub(crate) fn key(history: &History) -> &'static str {
     match history.format {

@@ -1,7 +1,7 @@
 //! The bundled traces, carried inside the program.
 
 use anyhow::Result;
-use devheap::trace::Trace;
+use devheap_trace::Trace;
 
 pub struct Bundled {
     pub name: &'static str,

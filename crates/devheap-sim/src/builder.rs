@@ -11,7 +11,7 @@ const ALIGNMENT: u64 = 256;
 /// Describes a [`SimDevice`]. A size that no device could have is moved to one that it could.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
-pub struct SimBuilder(Settings);
+pub struct SimDeviceBuilder(Settings);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -71,7 +71,7 @@ impl Settings {
     }
 }
 
-impl SimBuilder {
+impl SimDeviceBuilder {
     /// Bytes of device memory. The default is 1 TiB.
     pub fn capacity(self, capacity: u64) -> Self {
         Self(Settings { capacity, ..self.0 })

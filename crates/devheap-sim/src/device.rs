@@ -10,17 +10,17 @@ use crate::contents::Kernel;
 use crate::hazard::Checked;
 use crate::machine::Machine;
 use crate::order::{Past, StreamId};
-use crate::{Call, Hazard, HazardKind, Outstanding, SimBuilder, SimGraph};
+use crate::{Call, Hazard, HazardKind, Outstanding, SimDeviceBuilder, SimGraph};
 
 /// A simulated device. See the [crate's documentation](crate).
 ///
 /// Work and markers end 64 ticks after they were queued, at the next [`drain`](Self::drain), or when the
 /// host waits for them, and never before what they follow. If more than 65,536 pieces are queued, the next
-/// due ends early, so only stalled work can pile up. In [timed mode](SimBuilder::link_speed) work takes time
+/// due ends early, so only stalled work can pile up. In [timed mode](SimDeviceBuilder::link_speed) work takes time
 /// instead.
 ///
 /// Its `unsafe` methods check every rule that they can, and are sound with any arguments but one: with
-/// [contents](SimBuilder::contents), host memory that it did not pin must outlive the copy.
+/// [contents](SimDeviceBuilder::contents), host memory that it did not pin must outlive the copy.
 pub struct SimDevice {
     clock: AtomicU64,
     shared: Arc<Shared>,
@@ -42,8 +42,8 @@ impl Shared {
 
 impl SimDevice {
     /// Starts from a device of 1 TiB with virtual memory, idle queries and asynchronous copies.
-    pub fn builder() -> SimBuilder {
-        SimBuilder::default()
+    pub fn builder() -> SimDeviceBuilder {
+        SimDeviceBuilder::default()
     }
 
     /// Moves the clock on by one tick. This is a load and a store: work ends when another call looks.
@@ -76,14 +76,14 @@ impl SimDevice {
         self.launch_for(stream, reads, writes, Duration::ZERO);
     }
 
-    /// As [`launch`](Self::launch), for a kernel that takes `duration` in [timed mode](SimBuilder::link_speed).
+    /// As [`launch`](Self::launch), for a kernel that takes `duration` in [timed mode](SimDeviceBuilder::link_speed).
     pub fn launch_for(&self, stream: StreamHandle, reads: &[Span], writes: &[Span], duration: Duration) {
         let _reported = self.check("launch", |machine| machine.launch(stream, reads, writes, duration));
     }
 
     /// As [`launch`](Self::launch), for a kernel that computes. It cannot be captured.
     ///
-    /// With [contents](SimBuilder::contents), `kernel` runs when the work ends. It gets a copy of the bytes of
+    /// With [contents](SimDeviceBuilder::contents), `kernel` runs when the work ends. It gets a copy of the bytes of
     /// each read and of each write, and the writes are then stored in order. Without contents it is dropped.
     /// Either happens under the device's lock, so it must not call the device. If it panics, the device is lost.
     pub fn launch_with(

@@ -9,7 +9,7 @@
 //!   host having been told that work has ended. It never looks at the schedule, so lucky timing hides no
 //!   [`Hazard`], and one run stands for every timing that gives the same answers.
 //!
-//! With a [link speed](SimBuilder::link_speed) work takes time, and timestamps tell how much.
+//! With a [link speed](SimDeviceBuilder::link_speed) work takes time, and timestamps tell how much.
 //!
 //! A call that comes too early is reported and then carried out, as a driver would. A call that makes no
 //! sense (a dead handle, an unmapped address) is reported and refused.
@@ -50,7 +50,7 @@ mod order;
 mod pinned;
 mod schedule;
 
-pub use builder::SimBuilder;
+pub use builder::SimDeviceBuilder;
 pub use capture::SimGraph;
 pub use device::{SimDevice, Stall};
 pub use faults::Call;

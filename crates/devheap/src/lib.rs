@@ -39,8 +39,6 @@ pub use devheap_host as host;
 pub use devheap_plan::pack;
 #[cfg(feature = "sim")]
 pub use devheap_sim as sim;
-#[cfg(feature = "trace")]
-pub use devheap_trace as trace;
 
 pub use self::discovery::{
     AvailableDevice, BackendKind, DeviceName, Devices, ParseDeviceNameError, Unavailable, builder, devices,

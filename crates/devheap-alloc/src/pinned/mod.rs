@@ -37,7 +37,7 @@ pub struct Pinned {
 
 impl Pinned {
     /// The bytes in the terms of the backend that pinned them.
-    pub fn host_span(&self) -> HostSpan {
+    fn host_span(&self) -> HostSpan {
         let nowhere = HostSpan { start: NonNull::dangling().as_ptr(), pinned: None };
         self.block.as_ref().map_or(nowhere, |block| block.span)
     }

@@ -5,8 +5,8 @@ mod program;
 
 use std::fs::{self, File};
 
-use devheap::trace::Trace;
 use devheap_standin::Library;
+use devheap_trace::Trace;
 
 use crate::program::{Link, Program};
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use devheap::trace::{History, Row};
+use devheap_trace::{History, Row};
 use serde_json::json;
 
 use super::chrome::ChromeTrace;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
-use devheap::trace::graph::OpGraph;
-use devheap::trace::timeline::{Activity, Span, Timeline};
+use devheap_trace::graph::OpGraph;
+use devheap_trace::timeline::{Activity, Span, Timeline};
 use serde_json::{Value, json};
 
 use super::chrome::ChromeTrace;

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read, Write};
 
-use devheap::trace::History;
-use devheap::trace::graph::OpGraph;
-use devheap::trace::limits::{MAX_GRAPH_TEXT_BYTES, MAX_TEXT_BYTES};
-use devheap::trace::timeline::{Activity, Timeline};
+use devheap_trace::History;
+use devheap_trace::graph::OpGraph;
+use devheap_trace::limits::{MAX_GRAPH_TEXT_BYTES, MAX_TEXT_BYTES};
+use devheap_trace::timeline::{Activity, Timeline};
 
 use super::chrome::ChromeTrace;
 use super::memory;

@@ -7,8 +7,8 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use devheap::pack::{Options, pack};
-use devheap::trace::buffers::BufferList;
-use devheap::trace::limits::MAX_TEXT_BYTES;
+use devheap_trace::buffers::BufferList;
+use devheap_trace::limits::MAX_TEXT_BYTES;
 
 use self::report::Report;
 use crate::args::PackArgs;

@@ -1,7 +1,7 @@
 //! From a file's rows to the packer's problem.
 
 use devheap::pack::{Buffer, Fault, InvalidProblem, Problem};
-use devheap::trace::buffers::Entry;
+use devheap_trace::buffers::Entry;
 
 /// An error names the lines and ids at fault.
 pub(super) fn of(entries: &[Entry]) -> Result<Problem, String> {

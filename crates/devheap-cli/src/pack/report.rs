@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use devheap::pack::{Packing, Problem};
-use devheap::trace::buffers::Entry;
+use devheap_trace::buffers::Entry;
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use devheap::trace::Frame;
+use devheap_trace::Frame;
 use serde::Serialize;
 
 use super::Column;

@@ -17,7 +17,7 @@ use std::io::{self, Write};
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use devheap::trace::{History, Trace};
+use devheap_trace::{History, Trace};
 
 pub(crate) use self::peak::live_bytes;
 use self::ranks::Ranks;

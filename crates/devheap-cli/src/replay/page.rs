@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use devheap::OutOfMemory;
-use devheap::trace::{Row, Trace};
+use devheap_trace::{Row, Trace};
 use serde::Serialize;
 
 use super::report::Report;

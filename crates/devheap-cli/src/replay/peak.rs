@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use devheap::trace::{Frame, History, Row, Trace};
+use devheap_trace::{Frame, History, Row, Trace};
 
 use crate::frames;
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use devheap::trace::History;
+use devheap_trace::History;
 use serde_json::{Value, json};
 
 use super::rig::{Rig, Settings};

@@ -1,7 +1,7 @@
 use devheap::backend::DeviceBackend;
 use devheap::sim::SimDevice;
-use devheap::trace::Trace;
 use devheap::{DeviceName, Heap, Stream};
+use devheap_trace::Trace;
 
 use crate::device::{self, Device};
 use crate::status::Result;

@@ -1,7 +1,7 @@
 //! One replay from an empty heap, with the program's work queued and the device's checks on.
 
-use devheap::trace::{Row, Trace};
 use devheap::{Error, OutOfMemory, Stats};
+use devheap_trace::{Row, Trace};
 
 use super::rig::Rig;
 use super::work::{Block, Work};

@@ -1,6 +1,6 @@
 //! `--min-capacity`: the smallest device that a trace fits.
 
-use devheap::trace::Trace;
+use devheap_trace::Trace;
 
 use super::peak;
 use super::rig::{Rig, Settings};

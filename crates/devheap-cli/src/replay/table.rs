@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use devheap::trace::{Format, History, Recorded};
+use devheap_trace::{Format, History, Recorded};
 use indicatif::HumanCount;
 
 use super::peak;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use devheap::sim::SimDevice;
-use devheap::trace::{Row, Trace};
 use devheap::{Buffer, Error};
+use devheap_trace::{Row, Trace};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::rig::{Rig, Settings};

@@ -1,6 +1,6 @@
 //! Whether the job fits, in plain words.
 
-use devheap::trace::{Format, History, RecordedFailure, Row};
+use devheap_trace::{Format, History, RecordedFailure, Row};
 
 use super::report::Report;
 use super::rig::{Rig, Settings};

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use devheap::exec::{self, BoxError, Instruction, TensorId};
 use devheap::sim::SimDevice;
-use devheap::trace::graph::{Kind, Op, OpGraph, Tensor};
+use devheap_trace::graph::{Kind, Op, OpGraph, Tensor};
 
 use super::verify::Verifier;
 

@@ -11,8 +11,8 @@ mod verify;
 
 use std::io::Write;
 
-use devheap::trace::graph::OpGraph;
-use devheap::trace::limits::MAX_GRAPH_TEXT_BYTES;
+use devheap_trace::graph::OpGraph;
+use devheap_trace::limits::MAX_GRAPH_TEXT_BYTES;
 
 use self::report::Report;
 use self::rig::Rig;

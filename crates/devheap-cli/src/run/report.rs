@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use devheap::trace::graph::OpGraph;
+use devheap_trace::graph::OpGraph;
 use serde_json::{Value, json};
 
 use super::steps::{Refusal, Run};

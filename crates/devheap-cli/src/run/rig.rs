@@ -1,6 +1,6 @@
 use devheap::Heap;
 use devheap::sim::SimDevice;
-use devheap::trace::graph::OpGraph;
+use devheap_trace::graph::OpGraph;
 
 use crate::args::RunArgs;
 use crate::device::{self, Device, MAX_SIMULATED_CAPACITY, check_host_memory};

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use devheap::backend::BackendError;
 use devheap::exec::{self, Activity, Executor, Options, TensorId, What};
-use devheap::trace::graph::{Kind, OpGraph};
+use devheap_trace::graph::{Kind, OpGraph};
 
 use super::job::{Kernels, kept_tensors};
 use super::rig::Rig;

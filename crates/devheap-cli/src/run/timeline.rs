@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use devheap::exec::{Activity, TensorId, What};
-use devheap::trace::graph::OpGraph;
+use devheap_trace::graph::OpGraph;
 
 pub(super) fn write(out: &mut dyn Write, graph: &OpGraph, profile: &[Activity]) -> io::Result<()> {
     let id_of = |tensor: TensorId| graph.tensors()[tensor.index()].id;

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 
 use devheap::exec::{BoxError, Op};
-use devheap::trace::graph::OpGraph;
 use devheap::{Pinned, Stream, Ticket};
+use devheap_trace::graph::OpGraph;
 
 use super::job::describe;
 use crate::pattern::Pattern;

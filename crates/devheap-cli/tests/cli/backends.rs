@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use devheap::trace::Trace;
 use devheap_standin::Library;
+use devheap_trace::Trace;
 use serde_json::Value;
 
 use crate::{Job, expect, number};

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use devheap::backend::DeviceBackend;
-use devheap::trace::{Row, Trace};
 use devheap::{BackendKind, Buffer, Heap, Stream};
+use devheap_trace::{Row, Trace};
 
 use super::cuda_pool::CudaPool;
 use super::{Subject, median};

@@ -1,7 +1,7 @@
 use devheap_backend::conformance::{CHECKS, Outcome};
-use devheap_sim::{SimBuilder, SimDevice};
+use devheap_sim::{SimDevice, SimDeviceBuilder};
 
-fn device() -> SimBuilder {
+fn device() -> SimDeviceBuilder {
     SimDevice::builder().contents(true).queries_advance_clock(true)
 }
 

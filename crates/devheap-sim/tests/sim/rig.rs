@@ -4,7 +4,7 @@ use std::sync::Arc;
 use devheap_backend::{
     DeviceBackend, HostSpan, MarkerHandle, PageHandle, Priority, Region, Span, StreamHandle, VirtualMemory,
 };
-use devheap_sim::{HazardKind, SimBuilder, SimDevice};
+use devheap_sim::{HazardKind, SimDevice, SimDeviceBuilder};
 
 pub const PAGE: u64 = 2 << 20;
 
@@ -29,7 +29,7 @@ impl Rig {
         Self::on(SimDevice::builder())
     }
 
-    pub fn on(builder: SimBuilder) -> Self {
+    pub fn on(builder: SimDeviceBuilder) -> Self {
         let device = builder.build();
         let [a, b] = [(); 2].map(|()| device.create_stream(Priority::Normal).unwrap());
         let segment = unsafe { device.allocate_segment(2 * PAGE) }.unwrap();

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use devheap_backend::{BackendError, DeviceBackend, PinnedRegion, Priority, StreamHandle, TimestampHandle};
-use devheap_sim::{Call, HazardKind, SimBuilder, SimDevice};
+use devheap_sim::{Call, HazardKind, SimDevice, SimDeviceBuilder};
 
 use crate::rig::{Rig, pageable};
 
 /// A byte takes a nanosecond.
-fn timed() -> SimBuilder {
+fn timed() -> SimDeviceBuilder {
     SimDevice::builder().link_speed(1_000_000_000)
 }
 
@@ -20,7 +20,7 @@ struct Bench {
 }
 
 impl Bench {
-    fn on(builder: SimBuilder) -> Self {
+    fn on(builder: SimDeviceBuilder) -> Self {
         let rig = Rig::on(builder);
         let (pinned, start) = unsafe { (rig.allocate_pinned(1 << 20), rig.record_timestamp(rig.a)) };
         Self { rig, pinned: pinned.unwrap(), start: start.unwrap() }

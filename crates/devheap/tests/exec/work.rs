@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use devheap::exec::{Activity, BoxError, Instruction, Op, What};
-use devheap::sim::{SimBuilder, SimDevice};
+use devheap::sim::{SimDevice, SimDeviceBuilder};
 
 /// What an op makes of its reads and of what its writes held. `keeps` says which writes had contents.
 pub fn compute(salt: u64, reads: &[&[u8]], writes: &mut [&mut [u8]], keeps: &[bool]) {
@@ -45,7 +45,7 @@ pub fn timed(name: &str, micros: u64) -> Instruction<'static> {
 /// A link that moves 1,000 bytes a microsecond.
 pub const LINK_SPEED: u64 = 1_000_000_000;
 
-pub fn timed_device() -> SimBuilder {
+pub fn timed_device() -> SimDeviceBuilder {
     SimDevice::builder().link_speed(LINK_SPEED)
 }
 

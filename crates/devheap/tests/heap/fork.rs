@@ -86,6 +86,6 @@ fn a_child_that_drops_a_recorded_heap_leaves_its_parents_trace_alone() {
     let (recording, stream, _heap) = all.unwrap();
     drop(stream.alloc(MIB));
     recording.finish().unwrap();
-    let trace = devheap::trace::Trace::read(std::fs::File::open(path).unwrap()).unwrap();
+    let trace = devheap_trace::Trace::read(std::fs::File::open(path).unwrap()).unwrap();
     assert_eq!(trace.peak_live_bytes(), MIB);
 }

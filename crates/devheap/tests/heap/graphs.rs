@@ -6,7 +6,7 @@
 
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::host::HostDevice;
-use devheap::sim::{SimBuilder, SimGraph};
+use devheap::sim::{SimDeviceBuilder, SimGraph};
 use devheap::{
     Buffer, Capture, Cause, Error, Graph, GraphPool, Heap, InvalidRequest, LruLimits, Reservation, Rounding,
     Strategy, Stream,
@@ -44,7 +44,7 @@ pub fn capture<T>(
 }
 
 /// With and without virtual memory.
-fn devices() -> [SimBuilder; 2] {
+fn devices() -> [SimDeviceBuilder; 2] {
     [true, false].map(|virtual_memory| device().virtual_memory(virtual_memory))
 }
 

@@ -1,6 +1,6 @@
 //! A heap that learns a repeating step.
 
-use devheap::sim::SimBuilder;
+use devheap::sim::SimDeviceBuilder;
 use devheap::{Buffer, Error, Heap, Release, Stats, Strategy, Stream, StreamOptions};
 use fastrand::Rng;
 
@@ -18,11 +18,11 @@ fn step_of(seed: u64) -> Step {
     (0..REQUESTS as u64).map(|at| (rng.u64(MIB..2 * MIB + at * 16 * KIB), rng.usize(..40))).collect()
 }
 
-fn paged() -> SimBuilder {
+fn paged() -> SimDeviceBuilder {
     device().contents(false).page_size(PAGE)
 }
 
-fn learner(device: SimBuilder) -> Rig {
+fn learner(device: SimDeviceBuilder) -> Rig {
     Rig::with(device, |heap| heap.learn(true))
 }
 

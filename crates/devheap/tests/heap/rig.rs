@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use devheap::sim::{SimBuilder, SimDevice};
+use devheap::sim::{SimDevice, SimDeviceBuilder};
 use devheap::{Buffer, Error, Heap, HeapBuilder, OutOfMemory, Readable, Stream};
 
 pub const KIB: u64 = 1 << 10;
@@ -16,16 +16,16 @@ pub struct Rig {
     pub device: Arc<SimDevice>,
 }
 
-pub fn device() -> SimBuilder {
+pub fn device() -> SimDeviceBuilder {
     SimDevice::builder().contents(true)
 }
 
 impl Rig {
-    pub fn new(device: SimBuilder) -> Self {
+    pub fn new(device: SimDeviceBuilder) -> Self {
         Self::with(device, |heap| heap)
     }
 
-    pub fn with(device: SimBuilder, settings: impl FnOnce(HeapBuilder) -> HeapBuilder) -> Self {
+    pub fn with(device: SimDeviceBuilder, settings: impl FnOnce(HeapBuilder) -> HeapBuilder) -> Self {
         let device = device.build();
         Self { heap: Some(settings(Heap::builder(device.clone())).build().unwrap()), device }
     }

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use devheap::backend::DeviceBackend;
-use devheap::trace::{Event, Trace};
 use devheap::{Buffer, RecordError, record_to_file};
+use devheap_trace::{Event, Trace};
 
 use crate::rig::*;
 

@@ -10,7 +10,7 @@ mod tests;
 
 use devheap::Buffer;
 use devheap::backend::Span;
-use devheap::trace::Trace;
+use devheap_trace::Trace;
 
 use self::staging::{Expected, Marker, Staging};
 use super::rig::{Rig, Settings};

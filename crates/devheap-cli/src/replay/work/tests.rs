@@ -1,7 +1,7 @@
 //! The heap makes no such mistakes on request, so these tests make them in its place.
 
-use devheap::trace::Event;
 use devheap::{BackendKind, DeviceName};
+use devheap_trace::Event;
 
 use super::*;
 use crate::verification::CHUNK_BYTES;
