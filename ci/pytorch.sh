@@ -11,10 +11,10 @@ case ${1-} in
 esac
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/devheap/torch-$1
 
-if ! "$venv/bin/python" -c "import numpy, pytest, torch, transformers" >/dev/null 2>&1; then
+if ! "$venv/bin/python" -c "import markdown_it, numpy, pytest, torch, transformers" >/dev/null 2>&1; then
   echo "Installing PyTorch $1 into $venv" >&2
   python3 -m venv "$venv" >&2
   "$venv/bin/pip" install --quiet --disable-pip-version-check \
-    "torch==$1" numpy==2.4.6 pytest==9.2.0 transformers==5.27.1 >&2
+    "torch==$1" markdown-it-py==4.4.0 numpy==2.4.6 pytest==9.2.0 transformers==5.27.1 >&2
 fi
 echo "$venv/bin/python"

@@ -8,8 +8,14 @@ use xshell::{Cmd, Shell, cmd};
 use crate::build;
 
 /// NumPy's tests of memory handlers build an extension with meson and ninja.
-const PINNED: [&str; 5] =
-    ["numpy==2.4.6", "pytest==9.2.0", "hypothesis==6.177.3", "meson==1.13.1", "ninja==1.13.2"];
+const PINNED: [&str; 6] = [
+    "numpy==2.4.6",
+    "pytest==9.2.0",
+    "hypothesis==6.177.3",
+    "meson==1.13.1",
+    "ninja==1.13.2",
+    "markdown-it-py==4.4.0",
+];
 const SOURCES: &str = "crates/devheap-py/python";
 const TESTS: &str = "crates/devheap-py/tests";
 

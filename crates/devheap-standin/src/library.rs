@@ -80,11 +80,15 @@ impl Library {
     }
 
     /// The file. Cargo leaves it in `deps`, which is beside a program, and beside the folder of a test or an example.
+    /// A doctest lies elsewhere, and has `deps` on its library path.
     pub fn path(self) -> PathBuf {
-        let file = format!("deps/libdevheap_standin_{self:?}.so").to_lowercase();
+        let file = format!("libdevheap_standin_{self:?}.so").to_lowercase();
         let program = env::current_exe().expect("the program has a path");
-        let found = program.ancestors().map(|directory| directory.join(&file)).find(|path| path.exists());
-        found.unwrap_or_else(|| panic!("no {file} above {}", program.display()))
+        let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let folders =
+            program.ancestors().map(|above| above.join("deps")).chain(env::split_paths(&library_path));
+        let found = folders.map(|folder| folder.join(&file)).find(|path| path.exists());
+        found.unwrap_or_else(|| panic!("no deps/{file} above {}", program.display()))
     }
 
     fn open(self, path: &Path) -> Standin {
