@@ -127,6 +127,8 @@ typedef struct devheap_stats {
   uint64_t plan_misses;
   // The time spent packing steps.
   uint64_t planning_micros;
+  // The host memory in the heap's tables of blocks, holes, uses and pages.
+  uint64_t bookkeeping_bytes;
 } devheap_stats;
 
 // A heap's settings. A field that is 0 has its default.

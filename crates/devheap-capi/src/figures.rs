@@ -41,6 +41,8 @@ pub struct Stats {
     pub plan_misses: u64,
     /// The time spent packing steps.
     pub planning_micros: u64,
+    /// The host memory in the heap's tables of blocks, holes, uses and pages.
+    pub bookkeeping_bytes: u64,
 }
 plain_words!(Stats);
 
@@ -67,6 +69,7 @@ pub unsafe extern "C" fn devheap_heap_stats(heap: *mut CHeap, stats: *mut Stats)
             plan_hits: now.plan_hits,
             plan_misses: now.plan_misses,
             planning_micros: now.planning_time.as_micros() as u64,
+            bookkeeping_bytes: now.bookkeeping_bytes,
         };
         // SAFETY: the caller's promise.
         unsafe { write_growable(stats, ours) }

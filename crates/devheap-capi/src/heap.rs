@@ -25,11 +25,12 @@ pub struct CHeap {
 }
 
 impl CHeap {
-    /// The heap behind a handle, for the Rust parts of a program.
+    /// The heap behind a handle, so that the benchmark can drive the simulator's clock. C cannot call it.
     ///
     /// # Safety
     ///
     /// No other thread closes it meanwhile.
+    #[doc(hidden)]
     pub unsafe fn to_rust(handle: *mut Self) -> Option<Heap> {
         // SAFETY: the caller's promise.
         unsafe { Self::find(handle) }.ok().map(|found| found.heap.clone())

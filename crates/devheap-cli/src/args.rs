@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap_complete::Shell;
 use devheap::DeviceName;
 
 /// The memory runtime under an ML engine.
 #[derive(Debug, Parser)]
 #[command(name = "devheap", version, after_help = EXIT_STATUS)]
-pub(crate) struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
     /// Print one JSON object instead of a table
@@ -36,6 +37,11 @@ pub(crate) enum Command {
     Convert(ConvertArgs),
     /// List the devices that open, and why the other backends do not
     Devices,
+    /// Print the script with which a shell completes commands and flags
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
 }
 
 #[derive(Debug, Args)]
@@ -157,10 +163,8 @@ pub(crate) struct ConvertArgs {
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum Target {
     /// devheap's CSV
-    #[value(alias = "csv")]
     Trace,
     /// Chrome trace JSON
-    #[value(alias = "chrome", alias = "json")]
     Perfetto,
 }
 

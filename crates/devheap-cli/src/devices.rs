@@ -25,7 +25,7 @@ fn to_json(devices: &Devices) -> Value {
             "device": name.to_string(),
             "backend": info.backend,
             "ordinal": name.ordinal,
-            "name": info.name,
+            "device_name": info.name,
             "driver_version": info.driver_version,
             "emulated": info.is_emulated,
             "capacity_bytes": info.capacity,

@@ -1,6 +1,7 @@
 //! The `devheap` command, as a library so that other programs can embed it.
 
 mod args;
+mod completions;
 mod convert;
 mod device;
 mod devices;
@@ -22,9 +23,10 @@ use std::io::{self, Write};
 
 use clap::Parser;
 
-use crate::args::{Cli, Command};
+pub use crate::args::Cli;
+use crate::args::Command;
 pub use crate::status::Status;
-pub use crate::terminal::escaped;
+pub use crate::terminal::{escaped, log_to_stderr};
 
 /// Runs a command line, whose first word is the program's name. It prints to standard output and
 /// standard error, and never exits the process.
@@ -48,6 +50,7 @@ pub fn run_into(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, out
         Command::Pack(args) => pack::command(&args, cli.json, out),
         Command::Convert(args) => convert::command(&args, cli.json, out),
         Command::Devices => devices::command(cli.json, out),
+        Command::Completions { shell } => completions::command(shell, cli.json, out),
     };
     result.unwrap_or_else(|failure| {
         terminal::complain(&failure);

@@ -37,6 +37,16 @@ pub(crate) fn complain(text: impl Display) {
     let _ = writeln!(io::stderr(), "devheap: {text}");
 }
 
+/// Shows the libraries' warnings, or what `RUST_LOG` asks for, unless the process has a logger already.
+pub fn log_to_stderr() {
+    _ = env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
+        // A message may quote a driver.
+        .format(|out, record| {
+            writeln!(out, "[{} {}] {}", record.level(), record.target(), escaped(record.args()))
+        })
+        .try_init();
+}
+
 /// Text from a driver or a file, on one line and with nothing that a terminal would act on.
 pub fn escaped(text: impl Display) -> String {
     text.to_string().escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use devheap::Stats;
+use devheap::Heap;
 use pyo3::exceptions::{PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -16,7 +16,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(stats, module)?)?;
     module.add_function(wrap_pyfunction!(trim, module)?)?;
-    module.add_function(wrap_pyfunction!(step, module)?)?;
+    module.add_function(wrap_pyfunction!(mark_step, module)?)?;
     module.add_function(wrap_pyfunction!(start_recording, module)?)?;
     module.add_function(wrap_pyfunction!(finish_recording, module)?)?;
     module.add_function(wrap_pyfunction!(tagged_path, module)?)?;
@@ -27,13 +27,16 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     let all = PyDict::new(py);
     for (name, heap) in installed::heaps() {
-        all.set_item(name, counters(&heap.stats()).into_py_dict(py)?)?;
+        all.set_item(name, counters(&heap).into_py_dict(py)?)?;
     }
     Ok(all)
 }
 
-fn counters(stats: &Stats) -> [(&'static str, u64); 16] {
+/// The fields of C's `devheap_stats`.
+fn counters(heap: &Heap) -> [(&'static str, u64); 15] {
+    let stats = heap.stats();
     [
+        ("budget_bytes", heap.budget()),
         ("live_bytes", stats.live_bytes),
         ("peak_live_bytes", stats.peak_live_bytes),
         ("reserved_bytes", stats.reserved_bytes),
@@ -44,8 +47,6 @@ fn counters(stats: &Stats) -> [(&'static str, u64); 16] {
         ("host_waits", stats.host_waits),
         ("out_of_memory_errors", stats.out_of_memory_errors),
         ("bookkeeping_bytes", stats.bookkeeping_bytes),
-        ("pinned_live_bytes", stats.pinned_live_bytes),
-        ("pinned_reserved_bytes", stats.pinned_reserved_bytes),
         ("plans", stats.plans),
         ("plan_hits", stats.plan_hits),
         ("plan_misses", stats.plan_misses),
@@ -55,7 +56,7 @@ fn counters(stats: &Stats) -> [(&'static str, u64); 16] {
 
 #[pyfunction]
 fn trim(py: Python<'_>) -> PyResult<u64> {
-    let trim_one = |(name, heap): (String, devheap::Heap)| {
+    let trim_one = |(name, heap): (String, Heap)| {
         heap.trim().map_err(|error| PyRuntimeError::new_err(format!("devheap cannot trim {name}: {error}")))
     };
     py.detach(|| installed::heaps().into_iter().map(trim_one).sum())
@@ -63,7 +64,7 @@ fn trim(py: Python<'_>) -> PyResult<u64> {
 
 /// Without the GIL, since a heap that learns may pack a step and wait for its device.
 #[pyfunction]
-fn step(py: Python<'_>) {
+fn mark_step(py: Python<'_>) {
     py.detach(|| installed::heaps().iter().for_each(|(_, heap)| heap.mark_step()));
 }
 

@@ -142,10 +142,10 @@ def test_a_script_never_goes_on_without_the_allocator(sandbox, mock_torch):
     [
         ([], "first.step()", 3),
         (["--no-steps"], "first.step()", 0),
-        (["--no-steps"], "first.step(); devheap.step()", 3),
+        (["--no-steps"], "first.step(); devheap.mark_step()", 3),
         ([], "first.step(); second.step(); second.step()", 3),
         ([], "Optimizer().step()", 3),
-        ([], "devheap.step(); first.step()", 3),
+        ([], "devheap.mark_step(); first.step()", 3),
     ],
 )
 def test_each_iteration_is_marked_once(sandbox, mock_torch, options, iteration, steps):

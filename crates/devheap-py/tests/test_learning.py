@@ -10,7 +10,7 @@ def relax(steps):
     for _ in range(steps):
         edges = np.zeros(1000) + grid[:1000]
         grid = np.sqrt(grid * grid + np.tile(grid, 3)[::3]) / (1 + edges.sum())
-        devheap.step()
+        devheap.mark_step()
     return grid.tobytes()
 def cpu():
     return devheap.stats()["cpu"]
@@ -25,8 +25,8 @@ def test_a_repeated_step_is_served_from_a_plan_with_the_same_result(sandbox):
     source = """
         expected = relax(20)
         devheap.numpy.install(learn=True)
-        marks, mark = [], devheap.step
-        devheap.step = lambda: (mark(), marks.append(cpu()))
+        marks, mark = [], devheap.mark_step
+        devheap.mark_step = lambda: (mark(), marks.append(cpu()))
         assert relax(20) == expected
         middle, last = marks[9], marks[19]
         assert last["plans"] == 1 and last["planning_micros"] > 0
@@ -71,7 +71,7 @@ def test_other_threads_run_during_a_mark(sandbox):
         threading.Thread(target=lambda: ran.append(gate.acquire())).start()
         gate.release()
         while not ran:
-            devheap.step()
+            devheap.mark_step()
     """
     check(sandbox, source)
 

@@ -41,7 +41,7 @@ def test_forking_while_other_threads_are_in_the_heap_never_hangs(sandbox):
                 np.fromstring("1 " * 9000, sep=" ")
         def tidy():
             while not done.is_set():
-                devheap.trim(), devheap.stats(), devheap.step()
+                devheap.trim(), devheap.stats(), devheap.mark_step()
         devheap.numpy.install()
         threads = [threading.Thread(target=job, daemon=True) for job in (churn, churn, tidy)]
         with devheap.record("run.csv"):
@@ -51,7 +51,7 @@ def test_forking_while_other_threads_are_in_the_heap_never_hangs(sandbox):
                 if os.fork() == 0:
                     signal.alarm(30)
                     total = sum(np.ones(100).sum() for _ in range(1500))
-                    devheap.trim(), devheap.stats(), devheap.step()
+                    devheap.trim(), devheap.stats(), devheap.mark_step()
                     os._exit(0 if total == 150_000 else 1)
                 assert os.wait()[1] == 0
         done.set()

@@ -13,7 +13,7 @@ def test_a_recording_replays(sandbox, name):
             for _ in range(3):
                 pair = np.empty(MIB, np.uint8), np.empty(3 * MIB, np.uint8)
                 del pair
-                devheap.step()
+                devheap.mark_step()
         np.empty(9 * MIB, np.uint8)
     """)
     step = ["alloc", "alloc", "free", "free", "step"]
@@ -37,7 +37,7 @@ def test_recording_no_heap_warns_and_leaves_an_empty_trace(sandbox):
         import pytest
         with pytest.warns(RuntimeWarning, match="no heap was in use"):
             with devheap.record("run.csv"):
-                devheap.step()
+                devheap.mark_step()
     """)
     assert (sandbox.folder / "run.csv").read_text() == "action,id,size,stream\n"
 

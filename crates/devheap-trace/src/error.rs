@@ -73,6 +73,8 @@ pub(crate) enum Problem {
     Foreign(#[from] Foreign),
     #[error("there is no device {device}: {noun} holds one device, which counts as 0")]
     NoSuchDevice { device: usize, noun: &'static str },
+    #[error("unknown version {0}; this devheap reads version 1")]
+    UnknownVersion(Excerpt),
     #[error("expected the header of {expected}, found {found}")]
     NoHeader { expected: String, found: Excerpt },
     #[error("the header has no `{column}` column; {noun} has `{header}`")]

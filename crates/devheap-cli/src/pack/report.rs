@@ -50,7 +50,7 @@ impl Report<'_> {
     pub(super) fn to_json(&self) -> Value {
         json!({
             "buffers": self.entries.len(),
-            "peak_load_bytes": self.problem.peak_load(),
+            "peak_live_bytes": self.problem.peak_live_bytes(),
             "peak_time": self.problem.peak_time(),
             "lower_bound_bytes": self.problem.lower_bound(),
             "proven_bound_bytes": self.proven_bound(),
@@ -79,7 +79,7 @@ impl Report<'_> {
     /// What rules out a capacity that is known to be impossible.
     fn obstacle(&self, capacity: u64) -> String {
         let top = |entry: &Entry| entry.offset.unwrap_or(0) + entry.size;
-        let peak = self.problem.peak_load();
+        let peak = self.problem.peak_live_bytes();
         if let Some(time) = self.problem.peak_time().filter(|_| peak > capacity) {
             format!("{peak} bytes are live at time {time}")
         } else if let Some(entry) = self.entries.iter().find(|entry| top(entry) > capacity) {
@@ -106,7 +106,7 @@ impl fmt::Display for Report<'_> {
             table.row(label, format!("{bytes} bytes"), format!("{:>11}  {remark}", size(bytes)));
         };
         let moment = self.problem.peak_time().map(|time| format!("at time {time}"));
-        row("Peak load", self.problem.peak_load(), &moment.unwrap_or_default());
+        row("Peak live", self.problem.peak_live_bytes(), &moment.unwrap_or_default());
         row("Lower bound", self.problem.lower_bound(), "");
         if let Some(packing) = &self.packing {
             row("Height", packing.height, &self.height_remark(packing));

@@ -73,19 +73,22 @@ impl Problem {
     }
 
     /// The most bytes that are held at once.
-    pub fn peak_load(&self) -> u64 {
+    pub fn peak_live_bytes(&self) -> u64 {
         self.loads.iter().copied().max().unwrap_or(0)
     }
 
-    /// The first moment of peak load, unless no byte is ever held.
+    /// The first moment at which the most bytes are live, unless no byte is ever held.
     pub fn peak_time(&self) -> Option<i64> {
-        let peak = self.peak_load();
+        let peak = self.peak_live_bytes();
         self.loads.iter().position(|&load| load == peak).map(|section| self.times[section])
     }
 
-    /// No packing is lower: the peak load, or the top of a buffer that is fixed or larger than that.
+    /// No packing is lower: the peak live bytes, or the top of a buffer that is fixed or larger than that.
     pub fn lower_bound(&self) -> u64 {
-        self.items.iter().map(|item| item.fixed.unwrap_or(0) + item.size).fold(self.peak_load(), u64::max)
+        self.items
+            .iter()
+            .map(|item| item.fixed.unwrap_or(0) + item.size)
+            .fold(self.peak_live_bytes(), u64::max)
     }
 
     pub(super) fn height_of(&self, offsets: &[u64]) -> u64 {

@@ -54,7 +54,7 @@ pub fn load(specs: &[Spec], moment: i64) -> u64 {
     specs.iter().map(|spec| spec.held(0, moment)).map(|bytes| bytes.end - bytes.start).sum()
 }
 
-pub fn peak_load(specs: &[Spec]) -> u64 {
+pub fn peak_live_bytes(specs: &[Spec]) -> u64 {
     moments(specs).into_iter().map(|moment| load(specs, moment)).max().unwrap_or(0)
 }
 
@@ -85,8 +85,11 @@ pub fn packed(specs: &[Spec], options: &Options) -> Packing {
     assert!(placed().all(|(spec, &offset)| spec.may_be_at(offset)), "{packing:?} of {specs:?}");
     assert_eq!(collision(specs, |at| Some(offsets[at])), None, "{packing:?} of {specs:?}");
     assert_eq!(*height, placed().map(|(spec, offset)| offset + spec.size).max().unwrap_or(0));
-    assert_eq!(problem.peak_load(), peak_load(specs));
-    assert!([problem.peak_load(), problem.lower_bound(), *proven_bound, *height].is_sorted(), "{packing:?}");
+    assert_eq!(problem.peak_live_bytes(), peak_live_bytes(specs));
+    assert!(
+        [problem.peak_live_bytes(), problem.lower_bound(), *proven_bound, *height].is_sorted(),
+        "{packing:?}"
+    );
     packing
 }
 
@@ -95,7 +98,7 @@ pub fn optimum(specs: &[Spec]) -> u64 {
     let mut order: Vec<_> = specs.iter().collect();
     order.sort_by_key(|spec| (spec.fixed.is_none(), spec.life.start));
     let tallest = specs.iter().map(|spec| spec.fixed.unwrap_or(0) + spec.size);
-    let floor = tallest.fold(peak_load(specs), u64::max);
+    let floor = tallest.fold(peak_live_bytes(specs), u64::max);
     (floor..64).find(|&height| can_add(&order, Grid::default(), height)).unwrap()
 }
 

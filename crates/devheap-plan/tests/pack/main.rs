@@ -29,11 +29,11 @@ fn no_buffers_take_no_room() {
 }
 
 #[test]
-fn the_peak_time_is_the_first_moment_of_peak_load() {
+fn the_peak_time_is_the_first_moment_of_peak_live_bytes() {
     for seed in 0..200 {
         let specs = random::varied(&mut Rng::with_seed(seed), 8, 10, 4);
         let problem = problem(&specs);
-        let first = (0..10).find(|&moment| load(&specs, moment) == problem.peak_load());
+        let first = (0..10).find(|&moment| load(&specs, moment) == problem.peak_live_bytes());
         assert_eq!(problem.peak_time(), first, "{specs:?}");
     }
 }

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from . import numpy as numpy
     from . import torch as torch
 
-__all__ = ["record", "stats", "step", "trim"]
+__all__ = ["mark_step", "record", "stats", "trim"]
 __version__: str = _native.__version__
 
 
@@ -35,13 +35,13 @@ def trim() -> int:
     return _native.trim()
 
 
-def step() -> None:
+def mark_step() -> None:
     """Marks the end of an iteration, for a recording and for heaps that learn.
 
     From the first call on, PyTorch's optimizers mark no steps. Other threads run while a heap plans.
     """
     _steps.leave_to_program()
-    _native.step()
+    _native.mark_step()
 
 
 @contextlib.contextmanager

@@ -29,4 +29,4 @@ def _after_step(optimizer: object, _arguments: object, _keywords: object) -> Non
     if _leader is None or _leader() is None:
         _leader = weakref.ref(optimizer)
     if _leader() is optimizer and not _is_left_to_program:
-        _native.step()
+        _native.mark_step()

@@ -14,7 +14,7 @@ def install(*, learn: bool = False) -> None:
 
     An array is always resized and freed by the allocator that made it, on any thread.
 
-    With `learn=True`, a step that repeats between calls of `devheap.step()` is served from a plan,
+    With `learn=True`, a step that repeats between calls of `devheap.mark_step()` is served from a plan,
     and idle memory is kept until `devheap.trim()`. It raises RuntimeError if the heap "cpu" is
     already in use without that. A heap that learns goes on doing so, whatever later calls say.
     """

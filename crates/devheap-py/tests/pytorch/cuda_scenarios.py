@@ -325,7 +325,7 @@ def test_a_training_loop_settles_and_is_recorded():
                 optimizer.step()
                 optimizer.zero_grad()
                 pages.append(driver.calls_to("cuMemCreate"))
-                devheap.step()
+                devheap.mark_step()
         traces = [path.read_text().splitlines() for path in Path(folder).iterdir()]
     rows = [row for trace in traces for row in csv.DictReader(trace)]
     assert pages[2] == pages[4]

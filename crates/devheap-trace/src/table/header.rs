@@ -70,6 +70,9 @@ impl Header {
             let delimiters =
                 DELIMITERS.into_iter().filter(|delimiter| *delimiter == b',' || text.contains(delimiter));
             let splits: Vec<_> = delimiters.map(|delimiter| (delimiter, split(&text, delimiter))).collect();
+            if let Some(version) = splits.iter().find_map(|(_, cells)| unknown_version(cells)) {
+                return Err(ReadError::at(line, Problem::UnknownVersion(version)));
+            }
             let readings =
                 || layouts.iter().flat_map(|&layout| splits.iter().map(move |split| (layout, split)));
             if readings()
@@ -139,6 +142,14 @@ impl Layout {
     fn columns(&self) -> impl Iterator<Item = Names> {
         self.required.iter().chain(self.optional).copied()
     }
+}
+
+/// A later version of any of these formats says so above its header, with `devheap format 2`.
+fn unknown_version(cells: &ByteRecord) -> Option<Excerpt> {
+    const WORDS: &[u8] = b"devheap format ";
+    let (words, version) = bare(cells.get(0)?).split_at_checked(WORDS.len())?;
+    let is_version = words.eq_ignore_ascii_case(WORDS) && version.iter().all(u8::is_ascii_digit);
+    (is_version && version != b"1").then(|| Excerpt::new(version))
 }
 
 fn no_header(layouts: &[&Layout], line: &[u8]) -> Problem {

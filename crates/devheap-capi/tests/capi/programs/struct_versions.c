@@ -25,6 +25,7 @@ static void options(void) {
 static void figures(void) {
     devheap_heap *heap = open_heap("sim", 0);
     new_block(new_stream(heap), 100);
+    CHECK(stats_of(heap).bookkeeping_bytes > 0);
     devheap_stats older = {offsetof(devheap_stats, peak_live_bytes), .peak_live_bytes = 7};
     OK(devheap_heap_stats(heap, &older));
     CHECK(older.live_bytes == 100 && older.peak_live_bytes == 7);

@@ -82,6 +82,6 @@ impl<'a> Improver<'a> {
 
 /// A load from 2% to 32% below the peak.
 fn crowded_load(problem: &Problem, rng: &mut Rng) -> u64 {
-    let peak = problem.peak_load();
+    let peak = problem.peak_live_bytes();
     peak - peak / 1000 * (rng.u64(20..40) << rng.u32(0..4))
 }

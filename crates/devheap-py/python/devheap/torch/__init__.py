@@ -24,7 +24,7 @@ def install(
     `cuMemAlloc`, for libraries that cannot work with mapped pages.
 
     With `learn=True`, a step that repeats is served from a plan. A step ends with each step of the
-    first optimizer, until the program calls `devheap.step()` itself. The heap "cpu" then keeps its
+    first optimizer, until the program calls `devheap.mark_step()` itself. The heap "cpu" then keeps its
     idle memory until `devheap.trim()`. Only the first call for a heap can turn learning on.
 
     Calling it again does nothing. If it cannot install, it changes nothing and raises RuntimeError.
