@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Deserializer, Value};
 use xshell::{Cmd, Shell, cmd};
 
-const NEVER_SHIPPED: [&str; 5] =
-    ["xtask", "devheap-bench", "devheap-gpu-check", "devheap-soak", "devheap-standin*"];
+const NEVER_SHIPPED: [&str; 6] =
+    ["xtask", "devheap-bench", "devheap-compat", "devheap-gpu-check", "devheap-soak", "devheap-standin*"];
 
 pub fn run(sh: &Shell) -> Result<()> {
     let excluded = NEVER_SHIPPED.map(|package| format!("--exclude={package}"));

@@ -2,6 +2,7 @@
 
 mod bench;
 mod build;
+mod compat;
 mod drivers;
 mod gpu_check;
 mod lint;
@@ -34,6 +35,8 @@ enum Task {
     GpuCheck(gpu_check::Options),
     /// Check formatting, lints and documentation, with warnings as errors
     Lint,
+    /// Check that the Rust, C, Python and command-line surfaces have lost nothing
+    Compat(compat::Options),
     /// Measure devheap beside PyTorch's allocator and Rust peers, as Markdown tables
     Bench(bench::Options),
 }
@@ -57,6 +60,7 @@ fn run(task: Task) -> Result<()> {
         Task::Soak(options) => soak::run(&sh, &options),
         Task::Sanitize => sanitize::run(&sh),
         Task::GpuCheck(options) => gpu_check::run(&sh, &options),
+        Task::Compat(options) => compat::run(&sh, &options),
         Task::Lint => lint::run(&sh),
         Task::Bench(options) => bench::run(&sh, &options),
     }

@@ -2,6 +2,7 @@
 
 #[cfg(all(feature = "cuda", feature = "vulkan", feature = "xpu"))]
 mod backends;
+mod completions;
 mod convert;
 mod failures;
 mod figures;
@@ -11,6 +12,8 @@ mod page;
 mod run;
 mod snapshot_file;
 mod snapshots;
+mod stored;
+mod surface;
 
 use std::fs;
 use std::path::PathBuf;
