@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 pub fn run(sh: &Shell) -> Result<()> {
+    crate::licences::check(sh)?;
     rust(sh)?;
     python(sh)
 }

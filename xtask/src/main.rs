@@ -3,9 +3,12 @@
 mod bench;
 mod build;
 mod compat;
+mod dist;
 mod drivers;
 mod gpu_check;
+mod licences;
 mod lint;
+mod packages;
 mod python;
 mod pytorch;
 mod sanitize;
@@ -33,12 +36,14 @@ enum Task {
     Sanitize,
     /// Check and measure devheap on this machine's real devices, and write one report
     GpuCheck(gpu_check::Options),
-    /// Check formatting, lints and documentation, with warnings as errors
+    /// Check formatting, lints, documentation and dependencies' licences, with warnings as errors
     Lint,
     /// Check that the Rust, C, Python and command-line surfaces have lost nothing
     Compat(compat::Options),
     /// Measure devheap beside PyTorch's allocator and Rust peers, as Markdown tables
     Bench(bench::Options),
+    /// Build the crates, the wheel and the C library of a release, in target/dist
+    Dist(dist::Options),
 }
 
 fn main() -> ExitCode {
@@ -61,6 +66,7 @@ fn run(task: Task) -> Result<()> {
         Task::Sanitize => sanitize::run(&sh),
         Task::GpuCheck(options) => gpu_check::run(&sh, &options),
         Task::Compat(options) => compat::run(&sh, &options),
+        Task::Dist(options) => dist::run(&sh, &options),
         Task::Lint => lint::run(&sh),
         Task::Bench(options) => bench::run(&sh, &options),
     }

@@ -1,0 +1,19 @@
+//! Sends bytes to a device, copies them there on another stream, and reads them back.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let device = std::env::args().nth(1).ok_or("name a device")?;
+    let heap = devheap::open(&device)?;
+    let (compute, copy) = (heap.stream()?, heap.stream()?);
+
+    let mut sent = heap.pinned(1 << 20)?;
+    sent.fill(7);
+    let mut input = copy.alloc(1 << 20)?;
+    copy.upload(&mut input, sent)?;
+    let mut output = compute.alloc(1 << 20)?;
+    compute.copy(&mut output, &input)?;
+
+    let received = compute.download(&output, heap.pinned(1 << 20)?)?.wait()?;
+    assert!(received.iter().all(|&byte| byte == 7));
+    println!("1 MiB came back from {device}.");
+    Ok(())
+}
