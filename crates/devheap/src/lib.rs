@@ -1,9 +1,7 @@
 //! Accelerator memory for ML engines: handed out across streams, fast, tight and never reused too early.
 //!
 //! ```
-//! use devheap::{Heap, host::HostDevice};
-//!
-//! let heap = Heap::builder(HostDevice::new()?).budget(64 << 20).build()?;
+//! let heap = devheap::builder("host")?.budget(64 << 20).build()?; // or "cuda:0", "vulkan", "auto"
 //! let (compute, copy) = (heap.stream()?, heap.stream()?);
 //!
 //! let mut staging = heap.pinned(1 << 20)?;
@@ -20,12 +18,41 @@
 //! # Ok::<(), devheap::Error>(())
 //! ```
 //!
-//! Kernels go through [`Stream::submit`], which orders and protects their reads and writes in the same
-//! way. Code that holds raw addresses declares other streams' uses with [`Buffer::record_use`].
+//! # Where to start
+//!
+//! A [`Heap`] is one device's memory. Its [`Stream`]s allocate [`Buffer`]s, which are freed by dropping them.
+//!
+//! | To | See |
+//! |---|---|
+//! | open a device | [`open`], [`builder`] for a budget or other [settings](HeapBuilder), [`devices`] |
+//! | launch kernels, ordered and protected as the copy above is | [`Stream::submit`], and your backend's module |
+//! | use raw addresses on other streams | [`Buffer::record_use`], [`Registry`] |
+//! | copy to and from the host | [`Heap::pinned`], [`Stream::upload`], [`Stream::download`] |
+//! | find where the memory is | [`OutOfMemory`], [`Heap::stats`], [`Heap::dump`] |
+//! | fit a step that repeats | [`HeapBuilder::learn`], or [`pack`] if you know its lifetimes |
+//! | capture a graph | [`Stream::begin_capture`] |
+//! | support another device | [`backend`] |
+//!
+//! # Features
+//!
+//! None is on by default. No backend needs an SDK to build: drivers are loaded when a device is opened.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` | the module `cuda`: NVIDIA GPUs, with cudarc's contexts, streams and kernel arguments |
+//! | `vulkan` | the module `vulkan`: any GPU with Vulkan 1.2, with ash's devices and queues |
+//! | `xpu` | the module `xpu`: Kunlunxin XPUs |
+//! | `host` | the module `host`: real bytes in RAM, with threads as streams |
+//! | `sim` | the module `sim`: a simulated device that reports hazards, for tests |
+//! | `exec` | the module `exec`: steps over many streams, and steps that are larger than the device |
+//! | `trace` | `record_to_file`, which writes a trace for `devheap replay` |
+//! | `serde` | `Serialize` for [`OutOfMemory`] |
 
 #[cfg(doctest)]
 mod compile_fail;
 mod discovery;
+#[cfg(any(feature = "cuda", feature = "host", feature = "vulkan", feature = "xpu"))]
+mod extension;
 mod registry;
 #[cfg(feature = "trace")]
 mod trace_file;
@@ -34,8 +61,6 @@ pub use devheap_alloc::*;
 pub use devheap_backend as backend;
 #[cfg(feature = "exec")]
 pub use devheap_exec as exec;
-#[cfg(feature = "host")]
-pub use devheap_host as host;
 pub use devheap_plan::pack;
 #[cfg(feature = "sim")]
 pub use devheap_sim as sim;
@@ -49,6 +74,8 @@ pub use self::registry::{Registry, RegistryError};
 pub use self::trace_file::{RecordError, TraceFile, record_to_file};
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "host")]
+pub mod host;
 #[cfg(feature = "vulkan")]
 pub mod vulkan;
 #[cfg(feature = "xpu")]
