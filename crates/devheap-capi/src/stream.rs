@@ -169,7 +169,7 @@ fn raw_handle(stream: &Stream) -> Outcome<*mut c_void> {
     }
     #[cfg(feature = "xpu")]
     if stream.backend_as::<devheap::xpu::XpuDevice>().is_some() {
-        return Ok(devheap::xpu::XpuStream::xpu_stream(stream)?.cast());
+        return Ok(devheap::xpu::XpuStreamExt::xpu_stream(stream)?.cast());
     }
     Err(BackendError::Unsupported("raw stream handles").into())
 }

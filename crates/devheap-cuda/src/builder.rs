@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::library::Driver;
 
 /// Sets up a [`CudaDevice`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct CudaDeviceBuilder {
     pub(crate) virtual_memory: bool,

@@ -115,6 +115,7 @@ impl CudaDevice {
     ///
     /// The per-thread default stream is another stream on each thread, while a marker may be recorded from
     /// any. Its handle therefore stands for the legacy stream, which is ordered with all of them.
+    #[doc(hidden)]
     pub fn adopt_stream(&self, stream: &Arc<CudaStream>) -> Result<StreamHandle> {
         Stream::share(&self.context, stream).map(Stream::into_handle)
     }
@@ -124,6 +125,7 @@ impl CudaDevice {
     /// # Safety
     ///
     /// The handle is this device's, and is not released while the result is borrowed.
+    #[doc(hidden)]
     pub unsafe fn cudarc_stream(&self, stream: StreamHandle) -> &Arc<CudaStream> {
         // SAFETY: the caller's promise.
         unsafe { Stream::of(stream) }.cudarc()
@@ -134,6 +136,7 @@ impl CudaDevice {
     /// # Safety
     ///
     /// The handle is this device's, and has not been released.
+    #[doc(hidden)]
     pub unsafe fn capture_id(&self, stream: StreamHandle) -> Result<Option<u64>> {
         // SAFETY: the caller's promise.
         unsafe { Stream::of(stream) }.capture_id(&self.context.enter()?)

@@ -10,6 +10,8 @@
 //!   the ban that a graph capture puts on other calls, and then puts both back.
 //! - Once the driver has shut down, the device is lost or the process has forked, nothing is called again
 //!   and everything leaks, cudarc's objects included.
+//!
+//! Use this crate through the `devheap` facade, with its `cuda` feature.
 
 mod api;
 mod builder;
@@ -22,6 +24,13 @@ mod status;
 mod streams;
 mod timestamps;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use builder::CudaDeviceBuilder;
 pub use cudarc;
 pub use device::CudaDevice;
+pub use streams::PER_THREAD;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

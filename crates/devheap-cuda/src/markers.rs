@@ -4,7 +4,7 @@
 //! capture, so it is never asked about, and it is destroyed rather than reused.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
@@ -13,6 +13,7 @@ use devheap_backend::{BackendError, MarkerHandle, Result};
 
 use crate::api::call;
 use crate::context::{Context, Entered, twice};
+use crate::lock;
 use crate::streams::Stream;
 
 /// A burst of markers should not hold the driver's memory for good.
@@ -43,18 +44,18 @@ impl EventPool {
     pub unsafe fn record(&self, driver: &Entered<'_>, stream: &Stream) -> Result<MarkerHandle> {
         let is_captured = stream.is_in_declared_capture(driver)?;
         let stream = stream.for_work(driver, "cuEventRecord")?;
-        let spare = self.spare().pop();
+        let spare = lock(&self.spare).pop();
         let marker = spare.map_or_else(|| create(driver, self.is_timed), Ok)?;
         // SAFETY: the event is ours alone. It may be pending, but waits that were queued for its former
         // recording keep to that one.
         unsafe { call!(driver, cuEventRecord(event(marker), stream)) }
-            .inspect_err(|_| self.spare().push(marker))?;
-        self.captured().extend(is_captured.then_some(marker));
+            .inspect_err(|_| lock(&self.spare).push(marker))?;
+        lock(&self.captured).extend(is_captured.then_some(marker));
         Ok(marker)
     }
 
     pub fn is_captured(&self, marker: MarkerHandle) -> bool {
-        self.captured().contains(&marker)
+        lock(&self.captured).contains(&marker)
     }
 
     /// The marker, unless it was captured and so never passes.
@@ -71,7 +72,7 @@ impl EventPool {
     pub unsafe fn release(&self, context: &Context, marker: MarkerHandle) -> Result<()> {
         context.driver.ensure_alive()?;
         // Forgotten first: once the event is destroyed, another thread may be given its address.
-        let is_captured = self.captured().remove(&marker);
+        let is_captured = lock(&self.captured).remove(&marker);
         if !is_captured && self.keep(marker) {
             return Ok(());
         }
@@ -80,30 +81,22 @@ impl EventPool {
         context
             .enter()
             .and_then(destroy)
-            .inspect_err(|_| self.captured().extend(is_captured.then_some(marker)))
+            .inspect_err(|_| lock(&self.captured).extend(is_captured.then_some(marker)))
     }
 
     /// Keeps a released marker's event, unless the pool is full.
     fn keep(&self, marker: MarkerHandle) -> bool {
-        let mut spare = self.spare();
+        let mut spare = lock(&self.spare);
         let has_room = spare.len() < MAX_SPARE_EVENTS;
         spare.extend(has_room.then_some(marker));
         has_room
     }
 
     pub fn destroy_all(&self, driver: &Entered<'_>) {
-        for marker in self.spare().drain(..) {
+        for marker in lock(&self.spare).drain(..) {
             // SAFETY: a spare event is ours alone, and may be destroyed while pending.
             let _ = twice(|| unsafe { call!(driver, cuEventDestroy_v2(event(marker))) });
         }
-    }
-
-    fn spare(&self) -> MutexGuard<'_, Vec<MarkerHandle>> {
-        self.spare.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn captured(&self) -> MutexGuard<'_, HashSet<MarkerHandle>> {
-        self.captured.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::mem;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{
     CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
@@ -12,6 +12,7 @@ use devheap_backend::{BackendError, Meter, PageHandle, Region, RegionHandle, Res
 
 use crate::api::{PagingApi, call};
 use crate::context::{Context, Entered, twice};
+use crate::lock;
 
 /// Far more than any device has memory, and far less than the addresses that it shares with the host.
 const MAX_RANGE_SIZE: u64 = 1 << 40;
@@ -22,7 +23,6 @@ pub(crate) struct Paging {
     meter: Arc<Meter>,
     api: PagingApi,
     page_size: u64,
-
     /// Whether a network card can be given the pages.
     allows_rdma: bool,
     reach: Mutex<Reach>,
@@ -69,7 +69,7 @@ impl Paging {
     }
 
     pub fn open_to_peer(&self, peer: usize) -> Result<()> {
-        let (driver, mut reach) = (self.context.enter()?, self.reach());
+        let (driver, mut reach) = (self.context.enter()?, lock(&self.reach));
         if reach.devices.contains(&peer) {
             return Ok(());
         }
@@ -82,10 +82,6 @@ impl Paging {
         }
         reach.devices.push(peer);
         Ok(())
-    }
-
-    fn reach(&self) -> MutexGuard<'_, Reach> {
-        self.reach.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn address(&self, at: Span, index: usize) -> u64 {
@@ -230,7 +226,7 @@ unsafe impl VirtualMemory for Paging {
     }
 
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
-        let (driver, mut reach, mut mapped) = (self.context.enter()?, self.reach(), 0);
+        let (driver, mut reach, mut mapped) = (self.context.enter()?, lock(&self.reach), 0);
         // SAFETY: the caller's promise, and no work can know of the pages that are unmapped again.
         unsafe {
             self.map_run(&driver, at, pages, &reach.devices, &mut mapped).map_err(|error| {
@@ -243,9 +239,7 @@ unsafe impl VirtualMemory for Paging {
     }
 
     unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
-        let driver = self.context.enter()?;
-
-        let (mut reach, mut unmapped) = (self.reach(), 0);
+        let (driver, mut reach, mut unmapped) = (self.context.enter()?, lock(&self.reach), 0);
         // SAFETY: the caller's promise, and the pages that are mapped again go where they just were.
         unsafe {
             self.unmap_run(&driver, at, pages.len(), &mut unmapped).map_err(|error| {

@@ -4,7 +4,7 @@
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
@@ -12,12 +12,13 @@ use devheap_backend::{BackendError, Result, StreamHandle};
 
 use crate::api::call;
 use crate::context::{Context, Entered};
+use crate::lock;
 use crate::status::Status;
 
 /// `CU_STREAM_LEGACY`, which null also means here.
 const LEGACY: CUstream = ptr::without_provenance_mut(1);
 /// `CU_STREAM_PER_THREAD`, which names another stream on every thread.
-const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
+pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 
 #[derive(Debug)]
 pub(crate) struct Stream {
@@ -58,7 +59,7 @@ impl Stream {
             if raw == PER_THREAD {
                 return Ok(Self::wrap(context, LEGACY, Origin::PerThread));
             }
-            if !raw.is_null() && raw != LEGACY {
+            if !is_legacy(raw) {
                 let mut owner = ptr::null_mut();
                 call!(driver, cuStreamGetCtx(raw, &mut owner))?;
                 if owner != context.cudarc().cu_ctx() {
@@ -115,7 +116,7 @@ impl Stream {
         let stream = *ManuallyDrop::into_inner(stream);
         lingering.destroy_unused(driver);
         if is_in_use {
-            lingering.streams().push(stream);
+            lock(&lingering.0).push(stream);
         } else {
             drop(ManuallyDrop::into_inner(stream.cudarc));
         }
@@ -163,7 +164,7 @@ impl Stream {
     }
 
     pub fn declare_capture(&self, is_capturing: bool) -> Result<()> {
-        if is_capturing && (self.raw().is_null() || self.raw() == LEGACY) {
+        if is_capturing && is_legacy(self.raw()) {
             return Err(BackendError::Unsupported("capturing a default stream"));
         }
         self.is_declared.store(is_capturing, Relaxed);
@@ -192,7 +193,7 @@ impl Stream {
 
     /// The driver's number for the capture that the stream is in, or 0 for one that is spoilt.
     pub fn capture_id(&self, driver: &Entered<'_>) -> Result<Option<u64>> {
-        if self.raw().is_null() || self.raw() == LEGACY {
+        if is_legacy(self.raw()) {
             return Ok(None);
         }
         let ask = driver.capture_info.ok_or(BackendError::Unsupported("telling captures apart"))?;
@@ -230,14 +231,14 @@ pub(crate) struct Lingering(Mutex<Vec<Stream>>);
 
 impl Lingering {
     pub fn destroy_unused(&self, driver: &Entered<'_>) {
-        for stream in self.streams().extract_if(.., |stream| stream.destroy_if_unused(driver) == Ok(true)) {
+        for stream in lock(&self.0).extract_if(.., |stream| stream.destroy_if_unused(driver) == Ok(true)) {
             drop(ManuallyDrop::into_inner(stream.cudarc));
         }
     }
+}
 
-    fn streams(&self) -> MutexGuard<'_, Vec<Stream>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn is_legacy(raw: CUstream) -> bool {
+    raw.is_null() || raw == LEGACY
 }
 
 fn foreign_stream() -> BackendError {

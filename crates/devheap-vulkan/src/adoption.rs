@@ -10,7 +10,7 @@ use devheap_backend::{BackendError, Result};
 use crate::Queue;
 use crate::context::Owner;
 
-/// The caller's own device, for [`VulkanBuilder::adopt`](crate::VulkanBuilder::adopt).
+/// The caller's own device, for [`VulkanDevice::adopt`](crate::VulkanDevice::adopt).
 ///
 /// It needs Vulkan 1.2, the `timelineSemaphore` feature and a compute queue. With `bufferDeviceAddress`,
 /// buffers have addresses. With `sparseBinding`, `sparseResidencyBuffer` and a queue that can bind, the heap

@@ -6,23 +6,23 @@ use crate::loader::Instance;
 use crate::{Adoption, VulkanDevice};
 
 /// Sets up a [`VulkanDevice`]. A limit given here can only lower the device's own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
-pub struct VulkanBuilder {
+pub struct VulkanDeviceBuilder {
     pub(crate) capacity: u64,
     pub(crate) max_allocations: u32,
     pub(crate) max_allocation_size: u64,
-    pub(crate) sparse_binding: bool,
+    pub(crate) virtual_memory: bool,
     pub(crate) stage_all_transfers: bool,
 }
 
-impl VulkanBuilder {
+impl VulkanDeviceBuilder {
     pub(crate) fn new() -> Self {
         Self {
             capacity: u64::MAX,
             max_allocations: u32::MAX,
             max_allocation_size: u64::MAX,
-            sparse_binding: true,
+            virtual_memory: true,
             stage_all_transfers: false,
         }
     }
@@ -45,11 +45,12 @@ impl VulkanBuilder {
 
     /// Whether to offer virtual memory where the device can, which is the default. That takes sparse buffers,
     /// and sparse addresses for three times the capacity.
-    pub fn sparse_binding(self, allowed: bool) -> Self {
-        Self { sparse_binding: allowed, ..self }
+    pub fn virtual_memory(self, allowed: bool) -> Self {
+        Self { virtual_memory: allowed, ..self }
     }
 
     /// Sends pinned memory through staging like any other host memory. It is slower, and meant for diagnosis.
+    #[doc(hidden)]
     pub fn stage_all_transfers(self, stage_all_transfers: bool) -> Self {
         Self { stage_all_transfers, ..self }
     }

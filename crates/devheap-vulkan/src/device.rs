@@ -21,7 +21,7 @@ use crate::streams::{Stream, Streams};
 use crate::table::Table;
 use crate::timestamps::Timestamps;
 use crate::transfer::{Direction, fill_words};
-use crate::{Adoption, TimelinePoint, VulkanBuilder};
+use crate::{Adoption, TimelinePoint, VulkanDeviceBuilder};
 
 /// A Vulkan device: devheap's own, or the caller's.
 ///
@@ -55,15 +55,25 @@ impl VulkanDevice {
         Self::builder().open(ordinal)
     }
 
-    /// Starts setting up a device, or adopting the caller's.
-    pub fn builder() -> VulkanBuilder {
-        VulkanBuilder::new()
+    /// Works on the caller's device and queues, with the default settings.
+    ///
+    /// # Safety
+    ///
+    /// As [`VulkanDeviceBuilder::adopt`].
+    pub unsafe fn adopt(adoption: Adoption<'_>) -> Result<Arc<Self>> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::builder().adopt(adoption) }
+    }
+
+    /// Starts setting up a device with other than the default settings.
+    pub fn builder() -> VulkanDeviceBuilder {
+        VulkanDeviceBuilder::new()
     }
 
     /// # Safety
     ///
-    /// See [`VulkanBuilder::adopt`].
-    pub(crate) unsafe fn new(mut adoption: Adoption<'_>, settings: VulkanBuilder) -> Result<Self> {
+    /// See [`VulkanDeviceBuilder::adopt`].
+    pub(crate) unsafe fn new(mut adoption: Adoption<'_>, settings: VulkanDeviceBuilder) -> Result<Self> {
         // SAFETY: the caller's promise.
         let (survey, features, queue_flags) =
             unsafe { (Survey::new(&adoption, &settings)?, adoption.features()?, adoption.queue_flags()?) };
@@ -86,7 +96,7 @@ impl VulkanDevice {
         let exporter = features.exports.then(|| unsafe { Exporter::new(&adoption, &buffers) }).flatten();
         let memory = Arc::new(Memory::new(buffers, &survey, settings.capacity)?);
 
-        let roles = Roles::assign(&queue_flags, features.sparse_buffers && settings.sparse_binding);
+        let roles = Roles::assign(&queue_flags, features.sparse_buffers && settings.virtual_memory);
         let sparse = match roles.binds {
             Some(binds) => Sparse::new(&memory, queues[binds].clone(), roles.binds_have_own_queue())?,
             None => None,

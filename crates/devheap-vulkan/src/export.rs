@@ -52,6 +52,7 @@ impl Exporter {
 
 impl VulkanDevice {
     /// How to import the memory behind an exportable buffer's span.
+    #[doc(hidden)]
     pub fn import_info(&self, span: Span) -> Result<ImportInfo> {
         self.context.ensure_alive()?;
         let region = self.memory.regions.get(span.region.0)?;

@@ -50,17 +50,20 @@ impl VulkanDevice {
     }
 
     /// The queue that carries a stream.
+    #[doc(hidden)]
     pub fn queue_of(&self, stream: StreamHandle) -> Result<Queue> {
         Ok(self.streams.get(stream)?.timeline.queue.clone())
     }
 
     /// Creates a stream on one of [the queues](Self::queues), which may be one that can only transfer. A queue
     /// that is kept for sparse binds is refused.
+    #[doc(hidden)]
     pub fn create_stream_on(&self, queue: usize) -> Result<StreamHandle> {
         self.streams.create_on(queue)
     }
 
     /// Where a span of this device's memory is.
+    #[doc(hidden)]
     pub fn slice(&self, span: Span) -> Result<BufferSlice> {
         if span.len == 0 {
             return Ok(BufferSlice::default());
@@ -79,6 +82,7 @@ impl VulkanDevice {
     ///
     /// The stream is this device's and has not been released. `record` neither ends nor keeps the command
     /// buffer. Its commands are valid on the stream's queue, and what they use lives until they have ended.
+    #[doc(hidden)]
     pub unsafe fn record<R>(
         &self,
         stream: StreamHandle,
@@ -99,6 +103,7 @@ impl VulkanDevice {
     /// The stream is this device's and has not been released. The command buffers are ready for its queue, and
     /// the semaphores are timelines of this device. They all live until the returned point. Nobody else signals
     /// the returned semaphore, which lives as long as `self`.
+    #[doc(hidden)]
     pub unsafe fn submit(
         &self,
         stream: StreamHandle,

@@ -38,7 +38,7 @@ mod transfer;
 
 pub use adoption::Adoption;
 pub use ash;
-pub use builder::VulkanBuilder;
+pub use builder::VulkanDeviceBuilder;
 pub use device::VulkanDevice;
 pub use export::ImportInfo;
 pub use interop::BufferSlice;

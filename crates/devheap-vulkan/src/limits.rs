@@ -8,7 +8,7 @@ use vk::MemoryPropertyFlags as Flags;
 
 use crate::adoption::unsuitable;
 use crate::context::translate;
-use crate::{Adoption, VulkanBuilder};
+use crate::{Adoption, VulkanDeviceBuilder};
 
 /// No device may ask more of a descriptor's offset, or have larger non-coherent atoms.
 pub(crate) const ALIGNMENT: u64 = 256;
@@ -102,7 +102,7 @@ impl Survey {
     /// # Safety
     ///
     /// The adoption's handles are valid, and its version is true.
-    pub unsafe fn new(adoption: &Adoption<'_>, settings: &VulkanBuilder) -> Result<Self> {
+    pub unsafe fn new(adoption: &Adoption<'_>, settings: &VulkanDeviceBuilder) -> Result<Self> {
         let (instance, physical) = (adoption.instance, adoption.physical_device);
         // SAFETY: the caller's promise.
         let (core, memory, extensions) = unsafe {

@@ -7,7 +7,7 @@ use ash::vk;
 use devheap_backend::{BackendError, ForkWatch, Priority, Result};
 
 use crate::context::translate;
-use crate::{Adoption, Queue, VulkanBuilder, VulkanDevice};
+use crate::{Adoption, Queue, VulkanDevice, VulkanDeviceBuilder};
 
 const API_VERSION: u32 = vk::API_VERSION_1_3;
 
@@ -73,7 +73,7 @@ impl Instance {
         unsafe { self.raw.get_physical_device_queue_family_properties(device) }
     }
 
-    pub fn open(self, ordinal: usize, builder: VulkanBuilder) -> Result<Arc<VulkanDevice>> {
+    pub fn open(self, ordinal: usize, builder: VulkanDeviceBuilder) -> Result<Arc<VulkanDevice>> {
         let devices = self.devices()?;
         let physical = *devices.get(ordinal).ok_or_else(|| {
             let found = devices.len();

@@ -17,11 +17,19 @@ const KEPT_COMMAND_BUFFERS: usize = 32;
 
 /// A value of a timeline semaphore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TimelinePoint {
     /// The semaphore.
     pub semaphore: vk::Semaphore,
     /// The value that it reaches.
     pub value: u64,
+}
+
+impl TimelinePoint {
+    /// The point at which the semaphore reaches the value.
+    pub fn new(semaphore: vk::Semaphore, value: u64) -> Self {
+        Self { semaphore, value }
+    }
 }
 
 pub(crate) struct Timeline {

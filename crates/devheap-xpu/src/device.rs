@@ -60,6 +60,7 @@ impl XpuDevice {
     }
 
     /// The `XPUStream` behind a handle, valid until the handle is released.
+    #[doc(hidden)]
     pub fn raw_stream(&self, stream: StreamHandle) -> Result<RawStream> {
         Ok(self.streams.get(stream)?.raw().0)
     }
@@ -70,6 +71,7 @@ impl XpuDevice {
     ///
     /// `raw` is null or was created on this device. Its owner destroys it only after the handle has been
     /// released and the stream's work has ended.
+    #[doc(hidden)]
     pub unsafe fn adopt_stream(&self, raw: RawStream) -> Result<StreamHandle> {
         // SAFETY: the caller's promise.
         self.streams.add(|| Ok(unsafe { Stream::adopt(&self.runtime, Pointer(raw)) }))

@@ -10,7 +10,8 @@
 //! | A fill | is a small upload, doubled by copies on the device | the same |
 //! | A stream is idle | never known | never known |
 //!
-//! Any thread may call, and keeps its current device.
+//! Any thread may call, and keeps its current device. Use this crate through the `devheap` facade, with its `xpu`
+//! feature.
 
 mod api;
 mod code;

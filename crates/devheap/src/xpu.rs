@@ -2,7 +2,7 @@
 //!
 //! ```no_run
 //! use devheap::Heap;
-//! use devheap::xpu::{RawStream, XpuDevice, XpuJob};
+//! use devheap::xpu::{RawStream, XpuDevice, XpuJobExt};
 //! # unsafe fn launch_my_kernel(_: RawStream, _: *const f32, _: *mut f32) {}
 //!
 //! let heap = Heap::builder(XpuDevice::open(0)?).build()?;
@@ -10,17 +10,18 @@
 //! let (input, mut output) = (stream.alloc(4096)?, stream.alloc(4096)?);
 //! stream.submit(&[&input], &mut [&mut output], |job| {
 //!     let (from, to) = (job.read(0).address as *const f32, job.write(0).address as *mut f32);
-//!     job.launch_on_xpu(|raw| unsafe { launch_my_kernel(raw, from, to) })
+//!     job.xpu_launch(|raw| unsafe { launch_my_kernel(raw, from, to) })
 //! })??;
 //! # Ok::<(), devheap::Error>(())
 //! ```
 
-use devheap_alloc::{Buffer, Heap, Job, Result, Stream, StreamOptions};
-use devheap_backend::BackendError;
-pub use devheap_xpu::*;
+pub use devheap_xpu::{RawStream, XpuDevice};
+
+use crate::extension::{Sealed, required};
+use crate::{Buffer, Heap, Job, Result, Stream, StreamOptions};
 
 /// What a heap on an XPU can also do. On another device, these fail.
-pub trait XpuHeap {
+pub trait XpuHeapExt: Sealed {
     /// The heap's device.
     fn xpu_device(&self) -> Result<&XpuDevice>;
 
@@ -33,7 +34,7 @@ pub trait XpuHeap {
     unsafe fn adopt_xpu_stream(&self, raw: RawStream, options: StreamOptions) -> Result<Stream>;
 }
 
-impl XpuHeap for Heap {
+impl XpuHeapExt for Heap {
     fn xpu_device(&self) -> Result<&XpuDevice> {
         xpu(self.backend_as())
     }
@@ -45,38 +46,38 @@ impl XpuHeap for Heap {
 }
 
 /// The raw handle of a stream on an XPU.
-pub trait XpuStream {
+pub trait XpuStreamExt: Sealed {
     /// The `XPUStream`, valid as long as this stream. The heap protects work that is queued on it directly
     /// only for buffers that were allocated on this stream, or declared with [`Buffer::record_use`].
     fn xpu_stream(&self) -> Result<RawStream>;
 }
 
-impl XpuStream for Stream {
+impl XpuStreamExt for Stream {
     fn xpu_stream(&self) -> Result<RawStream> {
         Ok(xpu(self.backend_as())?.raw_stream(self.handle())?)
     }
 }
 
 /// The raw pointer of a buffer on an XPU.
-pub trait XpuBuffer {
+pub trait XpuBufferExt: Sealed {
     /// The device pointer to its first byte. The host cannot follow it.
     fn xpu_pointer(&self) -> Result<*mut std::ffi::c_void>;
 }
 
-impl XpuBuffer for Buffer {
+impl XpuBufferExt for Buffer {
     fn xpu_pointer(&self) -> Result<*mut std::ffi::c_void> {
         xpu(self.backend_as()).map(|_| self.address() as *mut _)
     }
 }
 
 /// Launching kernels inside [`Stream::submit`]. The address of each read and write is its device pointer.
-pub trait XpuJob {
+pub trait XpuJobExt: Sealed {
     /// Calls `launch` with the job's `XPUStream`, while the heap's device is the thread's current one.
-    fn launch_on_xpu<R>(&self, launch: impl FnOnce(RawStream) -> R) -> Result<R>;
+    fn xpu_launch<R>(&self, launch: impl FnOnce(RawStream) -> R) -> Result<R>;
 }
 
-impl XpuJob for Job<'_> {
-    fn launch_on_xpu<R>(&self, launch: impl FnOnce(RawStream) -> R) -> Result<R> {
+impl XpuJobExt for Job<'_> {
+    fn xpu_launch<R>(&self, launch: impl FnOnce(RawStream) -> R) -> Result<R> {
         let device = xpu(self.backend_as())?;
         let raw = device.raw_stream(self.stream())?;
         Ok(device.with_current(|| launch(raw))?)
@@ -84,5 +85,5 @@ impl XpuJob for Job<'_> {
 }
 
 fn xpu(device: Option<&XpuDevice>) -> Result<&XpuDevice> {
-    Ok(device.ok_or(BackendError::Unsupported("XPU handles"))?)
+    required(device, "XPU handles")
 }

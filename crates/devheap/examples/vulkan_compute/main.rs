@@ -28,9 +28,9 @@ pub fn main() -> Result<()> {
     let mut y = upload(&copy, |_| 1.0)?;
     // This waits for the uploads, on the device.
     compute.submit(&[&x], &mut [&mut y], |job| {
-        let (x, y) = (job.vk_read(0)?, job.vk_write(0)?);
+        let (x, y) = (job.vulkan_read(0)?, job.vulkan_write(0)?);
         // SAFETY: the shader reads x and updates y, as declared. It runs once, and outlives the download below.
-        unsafe { job.vk_record(|_, commands| saxpy.record(commands, 3.0, x, y)) }
+        unsafe { job.vulkan_record(|_, commands| saxpy.record(commands, 3.0, x, y)) }
     })??;
     // This returns at once, and the bytes are reused only after the shader.
     drop(x);

@@ -22,6 +22,9 @@
 //! # }
 //! ```
 //!
+//! A launch needs no view: `job.read(0).address` is an argument too. Views are for cudarc's copies and libraries,
+//! and check the element type.
+//!
 //! A bare [`Buffer`](crate::Buffer) is no argument, since the heap would not learn of its use:
 //!
 //! ```compile_fail,E0277
@@ -71,17 +74,19 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
-use devheap_backend::{BackendError, DeviceBackend, StreamHandle};
-pub use devheap_cuda::*;
+use devheap_backend::{DeviceBackend, StreamHandle};
+use devheap_cuda::PER_THREAD;
+pub use devheap_cuda::{CudaDevice, CudaDeviceBuilder, cudarc};
 
 pub use self::views::{CudaRead, CudaWrite, ViewError};
-use crate::{Error, Heap, Job, Result, Stream, StreamOptions};
-
-/// `CU_STREAM_PER_THREAD`.
-const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
+use crate::extension::{Sealed, required};
+use crate::{Heap, Job, Result, Stream, StreamOptions};
 
 /// What a [`Heap`] on a [`CudaDevice`] can do besides. On any other heap these fail.
-pub trait CudaHeapExt: sealed::Sealed {
+pub trait CudaHeapExt: Sealed {
+    /// The heap's device.
+    fn cuda_device(&self) -> Result<&CudaDevice>;
+
     /// The heap's context, to load modules into.
     fn cuda_context(&self) -> Result<&Arc<CudaContext>>;
 
@@ -102,12 +107,16 @@ pub trait CudaHeapExt: sealed::Sealed {
 }
 
 impl CudaHeapExt for Heap {
+    fn cuda_device(&self) -> Result<&CudaDevice> {
+        cuda(self.backend_as())
+    }
+
     fn cuda_context(&self) -> Result<&Arc<CudaContext>> {
-        Ok(cuda(self.backend_as())?.context())
+        Ok(self.cuda_device()?.context())
     }
 
     fn adopt_cuda_stream(&self, stream: &Arc<CudaStream>, options: StreamOptions) -> Result<Stream> {
-        let handle = cuda(self.backend_as())?.adopt_stream(stream)?;
+        let handle = self.cuda_device()?.adopt_stream(stream)?;
         // SAFETY: the handle is new, and keeps its stream alive.
         unsafe { adopt(self, handle, stream.cu_stream(), options) }
     }
@@ -115,12 +124,7 @@ impl CudaHeapExt for Heap {
     unsafe fn adopt_raw_cuda_stream(&self, stream: CUstream, options: StreamOptions) -> Result<Stream> {
         // SAFETY: the handle is new, and the caller keeps its stream alive.
         unsafe {
-            adopt(
-                self,
-                cuda(self.backend_as())?.adopt_raw_stream(stream.expose_provenance())?,
-                stream,
-                options,
-            )
+            adopt(self, self.cuda_device()?.adopt_raw_stream(stream.expose_provenance())?, stream, options)
         }
     }
 }
@@ -136,7 +140,7 @@ unsafe fn adopt(heap: &Heap, handle: StreamHandle, raw: CUstream, options: Strea
 }
 
 /// What a [`Stream`] on a [`CudaDevice`] can do besides.
-pub trait CudaStreamExt: sealed::Sealed {
+pub trait CudaStreamExt: Sealed {
     /// The stream in cudarc's terms, whose `cu_stream` is the raw handle. It fails on another backend.
     fn cuda_stream(&self) -> Result<&Arc<CudaStream>>;
 }
@@ -151,7 +155,7 @@ impl CudaStreamExt for Stream {
 /// What a [`Job`] on a [`CudaDevice`] can do besides. On any other backend these fail.
 ///
 /// Elements are [`Pod`], because a new buffer has any contents and cudarc copies them to the host as they are.
-pub trait CudaJobExt: sealed::Sealed {
+pub trait CudaJobExt: Sealed {
     /// The stream to queue the work on.
     fn cuda_stream(&self) -> Result<&Arc<CudaStream>>;
 
@@ -194,13 +198,5 @@ impl CudaJobExt for Job<'_> {
 }
 
 fn cuda(device: Option<&CudaDevice>) -> Result<&CudaDevice> {
-    device.ok_or(Error::Device(BackendError::Unsupported("CUDA")))
-}
-
-mod sealed {
-    pub trait Sealed {}
-
-    impl Sealed for crate::Heap {}
-    impl Sealed for crate::Stream {}
-    impl Sealed for crate::Job<'_> {}
+    required(device, "CUDA handles")
 }

@@ -13,7 +13,7 @@ use super::cudarc::driver::{
 use super::stray;
 
 /// Why a job has no such view.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ViewError {
     /// The job is another backend's.
@@ -21,6 +21,7 @@ pub enum ViewError {
     NotCuda,
     /// The job declared fewer reads, or writes.
     #[error("there is no buffer {index} among the {declared} that were declared")]
+    #[non_exhaustive]
     Undeclared {
         /// The one asked for.
         index: usize,
@@ -29,6 +30,7 @@ pub enum ViewError {
     },
     /// The bytes end in the middle of an element, or the elements have no size.
     #[error("{len} bytes do not divide into elements of {element_size} bytes")]
+    #[non_exhaustive]
     Length {
         /// How many bytes there are.
         len: u64,
@@ -37,6 +39,7 @@ pub enum ViewError {
     },
     /// The bytes start where no element can.
     #[error("the address {address:#x} is not aligned to the {alignment} bytes that its elements need")]
+    #[non_exhaustive]
     Alignment {
         /// Where they start.
         address: u64,

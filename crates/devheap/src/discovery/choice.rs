@@ -22,7 +22,7 @@ pub(super) fn first_usable<Device>(
                 return Ok(device);
             }
             Err(unavailable) => {
-                let reason = format!("{}: {}", unavailable.subject(), unavailable.reason);
+                let reason = unavailable.to_string();
                 log::info!("passing over {reason:?}");
                 reasons.push(reason);
             }

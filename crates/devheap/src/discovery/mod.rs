@@ -4,6 +4,7 @@ mod choice;
 mod name;
 mod registry;
 
+use std::fmt;
 use std::sync::Arc;
 
 use devheap_alloc::{Heap, HeapBuilder, Result};
@@ -101,11 +102,18 @@ pub struct Unavailable {
 
 impl Unavailable {
     /// The backend's name, or the device's.
+    #[doc(hidden)]
     pub fn subject(&self) -> String {
         match self.ordinal {
             Some(ordinal) => DeviceName::new(self.backend, ordinal).to_string(),
             None => self.backend.to_string(),
         }
+    }
+}
+
+impl fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.subject(), self.reason)
     }
 }
 

@@ -97,7 +97,7 @@ impl FromStr for DeviceName {
 }
 
 /// Text that names no backend or device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ParseDeviceNameError(&'static str);
 

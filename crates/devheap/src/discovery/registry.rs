@@ -70,6 +70,7 @@ impl DeviceName {
 
     /// Opens the device for a heap that will have this budget. A Vulkan device with too few sparse addresses
     /// for all of its memory may have enough for the budget, and so offer virtual memory.
+    #[doc(hidden)]
     pub fn open_for_budget(self, bytes: u64) -> Result<Arc<dyn DeviceBackend>> {
         self.open_with(Some(bytes))
     }

@@ -44,11 +44,11 @@ fn a_view_must_suit_its_elements() {
         let checked = stream.submit(&[&buffer, &odd, &empty], &mut [], |job| unsafe {
             assert_eq!(job.cuda_read::<u16>(0).unwrap().len(), 5);
             assert_eq!(job.cuda_read::<f64>(2).unwrap().len(), 0);
-            assert_eq!(job.cuda_read::<f32>(0).unwrap_err(), ViewError::Length { len: 10, element_size: 4 });
-            assert_eq!(job.cuda_read::<()>(2).unwrap_err(), ViewError::Length { len: 0, element_size: 0 });
-            assert_eq!(job.cuda_read::<f32>(1).unwrap_err(), ViewError::Alignment { address, alignment: 4 });
-            assert_eq!(job.cuda_read::<u8>(3).unwrap_err(), ViewError::Undeclared { index: 3, declared: 3 });
-            assert_eq!(job.cuda_write::<u8>(0).unwrap_err(), ViewError::Undeclared { index: 0, declared: 0 });
+            assert!(matches!(job.cuda_read::<f32>(0), Err(ViewError::Length { len: 10, element_size: 4, .. })));
+            assert!(matches!(job.cuda_read::<()>(2), Err(ViewError::Length { len: 0, element_size: 0, .. })));
+            assert!(matches!(job.cuda_read::<f32>(1), Err(ViewError::Alignment { address: at, alignment: 4, .. }) if at == address));
+            assert!(matches!(job.cuda_read::<u8>(3), Err(ViewError::Undeclared { index: 3, declared: 3, .. })));
+            assert!(matches!(job.cuda_write::<u8>(0), Err(ViewError::Undeclared { index: 0, declared: 0, .. })));
         });
         checked.unwrap();
     });

@@ -60,6 +60,6 @@ fn the_host_tells_refusals_apart() {
 #[test]
 #[cfg(feature = "vulkan")]
 fn vulkan_tells_refusals_apart() {
-    let device = devheap::vulkan::VulkanDevice::builder().sparse_binding(true).open(0);
+    let device = devheap::vulkan::VulkanDevice::builder().virtual_memory(true).open(0);
     tells_refusals_apart(device.expect("this needs the environment that `ci/vulkan.sh` prints"));
 }

@@ -8,13 +8,13 @@ use devheap::backend::BackendError;
 use devheap::host::HostDevice;
 use devheap::vulkan::ash::vk;
 use devheap::vulkan::{
-    BufferSlice, Queue, VulkanBufferExt, VulkanBuilder, VulkanHeapExt, VulkanJobExt, VulkanStreamExt,
+    BufferSlice, Queue, VulkanBufferExt, VulkanDeviceBuilder, VulkanHeapExt, VulkanJobExt, VulkanStreamExt,
 };
 use devheap::{Error, Heap, StreamOptions};
 
 use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, read, segments, sparse};
 
-fn refusal(setup: Setup, builder: VulkanBuilder, queues: impl FnOnce(&Queue) -> Vec<Queue>) -> String {
+fn refusal(setup: Setup, builder: VulkanDeviceBuilder, queues: impl FnOnce(&Queue) -> Vec<Queue>) -> String {
     let gpu = Gpu::new(setup);
     let error = gpu.adopt(builder, &queues(&gpu.queue)).unwrap_err();
     assert!(matches!(error, BackendError::Unavailable(_)) && Arc::strong_count(&gpu) == 1, "{error}");
@@ -60,7 +60,7 @@ fn a_device_without_addresses_still_serves_buffers() {
         let mut buffers = [100, 100, 3 * MIB, 3 * MIB].map(|len| stream.alloc(len).unwrap());
         (1..).zip(&mut buffers).for_each(|(byte, buffer)| stream.fill(buffer, byte).unwrap());
         (1..).zip(&buffers).for_each(|(byte, buffer)| assert_filled(&stream, buffer, byte));
-        assert_eq!(buffers[1].vk_slice().unwrap().address, None);
+        assert_eq!(buffers[1].vulkan_slice().unwrap().address, None);
     }
 }
 
@@ -69,19 +69,19 @@ fn a_views_slice_is_its_part_of_the_buffer() {
     let rig = Rig::sparse();
     let stream = rig.heap().stream().unwrap();
     let [_before, buffer, empty] = [100, 1000, 0].map(|len| stream.alloc(len).unwrap());
-    let whole = buffer.vk_slice().unwrap();
+    let whole = buffer.vulkan_slice().unwrap();
     let base = unsafe {
         rig.gpu.device.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(whole.buffer))
     };
     assert_eq!((whole.size, whole.address), (1000, Some(base + whole.offset)));
-    assert_eq!(empty.vk_slice(), Ok(BufferSlice::default()));
+    assert_eq!(empty.vulkan_slice(), Ok(BufferSlice::default()));
 
     let check = stream.submit(&[&buffer.view(16..48).unwrap(), &empty], &mut [], |job| {
-        let part = job.vk_read(0).unwrap();
+        let part = job.vulkan_read(0).unwrap();
         assert_eq!((part.buffer, part.offset, part.size), (whole.buffer, whole.offset + 16, 32));
         assert_eq!(part.address, Some(base + part.offset));
-        assert_eq!(job.vk_read(1), Ok(BufferSlice::default()));
-        assert!(job.vk_write(0).unwrap_err().to_string().contains("no write 0"));
+        assert_eq!(job.vulkan_read(1), Ok(BufferSlice::default()));
+        assert!(job.vulkan_write(0).unwrap_err().to_string().contains("no write 0"));
     });
     check.unwrap();
 }
@@ -91,11 +91,11 @@ fn the_callers_command_buffer_runs_in_the_streams_order() {
     let rig = Rig::segments();
     let stream = rig.heap().stream().unwrap();
     let mut buffer = stream.alloc(4096).unwrap();
-    with_own_fill(&rig, buffer.vk_slice().unwrap(), 2, |commands| {
+    with_own_fill(&rig, buffer.vulkan_slice().unwrap(), 2, |commands| {
         let gate = rig.hold(&stream);
         stream.fill(&mut buffer, 1).unwrap();
         stream
-            .submit(&[], &mut [&mut buffer], |job| unsafe { job.vk_submit(&[commands], &[]) })
+            .submit(&[], &mut [&mut buffer], |job| unsafe { job.vulkan_submit(&[commands], &[]) })
             .unwrap()
             .unwrap();
         stream.fill(&mut buffer.view_mut(..96).unwrap(), 3).unwrap();
@@ -109,11 +109,11 @@ fn the_callers_own_submission_joins_a_stream_through_semaphores() {
     let rig = Rig::segments();
     let stream = rig.heap().stream().unwrap();
     let mut buffer = stream.alloc(4096).unwrap();
-    with_own_fill(&rig, buffer.vk_slice().unwrap(), 2, |commands| {
+    with_own_fill(&rig, buffer.vulkan_slice().unwrap(), 2, |commands| {
         let (done, _gate) = (rig.gate(), rig.hold(&stream));
         stream.fill(&mut buffer, 1).unwrap();
         let submit = stream.submit(&[], &mut [&mut buffer], |_| unsafe {
-            let (after, done) = (stream.vk_point().unwrap(), done.point);
+            let (after, done) = (stream.vulkan_point().unwrap(), done.point);
             let (waits, signals, commands) = ([after.semaphore], [done.semaphore], [commands]);
             let (from, to) = ([after.value], [done.value]);
             let mut values = vk::TimelineSemaphoreSubmitInfo::default()
@@ -127,9 +127,9 @@ fn the_callers_own_submission_joins_a_stream_through_semaphores() {
                 .push_next(&mut values);
             rig.gpu
                 .device
-                .queue_submit(*stream.vk_queue().unwrap().lock(), &[batch], vk::Fence::null())
+                .queue_submit(*stream.vulkan_queue().unwrap().lock(), &[batch], vk::Fence::null())
                 .unwrap();
-            stream.vk_wait_for(done).unwrap();
+            stream.vulkan_wait_for(done).unwrap();
         });
         submit.unwrap();
         stream.fill(&mut buffer.view_mut(..96).unwrap(), 3).unwrap();
@@ -145,8 +145,8 @@ fn a_panic_while_recording_submits_nothing() {
     stream.fill(&mut buffer, 1).unwrap();
     let unwound = catch_unwind(AssertUnwindSafe(|| {
         stream.submit(&[], &mut [&mut buffer], |job| unsafe {
-            let to = job.vk_write(0).unwrap();
-            job.vk_record::<()>(|device, commands| {
+            let to = job.vulkan_write(0).unwrap();
+            job.vulkan_record::<()>(|device, commands| {
                 device.cmd_fill_buffer(commands, to.buffer, to.offset, to.size, 0);
                 std::panic::resume_unwind(Box::new(()))
             })
@@ -181,9 +181,11 @@ fn a_stream_can_be_put_on_any_queue_but_the_one_kept_for_binds() {
     let gpu = Gpu::new(Setup::default());
     let heap =
         Heap::builder(gpu.adopt(sparse(), &[(); 3].map(|()| gpu.queue.clone())).unwrap()).build().unwrap();
-    let streams = [0, 1].map(|queue| heap.vk_stream_on(queue, StreamOptions::new()).unwrap());
+    let streams = [0, 1].map(|queue| heap.vulkan_stream_on(queue, StreamOptions::new()).unwrap());
     for queue in [2, 3] {
-        assert!(heap.vk_stream_on(queue, StreamOptions::new()).unwrap_err().to_string().contains("[0, 1]"));
+        assert!(
+            heap.vulkan_stream_on(queue, StreamOptions::new()).unwrap_err().to_string().contains("[0, 1]")
+        );
     }
     let mut buffer = streams[0].alloc(3 * MIB).unwrap();
     streams[0].fill(&mut buffer, 4).unwrap();
@@ -199,8 +201,10 @@ fn a_heap_of_another_backend_has_no_vulkan_handles() {
     let heap = Heap::builder(HostDevice::new().unwrap()).build().unwrap();
     let stream = heap.stream().unwrap();
     let buffer = stream.alloc(64).unwrap();
-    let in_job = stream.submit(&[&buffer], &mut [], |job| job.vk_read(0).err()).unwrap();
-    for error in [heap.vulkan().err(), stream.vk_point().err(), buffer.vk_slice().err(), in_job] {
+    let in_job = stream.submit(&[&buffer], &mut [], |job| job.vulkan_read(0).err()).unwrap();
+    for error in
+        [heap.vulkan_device().err(), stream.vulkan_point().err(), buffer.vulkan_slice().err(), in_job]
+    {
         assert!(matches!(error, Some(Error::Device(BackendError::Unsupported(_)))), "{error:?}");
     }
 }

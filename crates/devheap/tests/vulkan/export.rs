@@ -1,6 +1,8 @@
 use std::os::fd::IntoRawFd;
 
+use devheap::AllocOptions;
 use devheap::backend::{BackendError, DeviceBackend, Export, Priority};
+use devheap::vulkan::VulkanBufferExt;
 use devheap::vulkan::ash::vk;
 
 use crate::rig::{MIB, Rig, Setup, sparse};
@@ -38,4 +40,15 @@ fn another_device_imports_an_exported_segment_and_sees_its_bytes() {
 fn a_device_without_the_extension_refuses_exports_by_name() {
     let refusal = unsafe { Rig::segments().allocate_exportable(MIB) };
     assert_eq!(refusal, Err(BackendError::Unsupported("exporting memory")));
+}
+
+#[test]
+fn only_an_exportable_buffer_says_how_to_import_it() {
+    let rig = Rig::new(Setup { exports: true, ..Setup::default() }, sparse());
+    let stream = rig.heap().stream().unwrap();
+    let buffer = stream.alloc_with(MIB, &AllocOptions::new().exportable(true)).unwrap();
+    assert!(buffer.vulkan_import_info().unwrap().allocation_size >= MIB);
+    for len in [0, MIB] {
+        assert!(stream.alloc(len).unwrap().vulkan_import_info().is_err());
+    }
 }

@@ -75,7 +75,7 @@ fn a_forked_child_gets_errors_and_leaves_the_parent_unharmed() {
             in_child(|| {
                 let (calls, forked) =
                     (rig.gpu.spy.calls.load(SeqCst), Some(Error::Device(BackendError::Forked)));
-                let has_no_slice = inherited.take().unwrap().vk_slice().err() == forked;
+                let has_no_slice = inherited.take().unwrap().vulkan_slice().err() == forked;
                 has_no_slice
                     && stream.alloc(MIB).err() == forked
                     && unsafe { rig.allocate_segment(MIB) } == Err(BackendError::Forked)

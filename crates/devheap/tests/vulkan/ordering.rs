@@ -15,7 +15,7 @@ fn validation_reports_two_submissions_that_nothing_orders() {
     let rig = Rig::segments();
     let stream = rig.heap().stream().unwrap();
     let buffer = stream.alloc(4096).unwrap();
-    let (device, to) = (&rig.gpu.device, buffer.vk_slice().unwrap());
+    let (device, to) = (&rig.gpu.device, buffer.vulkan_slice().unwrap());
     unsafe {
         let pool = device.create_command_pool(&vk::CommandPoolCreateInfo::default(), None).unwrap();
         let info = vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(2);
@@ -45,13 +45,13 @@ fn a_block_is_reused_on_its_stream_behind_the_work_that_used_it() {
         let (mut first, mut kept) = (stream.alloc(4096).unwrap(), stream.alloc(4096).unwrap());
         stream.fill(&mut first, 1).unwrap();
         stream.copy(&mut kept, &first).unwrap();
-        let place = first.vk_slice().unwrap();
+        let place = first.vulkan_slice().unwrap();
         drop(first);
 
         let mut second = stream.alloc(4096).unwrap();
-        assert_eq!(second.vk_slice().unwrap(), place);
+        assert_eq!(second.vulkan_slice().unwrap(), place);
         let overwrite = stream.submit(&[], &mut [&mut second], |job| unsafe {
-            job.vk_record(|device, commands| {
+            job.vulkan_record(|device, commands| {
                 device.cmd_fill_buffer(commands, place.buffer, place.offset, place.size, 0x0202_0202)
             })
         });

@@ -52,7 +52,7 @@ fn an_opened_device_works_and_destroys_all_that_it_made() {
         let missing = VulkanDevice::open(count).unwrap_err();
         assert!(matches!(&missing, BackendError::Unavailable(text) if text.contains("no Vulkan device")));
 
-        for (builder, has_pages) in [(sparse(), true), (sparse().sparse_binding(false), false)] {
+        for (builder, has_pages) in [(sparse(), true), (sparse().virtual_memory(false), false)] {
             let device = builder.open(count - 1).unwrap();
             assert!(device.info().is_emulated && device.info().driver_version.contains("Mesa"));
             assert_eq!(device.virtual_memory().is_some(), has_pages);

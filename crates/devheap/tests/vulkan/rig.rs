@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::{ptr, thread};
 
 use devheap::vulkan::ash::{self, vk};
-use devheap::vulkan::{Adoption, Queue, TimelinePoint, VulkanBuilder, VulkanDevice, VulkanStreamExt};
+use devheap::vulkan::{Adoption, Queue, TimelinePoint, VulkanDevice, VulkanDeviceBuilder, VulkanStreamExt};
 use devheap::{Heap, Readable, Stream};
 
 use crate::spy::{Disguise, Spy};
@@ -134,7 +134,7 @@ impl Gpu {
 
     pub fn adopt(
         self: &Arc<Self>,
-        builder: VulkanBuilder,
+        builder: VulkanDeviceBuilder,
         queues: &[Queue],
     ) -> devheap::backend::Result<Arc<VulkanDevice>> {
         let (instance, device) = self.spy.intercept(entry());
@@ -149,7 +149,7 @@ impl Gpu {
     /// Holds the stream, and on lavapipe's one queue all later work too.
     pub fn hold(&self, stream: &Stream) -> Gate<'_> {
         let gate = self.gate();
-        unsafe { stream.vk_wait_for(gate.point) }.unwrap();
+        unsafe { stream.vulkan_wait_for(gate.point) }.unwrap();
         gate
     }
 
@@ -157,7 +157,7 @@ impl Gpu {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
         let semaphore = unsafe { self.device.create_semaphore(&info, None) }.unwrap();
-        Gate { gpu: self, point: TimelinePoint { semaphore, value: 1 } }
+        Gate { gpu: self, point: TimelinePoint::new(semaphore, 1) }
     }
 
     pub fn take_messages(&self) -> Vec<String> {
@@ -181,12 +181,12 @@ impl Drop for Gpu {
 }
 
 /// Lavapipe has 2 GiB of sparse addresses, and the conformance suite fills only a small device.
-pub fn sparse() -> VulkanBuilder {
+pub fn sparse() -> VulkanDeviceBuilder {
     VulkanDevice::builder().capacity(64 * MIB)
 }
 
-pub fn segments() -> VulkanBuilder {
-    sparse().sparse_binding(false)
+pub fn segments() -> VulkanDeviceBuilder {
+    sparse().virtual_memory(false)
 }
 
 /// Dropping it fails the test on any validation message, and if the device is still held.
@@ -198,7 +198,7 @@ pub struct Rig {
 pub struct LastOwner(Arc<Gpu>);
 
 impl Rig {
-    pub fn new(setup: Setup, builder: VulkanBuilder) -> Self {
+    pub fn new(setup: Setup, builder: VulkanDeviceBuilder) -> Self {
         let gpu = Gpu::new(setup);
         Self { backend: gpu.adopt(builder, std::slice::from_ref(&gpu.queue)).unwrap(), gpu: LastOwner(gpu) }
     }
@@ -261,7 +261,7 @@ pub struct Gate<'a> {
 
 impl Drop for Gate<'_> {
     fn drop(&mut self) {
-        let (device, TimelinePoint { semaphore, value }) = (&self.gpu.device, self.point);
+        let (device, TimelinePoint { semaphore, value, .. }) = (&self.gpu.device, self.point);
         unsafe {
             if device.get_semaphore_counter_value(semaphore).unwrap() < value {
                 device

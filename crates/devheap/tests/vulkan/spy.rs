@@ -323,7 +323,7 @@ unsafe extern "system" fn submit(
     unsafe {
         let (semaphores, values) =
             ((*batch).p_wait_semaphores, timeline_values((*batch).p_next).p_wait_semaphore_values);
-        let point = |index| TimelinePoint { semaphore: *semaphores.add(index), value: *values.add(index) };
+        let point = |index| TimelinePoint::new(*semaphores.add(index), *values.add(index));
         spy.notes().last_waits = (0..(*batch).wait_semaphore_count as usize).map(point).collect();
         (spy.device.fp_v1_0().queue_submit)(queue, count, batch, fence)
     }
@@ -338,7 +338,7 @@ unsafe extern "system" fn bind(
     let spy = Spy::find(|spy| spy.queue == queue);
     unsafe {
         let value = *timeline_values((*batch).p_next).p_signal_semaphore_values;
-        spy.notes().last_bind = Some(TimelinePoint { semaphore: *(*batch).p_signal_semaphores, value });
+        spy.notes().last_bind = Some(TimelinePoint::new(*(*batch).p_signal_semaphores, value));
         (spy.device.fp_v1_0().queue_bind_sparse)(queue, count, batch, fence)
     }
 }

@@ -2,7 +2,7 @@ use std::ptr;
 
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::host::HostDevice;
-use devheap::xpu::{XpuBuffer, XpuHeap, XpuJob, XpuStream};
+use devheap::xpu::{XpuBufferExt, XpuHeapExt, XpuJobExt, XpuStreamExt};
 use devheap::{Error, Heap, StreamOptions};
 
 use crate::rig::{KIB, MIB, Rig, download, eventually, on_both};
@@ -73,11 +73,11 @@ fn a_kernel_gets_its_stream_and_device_and_is_ordered(rig: Rig) {
     let (mut input, mut output) = (producer.alloc(KIB).unwrap(), consumer.alloc(KIB).unwrap());
     let hold = rig.hold(&producer);
     let produce = producer.submit(&[], &mut [&mut input], |job| {
-        job.launch_on_xpu(|raw| rig.driver.queue_fill(raw, job.write(0).address, KIB, 20))
+        job.xpu_launch(|raw| rig.driver.queue_fill(raw, job.write(0).address, KIB, 20))
     });
     let consume = consumer.submit(&[&input], &mut [&mut output], |job| {
         let (from, to) = (job.read(0).address, job.write(0).address);
-        job.launch_on_xpu(|raw| {
+        job.xpu_launch(|raw| {
             assert_eq!((Ok(raw), rig.current_device()), (consumer.xpu_stream(), 1));
             rig.driver.queue(raw, &[(from, KIB), (to, KIB)], move |memory| {
                 let doubled: Vec<_> = memory.read(from, KIB as usize).iter().map(|byte| byte * 2).collect();
@@ -100,7 +100,7 @@ fn another_backends_heap_has_no_xpu_handles() {
         unsafe { heap.adopt_xpu_stream(ptr::null_mut(), StreamOptions::new()) }.err(),
         stream.xpu_stream().err(),
         stream.alloc(KIB).unwrap().xpu_pointer().err(),
-        stream.submit(&[], &mut [], |job| job.launch_on_xpu(drop)).unwrap().err(),
+        stream.submit(&[], &mut [], |job| job.xpu_launch(drop)).unwrap().err(),
     ];
     for error in errors {
         assert_eq!(error, Some(Error::Device(BackendError::Unsupported("XPU handles"))));

@@ -1,7 +1,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use devheap::backend::{BackendError, DeviceBackend, Priority};
-use devheap::xpu::{XpuDevice, XpuHeap};
+use devheap::xpu::{XpuDevice, XpuHeapExt};
 
 use crate::rig::{KIB, MIB, Rig, download, on_both};
 

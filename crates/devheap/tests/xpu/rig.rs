@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, mem, ptr, thread};
 
-use devheap::xpu::{RawStream, XpuDevice, XpuStream};
+use devheap::xpu::{RawStream, XpuDevice, XpuStreamExt};
 use devheap::{Heap, Readable, Stream};
 use devheap_standin::{Hold, Library, Standin};
 
