@@ -8,6 +8,7 @@ use xshell::{Shell, cmd};
 pub fn run(sh: &Shell) -> Result<()> {
     crate::licences::check(sh)?;
     rust(sh)?;
+    crate::programs::lint(sh)?;
     python(sh)
 }
 

@@ -9,6 +9,7 @@ mod gpu_check;
 mod licences;
 mod lint;
 mod packages;
+mod programs;
 mod python;
 mod pytorch;
 mod sanitize;

@@ -69,6 +69,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 fn everything(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo test --locked --workspace").run()?;
     examples(sh, Backend::value_variants())?;
+    crate::programs::test(sh)?;
     cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored backends::").run()?;
     drivers::use_chromium(sh)?;
     cmd!(sh, "cargo test --locked --workspace --test cli -- --ignored page::").run()?;
