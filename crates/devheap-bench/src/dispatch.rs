@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 
 use anyhow::Result;
-use devheap::exec::{Graph, Instruction, Options, Tensor};
+use devheap::exec::{Graph, Op, Options, Tensor};
 use devheap::{Buffer, Heap, Readable, Writable};
 use devheap_trace::graph::{Kind, OpGraph};
 
@@ -29,7 +29,7 @@ pub fn executor_ns(file: &OpGraph, options: Options) -> Result<f64> {
     let ids: Vec<_> = tensors.collect();
     for op in file.ops() {
         let ids_of = |tensors: &[usize]| Vec::from_iter(tensors.iter().map(|&tensor| ids[tensor]));
-        let nothing = Instruction::device(op.name.clone(), |op| {
+        let nothing = Op::device(op.name.clone(), |op| {
             black_box(op);
             Ok(())
         });

@@ -13,19 +13,20 @@ pub enum Error {
     Heap(#[from] devheap_alloc::Error),
     /// An op's tensors do not fit the budget together.
     #[error(
-        "the op {op:?} needs {needed} bytes at once, so that is the smallest budget; this one is {budget}"
+        "the op {op:?} needs {smallest_budget_bytes} bytes at once, so that is the smallest budget; \
+         this one is {budget_bytes}"
     )]
     #[non_exhaustive]
     BudgetTooSmall {
         /// The op's name. Where the whole step is known, it is the op that needs the most.
         op: String,
         /// The bytes of its tensors, with their padding.
-        needed: u64,
+        smallest_budget_bytes: u64,
         /// The budget, or the heap's if that is less.
-        budget: u64,
+        budget_bytes: u64,
     },
     /// An op's tensors cannot be laid out in the ranges that the device can supply.
-    #[error("the op {op:?} uses {tensor}, which does not fit in the device's ranges of {largest} bytes")]
+    #[error("the op {op:?} uses {tensor}, which does not fit in the device's ranges of {range_bytes} bytes")]
     #[non_exhaustive]
     TooLarge {
         /// The op's name.
@@ -33,30 +34,34 @@ pub enum Error {
         /// The tensor that found no room.
         tensor: String,
         /// The size of the largest range.
-        largest: u64,
+        range_bytes: u64,
     },
-    /// An instruction failed. The source is its closure's error, or the [heap's](devheap_alloc::Error).
-    #[error("the op {name:?} failed: {source}")]
+    /// An op failed. The source is its closure's error, or the [heap's](devheap_alloc::Error).
+    #[error("the op {op:?} failed: {source}")]
     #[non_exhaustive]
-    Op {
+    Failed {
         /// The op's name.
-        name: String,
+        op: String,
         /// What went wrong.
         source: BoxError,
     },
-    /// An instruction's closure panicked.
-    #[error("the op {name:?} panicked: {message}")]
+    /// An op's closure panicked.
+    #[error("the op {op:?} panicked: {message}")]
     #[non_exhaustive]
     Panicked {
         /// The op's name.
-        name: String,
+        op: String,
         /// What it said.
         message: String,
     },
-    /// Instructions depend on each other. Each of those named comes before the next, and the last before the first.
-    #[error("these ops depend on each other in a cycle: {0:?}")]
-    Cycle(Vec<String>),
-    /// An instruction reads a tensor that no earlier one writes, and that does not come from the host.
+    /// Ops depend on each other.
+    #[error("these ops depend on each other in a cycle: {ops:?}")]
+    #[non_exhaustive]
+    Cycle {
+        /// Their names. Each comes before the next, and the last before the first.
+        ops: Vec<String>,
+    },
+    /// An op reads a tensor that no earlier one writes, and that does not come from the host.
     #[error("the op {op:?} reads {tensor}, which nothing has written")]
     #[non_exhaustive]
     NeverWritten {
@@ -66,11 +71,31 @@ pub enum Error {
         tensor: String,
     },
     /// A tensor is needed, but was neither set nor written, or its life has ended.
-    #[error("{0} has no contents: it was not set or written, or its life has ended")]
-    NoContents(String),
+    #[error("{tensor} has no contents: it was not set or written, or its life has ended")]
+    #[non_exhaustive]
+    NoContents {
+        /// The tensor.
+        tensor: String,
+    },
     /// A call or a description makes no sense.
-    #[error("{0}")]
-    Invalid(String),
+    #[error("{reason}")]
+    #[non_exhaustive]
+    InvalidRequest {
+        /// Why, for people to read.
+        reason: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::InvalidRequest { reason: reason.into() }
+    }
+}
+
+/// One of an op's declared reads or writes, by the index that its closure asks for.
+pub(crate) fn declared(list: &[usize], kind: &str, index: usize) -> Result<usize> {
+    let missing = || Error::invalid(format!("there is no {kind} {index} among the op's {}", list.len()));
+    list.get(index).copied().ok_or_else(missing)
 }
 
 impl From<devheap_alloc::TransferError> for Error {

@@ -9,16 +9,20 @@
 
 #![deny(unsafe_code)]
 
+mod activity;
 mod error;
 mod graph;
 mod options;
 mod runtime;
 mod scheduler;
+mod stats;
 mod tensor;
 
+pub use activity::{Activity, ActivityKind};
 pub use error::{BoxError, Error, Result};
-pub use graph::{Communicator, Executor, Graph, HostOp, Instruction, InstructionId};
+pub use graph::{Communicator, Executor, Graph, Op, OpId, RunningHostOp};
 pub use options::Options;
-pub use runtime::{Activity, Op, Stats, What};
-pub use scheduler::{Scheduler, Schedulers, Script};
+pub use runtime::RunningOp;
+pub use scheduler::{Scheduler, SchedulerRegistry, Script};
+pub use stats::Stats;
 pub use tensor::{Tensor, TensorId};

@@ -6,12 +6,12 @@ use devheap_alloc::Stream;
 pub struct Options {
     pub(crate) budget: Option<u64>,
     pub(crate) link_speed: u64,
-    pub(crate) stream: Option<Stream>,
+    pub(crate) default_stream: Option<Stream>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { budget: None, link_speed: 25_000_000_000, stream: None }
+        Self { budget: None, link_speed: 25_000_000_000, default_stream: None }
     }
 }
 
@@ -32,9 +32,9 @@ impl Options {
         Self { link_speed: bytes_per_second, ..self }
     }
 
-    /// The default stream for ops. If collectives run on it, it must be one that
+    /// The stream of the ops that have no other. If collectives run on it, it must be one that
     /// [may block](devheap_alloc::StreamOptions::may_block).
-    pub fn stream(self, stream: &Stream) -> Self {
-        Self { stream: Some(stream.clone()), ..self }
+    pub fn default_stream(self, stream: &Stream) -> Self {
+        Self { default_stream: Some(stream.clone()), ..self }
     }
 }

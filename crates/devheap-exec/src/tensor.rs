@@ -1,18 +1,17 @@
 use std::sync::Arc;
 
-/// Names a tensor: its number in a [`Graph`](crate::Graph), or its key in a [`Scheduler`](crate::Scheduler).
+/// Names a tensor of a [`Graph`](crate::Graph) or a [`Scheduler`](crate::Scheduler).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TensorId(pub(crate) u64);
 
 impl TensorId {
-    /// How many tensors its graph had before it.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-
-    /// Its key in a scheduler.
+    /// Its key. A graph gives its tensors keys that count from 0.
     pub fn key(self) -> u64 {
         self.0
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
     }
 }
 
@@ -25,7 +24,7 @@ pub(crate) enum Kind {
 }
 
 /// Describes some bytes that ops use, and how long they live.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Tensor {
     pub(crate) len: u64,
@@ -55,7 +54,8 @@ impl Tensor {
         Self::new(Kind::Temporary, len)
     }
 
-    /// Is written by an op, and lives to the end of its step, for the host to get.
+    /// Is written by an op, and lives to the end of its step, for the host to get: after
+    /// [`Executor::run`](crate::Executor::run), or before [`Scheduler::end_step`](crate::Scheduler::end_step).
     pub fn output(len: u64) -> Self {
         Self::new(Kind::Output, len)
     }
@@ -70,7 +70,7 @@ impl Tensor {
         Self { offload, ..self }
     }
 
-    /// Keeps it in pinned host memory, for a graph's host instructions and copies.
+    /// Keeps it in pinned host memory, for a graph's host ops and copies.
     pub fn on_host(self) -> Self {
         Self { is_on_host: true, ..self }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use devheap::exec::{self, BoxError, Instruction, TensorId};
+use devheap::exec::{self, BoxError, RunningOp, TensorId};
 use devheap::sim::SimDevice;
 use devheap_trace::graph::{Kind, Op, OpGraph, Tensor};
 
@@ -69,26 +69,26 @@ impl<'a> Kernels<'a> {
         let ids: Vec<_> = tensors.collect();
         for (index, op) in self.graph.ops().iter().enumerate() {
             let ids_of = |tensors: &[usize]| Vec::from_iter(tensors.iter().map(|&tensor| ids[tensor]));
-            let instruction =
-                Instruction::device(describe(index, op), move |running| self.queue(index, running))
+            declared.push(
+                exec::Op::device(describe(index, op), move |running| self.queue(index, running))
                     .reads(ids_of(&op.reads))
                     .writes(ids_of(&op.writes))
                     .shape_only(ids_of(&op.shape_only))
-                    .duration(op.duration);
-            declared.push(instruction);
+                    .duration(op.duration),
+            );
         }
         (declared, ids)
     }
 
-    fn queue(&self, index: usize, running: &mut exec::Op<'_>) -> Result<(), BoxError> {
+    fn queue(&self, index: usize, running: &mut RunningOp<'_>) -> Result<(), BoxError> {
         let op = &self.graph.ops()[index];
-        let simulator = running.backend_as::<SimDevice>();
+        let simulator = running.stream().backend_as::<SimDevice>();
         let simulated = simulator.is_some();
         if let Some(simulator) = simulator {
             simulator.launch_for(
                 running.stream().handle(),
-                running.read_spans(),
-                running.write_spans(),
+                running.job().reads(),
+                running.job().writes(),
                 op.duration,
             );
         }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use devheap::exec::{Activity, TensorId, What};
+use devheap::exec::{Activity, ActivityKind, TensorId};
 use serde::Serialize;
 
 use super::report::Report;
@@ -13,7 +13,7 @@ use crate::terminal::size;
 
 pub(super) fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     let profile = report.outcome.as_ref().map_or(&[][..], |run| &run.profile);
-    let id_of = |tensor: TensorId| report.graph.tensors()[tensor.index()].id;
+    let id_of = |tensor: TensorId| report.graph.tensors()[tensor.key() as usize].id;
     let mut data = Data {
         summary: summary(report),
         ran: report.outcome.is_ok(),
@@ -25,10 +25,10 @@ pub(super) fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         resident: resident(profile),
     };
     for activity in profile {
-        match activity.what {
-            What::Op(index) => data.compute.push(activity, index as u64),
-            What::Upload(tensor) => data.upload.push(activity, id_of(tensor)),
-            What::Download(tensor) => data.download.push(activity, id_of(tensor)),
+        match activity.kind {
+            ActivityKind::Op(index) => data.compute.push(activity, index as u64),
+            ActivityKind::Upload(tensor) => data.upload.push(activity, id_of(tensor)),
+            ActivityKind::Download(tensor) => data.download.push(activity, id_of(tensor)),
             _ => {}
         }
     }
@@ -67,7 +67,7 @@ impl Lane {
 }
 
 fn resident(profile: &[Activity]) -> Series {
-    let stays = profile.iter().filter(|activity| matches!(activity.what, What::Resident { .. }));
+    let stays = profile.iter().filter(|activity| matches!(activity.kind, ActivityKind::Resident { .. }));
     let ends = |stay: &Activity| [(stay.start, i128::from(stay.bytes)), (stay.end, -i128::from(stay.bytes))];
     let mut changes: Vec<_> = stays.flat_map(ends).collect();
     changes.sort_unstable();

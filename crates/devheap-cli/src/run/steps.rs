@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use devheap::backend::BackendError;
-use devheap::exec::{self, Activity, Executor, Options, TensorId, What};
+use devheap::exec::{self, Activity, ActivityKind, Executor, Options, TensorId};
 use devheap_trace::graph::{Kind, OpGraph};
 
 use super::job::{Kernels, kept_tensors};
@@ -62,8 +62,8 @@ pub(super) fn run(args: &RunArgs, graph: &OpGraph, rig: &Rig) -> Result<Result<R
     let executor =
         match declared.build(&rig.heap, Options::new().budget(rig.budget).link_speed(args.link_speed)) {
             Ok(executor) => executor,
-            Err(exec::Error::BudgetTooSmall { op, needed, .. }) => {
-                return Ok(Err(Refusal { op, smallest_budget: needed }));
+            Err(exec::Error::BudgetTooSmall { op, smallest_budget_bytes, .. }) => {
+                return Ok(Err(Refusal { op, smallest_budget: smallest_budget_bytes }));
             }
             Err(error) => return Err(error.into()),
         };
@@ -154,8 +154,7 @@ impl Runner<'_> {
 
 /// From the end of the first step to the end of the last, or from the start if they are one.
 fn steady_time(profile: &[Activity], graph: &OpGraph) -> Option<Duration> {
-    let is_last_op =
-        |activity: &&Activity| matches!(activity.what, What::Op(index) if index == graph.ops().len() - 1);
+    let is_last_op = |activity: &&Activity| matches!(activity.kind, ActivityKind::Op(index) if index == graph.ops().len() - 1);
     let mut ends = profile.iter().filter(is_last_op).map(|activity| activity.end);
     let first = ends.next()?;
     Some(ends.next_back().map_or(first, |last| last - first))
@@ -165,12 +164,12 @@ impl From<exec::Error> for Failure {
     fn from(error: exec::Error) -> Self {
         match error {
             exec::Error::Heap(error) => error.into(),
-            exec::Error::Op { name, source, .. } => {
+            exec::Error::Failed { op, source, .. } => {
                 let failure = match source.downcast::<devheap::Error>() {
                     Ok(error) => Self::from(*error),
                     Err(other) => Self::Broken(escaped(other)),
                 };
-                failure.at(name)
+                failure.at(op)
             }
             other => Self::Broken(escaped(other)),
         }

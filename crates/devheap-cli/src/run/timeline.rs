@@ -4,18 +4,18 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use devheap::exec::{Activity, TensorId, What};
+use devheap::exec::{Activity, ActivityKind, TensorId};
 use devheap_trace::graph::OpGraph;
 
 pub(super) fn write(out: &mut dyn Write, graph: &OpGraph, profile: &[Activity]) -> io::Result<()> {
-    let id_of = |tensor: TensorId| graph.tensors()[tensor.index()].id;
+    let id_of = |tensor: TensorId| graph.tensors()[tensor.key() as usize].id;
     writeln!(out, "event,id,start,end,offset")?;
     for activity in profile {
-        let (event, id, offset) = match activity.what {
-            What::Op(index) => ("op", index as u64, None),
-            What::Upload(tensor) => ("upload", id_of(tensor), None),
-            What::Download(tensor) => ("download", id_of(tensor), None),
-            What::Resident { tensor, offset } => ("resident", id_of(tensor), offset),
+        let (event, id, offset) = match activity.kind {
+            ActivityKind::Op(index) => ("op", index as u64, None),
+            ActivityKind::Upload(tensor) => ("upload", id_of(tensor), None),
+            ActivityKind::Download(tensor) => ("download", id_of(tensor), None),
+            ActivityKind::Resident { tensor, offset, .. } => ("resident", id_of(tensor), offset),
             _ => continue,
         };
         let offset = offset.map_or(String::new(), |offset| offset.to_string());

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use devheap::exec::{BoxError, Op};
+use devheap::exec::{BoxError, RunningOp};
 use devheap::{Pinned, Stream, Ticket};
 use devheap_trace::graph::OpGraph;
 
@@ -56,7 +56,7 @@ impl<'a> Verifier<'a> {
     }
 
     /// Queues the copies of the op at `index`.
-    pub(super) fn queue(&mut self, index: usize, running: &mut Op<'_>) -> Result<(), BoxError> {
+    pub(super) fn queue(&mut self, index: usize, running: &mut RunningOp<'_>) -> Result<(), BoxError> {
         // Versions follow the calls, so they would hide an op that was left out or came early.
         if index != self.ops_queued % self.graph.ops().len() {
             return Err("the op is out of its turn".into());
@@ -146,7 +146,7 @@ impl<'a> Verifier<'a> {
 #[cfg(test)]
 mod tests {
     use devheap::Heap;
-    use devheap::exec::{Graph, Instruction, Options, Tensor};
+    use devheap::exec::{Graph, Op, Options, Tensor};
     use devheap::host::HostDevice;
 
     use super::*;
@@ -156,7 +156,9 @@ mod tests {
 
     /// Two steps of an op that updates tensor 7 in place. The executor makes no mistakes on request, so
     /// `tamper` makes them after each.
-    fn findings_with(tamper: impl Fn(&mut Op<'_>, &mut Verifier) -> Result<(), BoxError> + Sync) -> Findings {
+    fn findings_with(
+        tamper: impl Fn(&mut RunningOp<'_>, &mut Verifier) -> Result<(), BoxError> + Sync,
+    ) -> Findings {
         let text = format!(
             r#"{{"tensors": [{{"id": 7, "size": {SIZE}, "kind": "state"}}],
                 "ops": [{{"name": "a\u001b", "reads": [7], "writes": [7], "micros": 1}}]}}"#
@@ -168,7 +170,7 @@ mod tests {
 
         let mut graph = Graph::new();
         let tensor = graph.tensor(Tensor::persistent(SIZE));
-        let update = Instruction::device("update", |op| {
+        let update = Op::device("update", |op| {
             verifier.queue(0, op)?;
             tamper(op, &mut verifier)
         });

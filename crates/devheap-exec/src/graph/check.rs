@@ -2,8 +2,8 @@
 
 use devheap_alloc::Heap;
 
-use super::instruction::Work;
-use super::{Graph, Instruction};
+use super::op::Work;
+use super::{Graph, Op};
 use crate::runtime::ensure_owns;
 use crate::tensor::Kind;
 use crate::{Error, Result, TensorId};
@@ -11,20 +11,19 @@ use crate::{Error, Result, TensorId};
 impl Graph<'_> {
     pub(super) fn check(&self, heap: &Heap) -> Result<()> {
         let ordered = self.orders.iter().flat_map(|&(earlier, later)| [earlier, later]);
-        let mut named =
-            self.instructions.iter().flat_map(|it| it.outline.after.iter().copied()).chain(ordered);
-        if let Some(foreign) = named.find(|id| id.0 >= self.instructions.len()) {
-            return Err(Error::Invalid(format!(
+        let mut named = self.ops.iter().flat_map(|it| it.outline.after.iter().copied()).chain(ordered);
+        if let Some(foreign) = named.find(|id| id.0 >= self.ops.len()) {
+            return Err(Error::invalid(format!(
                 "a dependency names op {}, which is another graph's",
                 foreign.0
             )));
         }
         let mut has_contents: Vec<_> =
             self.tensors.iter().map(|tensor| matches!(tensor.kind, Kind::Persistent | Kind::Input)).collect();
-        for instruction in &self.instructions {
-            let outline = &instruction.outline;
-            self.check_tensors(instruction)
-                .map_err(|why| Error::Invalid(format!("the op {:?} {why}", outline.name)))?;
+        for op in &self.ops {
+            let outline = &op.outline;
+            self.check_tensors(op)
+                .map_err(|why| Error::invalid(format!("the op {:?} {why}", outline.name)))?;
             let streams = outline.stream.iter().chain(outline.communicator.iter().map(|it| it.stream()));
             streams.into_iter().try_for_each(|stream| ensure_owns(heap, stream))?;
             if let Some(&read) = outline.reads.iter().find(|read| !has_contents[read.index()]) {
@@ -35,7 +34,7 @@ impl Graph<'_> {
         Ok(())
     }
 
-    fn check_tensors(&self, Instruction { work, outline }: &Instruction<'_>) -> Result<(), String> {
+    fn check_tensors(&self, Op { work, outline }: &Op<'_>) -> Result<(), String> {
         let (reads, writes) = (&outline.reads, &outline.writes);
         if let Some(foreign) = [reads, writes, &outline.shape_only]
             .into_iter()

@@ -1,16 +1,17 @@
 //! One run of a program.
 
 use std::collections::{BTreeMap, HashMap};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
 use devheap_alloc::{Marker, Ticket};
 
-use super::host::HostJob;
-use super::instruction::{HostWork, Work};
+use super::failure::{guarded, named};
+use super::host::HostRun;
+use super::op::{HostWork, Work};
 use super::program::{Program, Task};
 use crate::runtime::{Runtime, Slot, Uses, keep};
-use crate::{BoxError, Error, Op, Result};
+use crate::{Result, RunningOp};
 
 /// Dispatches every task, or stops at the first that fails. Host work has ended when this returns.
 pub(super) fn run(
@@ -75,13 +76,13 @@ impl<'env> Run<'_, 'env> {
         place: usize,
         reads: &[Slot],
         writes: &[Slot],
-        queue: impl FnOnce(&mut Op<'_>) -> Result<()>,
+        queue: impl FnOnce(&mut RunningOp<'_>) -> Result<()>,
     ) -> Result<()> {
         let task = &self.program.tasks[place];
         let stream = &self.program.streams[task.stream.expect("device work has a stream")];
         self.awaited(task).try_for_each(|marker| stream.wait_for_marker(marker))?;
         let uses = Uses { index: task.index, name: &task.name, reads, writes };
-        queue(&mut self.runtime.begin_op(stream, uses, &task.shapes, Some(place))?)?;
+        queue(&mut self.runtime.begin_op(stream, uses, &task.shape_only_lens, Some(place))?)?;
         if task.is_awaited {
             self.markers[place] = Some(stream.mark()?);
         }
@@ -97,7 +98,7 @@ impl<'env> Run<'_, 'env> {
         reads: &[Slot],
         writes: &[Slot],
         host: Slot,
-        queue: impl FnOnce(&mut Op<'_>, Ticket, &mut Option<Ticket>) -> Result<()>,
+        queue: impl FnOnce(&mut RunningOp<'_>, Ticket, &mut Option<Ticket>) -> Result<()>,
     ) -> Result<()> {
         let runtime = self.runtime;
         self.dispatch_to_device(place, reads, writes, |op| {
@@ -111,8 +112,8 @@ impl<'env> Run<'_, 'env> {
     fn dispatch_to_host(&mut self, place: usize, work: &'env mut HostWork<'_>) -> Result<()> {
         let (runtime, task) = (self.runtime, &self.program.tasks[place]);
         runtime.lock().advance(Some(place))?;
-        let job = HostJob::new(runtime, task, self.awaited(task).cloned().collect())?;
-        let run = move || job.run(work).map(|()| release(runtime, task)).map_err(|error| named(task, error));
+        let host = HostRun::new(runtime, task, self.awaited(task).cloned().collect())?;
+        let run = move || host.run(work).map(|()| release(runtime, task)).map_err(|error| named(task, error));
         if task.is_synchronous {
             return run();
         }
@@ -136,24 +137,5 @@ fn release(runtime: &Runtime, task: &Task) {
     if !task.releases.is_empty() {
         let store = &mut runtime.lock().store;
         task.releases.iter().for_each(|&slot| store.release(slot));
-    }
-}
-
-fn named(task: &Task, error: Error) -> Error {
-    match error {
-        Error::Heap(error) => Error::Op { name: task.name.clone(), source: error.into() },
-        named => named,
-    }
-}
-
-/// Turns a failure or a panic into an error that names the task.
-pub(super) fn guarded<T>(task: &Task, work: impl FnOnce() -> Result<T, BoxError>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(outcome) => outcome.map_err(|source| Error::Op { name: task.name.clone(), source }),
-        Err(panic) => {
-            let text =
-                panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
-            Err(Error::Panicked { name: task.name.clone(), message: text.unwrap_or("(not text)").into() })
-        }
     }
 }

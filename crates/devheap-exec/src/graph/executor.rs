@@ -2,7 +2,7 @@ use std::fmt;
 
 use devheap_alloc::{Heap, Marker, Stream};
 
-use super::instruction::Work;
+use super::op::Work;
 use super::program::Program;
 use super::{Graph, dispatch};
 use crate::runtime::{Runtime, Slot};
@@ -26,9 +26,9 @@ pub struct Executor<'a> {
 
 impl<'a> Executor<'a> {
     pub(super) fn new(graph: Graph<'a>, order: &[usize], heap: &Heap, options: &Options) -> Result<Self> {
-        let mut outlines = graph.instructions.iter().map(|instruction| &instruction.outline);
+        let mut outlines = graph.ops.iter().map(|op| &op.outline);
         let may_block =
-            outlines.any(|outline| outline.communicator.is_some() && outline.is_on_compute_stream);
+            outlines.any(|outline| outline.communicator.is_some() && outline.is_on_default_stream);
         let runtime = Runtime::new(heap, options, may_block)?;
         let kinds = graph.tensors.iter().map(|tensor| tensor.kind).collect();
         let (program, works) = Program::new(graph, order, &runtime.streams);
@@ -63,9 +63,9 @@ impl<'a> Executor<'a> {
 
     /// Dispatches one step, and returns while the device works on it.
     ///
-    /// Dispatch stops when it learns that an instruction has failed, which for host work on a thread is when something
+    /// Dispatch stops when it learns that an op has failed, which for host work on a thread is when something
     /// depends on it. The step's inputs, temporaries and outputs are then released, and persistent tensors hold what
-    /// the instructions so far made of them.
+    /// the ops so far made of them.
     pub fn run(&mut self) -> Result<()> {
         let mut state = self.runtime.lock();
         self.program.needed.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
@@ -87,8 +87,8 @@ impl<'a> Executor<'a> {
         self.runtime.synchronize()
     }
 
-    /// The default stream.
-    pub fn stream(&self) -> &Stream {
+    /// The stream of the ops that have no other.
+    pub fn default_stream(&self) -> &Stream {
         &self.runtime.streams.default
     }
 
@@ -115,15 +115,15 @@ impl<'a> Executor<'a> {
             }
             Some(kind) => {
                 let tensor = self.program.storage[tensor.index()].describe(tensor);
-                Err(Error::Invalid(format!("{tensor} cannot be {verb}, because its kind is {kind:?}")))
+                Err(Error::invalid(format!("{tensor} cannot be {verb}, because its kind is {kind:?}")))
             }
-            None => Err(Error::Invalid(format!("tensor {} is another graph's", tensor.0))),
+            None => Err(Error::invalid(format!("tensor {} is another graph's", tensor.0))),
         }
     }
 }
 
 impl fmt::Debug for Executor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Executor").field("instructions", &self.works.len()).finish_non_exhaustive()
+        f.debug_struct("Executor").field("ops", &self.works.len()).finish_non_exhaustive()
     }
 }

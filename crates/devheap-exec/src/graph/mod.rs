@@ -2,31 +2,35 @@
 //! `program` works out storage and streams, `waits` what must wait for what, and `dispatch` runs the result.
 
 mod check;
+mod communicator;
 mod dispatch;
 mod executor;
+mod failure;
 mod hazards;
 mod host;
-mod instruction;
+mod in_place;
+mod op;
 mod order;
 mod program;
 mod waits;
 
 use devheap_alloc::Heap;
 
+pub use self::communicator::Communicator;
 pub use self::executor::Executor;
-pub use self::host::HostOp;
-pub use self::instruction::{Communicator, Instruction, InstructionId};
+pub use self::host::RunningHostOp;
+pub use self::op::{Op, OpId};
 use crate::{Options, Result, Tensor, TensorId};
 
-/// The tensors and instructions of one step.
+/// The tensors and ops of one step.
 ///
-/// Its results are those of running the instructions one after the other, in the order in which they were pushed.
+/// Its results are those of running the ops one after the other, in the order in which they were pushed.
 #[derive(Debug, Default)]
 pub struct Graph<'a> {
     tensors: Vec<Tensor>,
-    instructions: Vec<Instruction<'a>>,
-    /// Pairs of an earlier and a later instruction.
-    orders: Vec<(InstructionId, InstructionId)>,
+    ops: Vec<Op<'a>>,
+    /// Pairs of an earlier and a later op.
+    orders: Vec<(OpId, OpId)>,
 }
 
 impl<'a> Graph<'a> {
@@ -41,14 +45,14 @@ impl<'a> Graph<'a> {
         TensorId(self.tensors.len() as u64 - 1)
     }
 
-    /// Adds an instruction.
-    pub fn push(&mut self, instruction: Instruction<'a>) -> InstructionId {
-        self.instructions.push(instruction);
-        InstructionId(self.instructions.len() - 1)
+    /// Adds an op.
+    pub fn push(&mut self, op: Op<'a>) -> OpId {
+        self.ops.push(op);
+        OpId(self.ops.len() - 1)
     }
 
-    /// As [`Instruction::after`], for two instructions that were pushed in any order.
-    pub fn order(&mut self, earlier: InstructionId, later: InstructionId) {
+    /// As [`Op::after`], for two ops that were pushed in any order.
+    pub fn order(&mut self, earlier: OpId, later: OpId) {
         self.orders.push((earlier, later));
     }
 
@@ -57,7 +61,7 @@ impl<'a> Graph<'a> {
     pub fn build(mut self, heap: &Heap, options: Options) -> Result<Executor<'a>> {
         self.check(heap)?;
         for (earlier, later) in self.orders.drain(..) {
-            self.instructions[later.0].outline.after.push(earlier);
+            self.ops[later.0].outline.after.push(earlier);
         }
         let order = self.dispatch_order()?;
         Executor::new(self, &order, heap, &options)

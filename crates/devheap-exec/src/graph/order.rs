@@ -8,7 +8,7 @@ use super::hazards::Hazards;
 use crate::{Error, Result, TensorId};
 
 impl Graph<'_> {
-    /// The instructions' indices, each after all that it depends on.
+    /// The ops' indices, each after all that it depends on.
     pub(super) fn dispatch_order(&self) -> Result<Vec<usize>> {
         let earlier = self.dependencies();
         let mut later = vec![Vec::new(); earlier.len()];
@@ -16,7 +16,7 @@ impl Graph<'_> {
             earlier.iter().for_each(|&other| later[other].push(op));
         }
         let mut blockers: Vec<_> = earlier.iter().map(Vec::len).collect();
-        let turn = |op: usize| (self.instructions[op].outline.priority, Reverse(op));
+        let turn = |op: usize| (self.ops[op].outline.priority, Reverse(op));
         let mut ready: BinaryHeap<_> = (0..earlier.len()).filter(|&op| blockers[op] == 0).map(turn).collect();
         let mut order = Vec::with_capacity(earlier.len());
         while let Some((_, Reverse(op))) = ready.pop() {
@@ -34,7 +34,7 @@ impl Graph<'_> {
 
     fn dependencies(&self) -> Vec<Vec<usize>> {
         let (mut hazards, mut last_collective) = (Hazards::new(self.tensors.len()), None);
-        let outlines = self.instructions.iter().map(|instruction| &instruction.outline).enumerate();
+        let outlines = self.ops.iter().map(|op| &op.outline).enumerate();
         let dependencies = outlines.map(|(op, outline)| {
             let [reads, writes] =
                 [&outline.reads, &outline.writes].map(|ids| ids.iter().copied().map(TensorId::index));
@@ -53,9 +53,8 @@ impl Graph<'_> {
         let (mut path, mut places) = (Vec::new(), vec![None; earlier.len()]);
         loop {
             if let Some(start) = places[op].replace(path.len()) {
-                let names =
-                    path[start..].iter().rev().map(|&op: &usize| self.instructions[op].outline.name.clone());
-                return Error::Cycle(names.collect());
+                let names = path[start..].iter().rev().map(|&op: &usize| self.ops[op].outline.name.clone());
+                return Error::Cycle { ops: names.collect() };
             }
             path.push(op);
             op = earlier[op].iter().copied().find(|&other| blockers[other] > 0).unwrap_or(op);

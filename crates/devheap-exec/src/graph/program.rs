@@ -1,4 +1,4 @@
-//! A graph in the order of dispatch, with each instruction's stream and storage worked out.
+//! A graph in the order of dispatch, with each op's stream and storage worked out.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,12 +7,13 @@ use devheap_alloc::Stream;
 use devheap_plan::offload;
 
 use super::Graph;
-use super::instruction::{Outline, Work};
+use super::in_place::share_in_place;
+use super::op::{Outline, Work};
 use crate::runtime::{Course, Slot, Streams, guess_duration};
 use crate::tensor::Kind;
 use crate::{Tensor, TensorId};
 
-/// An instruction, ready to dispatch. Other tasks are named by their places in the program.
+/// An op, ready to dispatch. Other tasks are named by their places in the program.
 #[derive(Debug)]
 pub(super) struct Task {
     /// In the graph.
@@ -20,7 +21,7 @@ pub(super) struct Task {
     pub name: String,
     pub reads: Vec<Slot>,
     pub writes: Vec<Slot>,
-    pub shapes: Vec<u64>,
+    pub shape_only_lens: Vec<u64>,
     /// Its place in [`Program::streams`], unless it runs on the host.
     pub stream: Option<usize>,
     pub is_synchronous: bool,
@@ -51,17 +52,16 @@ pub(super) struct Program {
 impl Program {
     /// Also returns each task's work.
     pub fn new<'a>(graph: Graph<'a>, order: &[usize], streams: &Streams) -> (Self, Vec<Work<'a>>) {
-        let Graph { tensors: mut storage, instructions, .. } = graph;
+        let Graph { tensors: mut storage, ops, .. } = graph;
         let mut places = vec![0; order.len()];
         order.iter().enumerate().for_each(|(place, &index)| places[index] = place);
-        let mut instructions: Vec<_> = instructions.into_iter().enumerate().collect();
-        instructions.sort_by_key(|&(index, _)| places[index]);
-        let slots =
-            share_in_place(&mut storage, &instructions.iter().map(|it| &it.1.outline).collect::<Vec<_>>());
+        let mut ops: Vec<_> = ops.into_iter().enumerate().collect();
+        ops.sort_by_key(|&(index, _)| places[index]);
+        let slots = share_in_place(&mut storage, &ops.iter().map(|it| &it.1.outline).collect::<Vec<_>>());
 
         let (mut distinct, mut numbers) = (Vec::new(), HashMap::new());
-        let tasks = instructions.into_iter().map(|(index, instruction)| {
-            let (work, outline) = (instruction.work, instruction.outline);
+        let tasks = ops.into_iter().map(|(index, op)| {
+            let (work, outline) = (op.work, op.outline);
             let stream = choose_stream(&work, &outline, streams).map(|stream| {
                 *numbers.entry(stream.id()).or_insert_with(|| {
                     distinct.push(stream.clone());
@@ -74,7 +74,7 @@ impl Program {
                 index,
                 reads: slots_of(&outline.reads),
                 writes: slots_of(&outline.writes),
-                shapes: outline.shape_only.iter().map(len).collect(),
+                shape_only_lens: outline.shape_only.iter().map(len).collect(),
                 stream,
                 is_synchronous: outline.is_synchronous,
                 duration: outline
@@ -142,7 +142,7 @@ impl Program {
 }
 
 fn choose_stream<'s>(work: &Work<'_>, outline: &'s Outline, streams: &'s Streams) -> Option<&'s Stream> {
-    let communicator = outline.communicator.as_ref().filter(|_| !outline.is_on_compute_stream);
+    let communicator = outline.communicator.as_ref().filter(|_| !outline.is_on_default_stream);
     let unnamed = match work {
         Work::Host(_) => return None,
         Work::Upload => &streams.upload,
@@ -150,32 +150,4 @@ fn choose_stream<'s>(work: &Work<'_>, outline: &'s Outline, streams: &'s Streams
         Work::Device(_) => communicator.map_or(&streams.default, |communicator| communicator.stream()),
     };
     Some(outline.stream.as_ref().unwrap_or(unnamed))
-}
-
-/// Gives each tensor its slot: that of the tensor which it is written over, where that is safe.
-fn share_in_place(storage: &mut [Tensor], outlines: &[&Outline]) -> Vec<Slot> {
-    let mut lives = vec![(usize::MAX, 0); storage.len()];
-    for (place, outline) in outlines.iter().enumerate() {
-        for id in outline.reads.iter().chain(&outline.writes) {
-            lives[id.index()] = (lives[id.index()].0.min(place), place);
-        }
-    }
-    let (mut slots, mut is_taken): (Vec<_>, _) = ((0..storage.len()).collect(), vec![false; storage.len()]);
-    for (place, outline) in outlines.iter().enumerate() {
-        for &(read, write) in &outline.in_place {
-            let (from, to) = (storage[read.index()].clone(), storage[write.index()].clone());
-            let is_spent = from.kind == Kind::Temporary
-                && lives[read.index()].1 == place
-                && !outline.writes.contains(&read);
-            let is_new = matches!(to.kind, Kind::Temporary | Kind::Output) && lives[write.index()].0 == place;
-            let is_unshared = !is_taken[read.index()] && slots[write.index()] == write.index();
-            if is_spent && is_new && is_unshared && from.len == to.len && from.is_on_host == to.is_on_host {
-                let slot = slots[read.index()];
-                (slots[write.index()], is_taken[read.index()]) = (slot, true);
-                storage[slot].kind = to.kind;
-                storage[slot].offload |= to.offload;
-            }
-        }
-    }
-    slots
 }

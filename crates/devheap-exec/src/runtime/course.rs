@@ -44,18 +44,20 @@ impl Course {
         let plan = offload::plan(&self.step, &limits);
         store.stats.planning_time += started.elapsed();
         let plan = plan.map_err(|error| match error {
-            PlanError::BudgetTooSmall { op, needed } => {
-                Error::BudgetTooSmall { op: self.names[op].clone(), needed, budget }
-            }
+            PlanError::BudgetTooSmall { op, needed } => Error::BudgetTooSmall {
+                op: self.names[op].clone(),
+                smallest_budget_bytes: needed,
+                budget_bytes: budget,
+            },
             PlanError::TooLargeForRange { op, tensor } => {
                 let entry = &store.entries[self.slots[tensor]];
                 Error::TooLarge {
                     op: self.names[op].clone(),
                     tensor: entry.tensor.describe(entry.id),
-                    largest: range_len,
+                    range_bytes: range_len,
                 }
             }
-            other => Error::Invalid(other.to_string()),
+            other => Error::invalid(other.to_string()),
         })?;
         let stats = &mut store.stats;
         (stats.plans, stats.planned_bytes, stats.planned_step_time) =

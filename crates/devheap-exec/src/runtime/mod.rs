@@ -4,10 +4,11 @@
 //! allocated, and no op runs, while the lock is held.
 
 mod course;
+mod eviction;
 mod memory;
-mod op;
 mod pilot;
 mod profile;
+mod running;
 mod staging;
 mod state;
 mod store;
@@ -18,44 +19,19 @@ use std::time::{Duration, Instant};
 use devheap_alloc::{Error as HeapError, Heap, InvalidRequest, Reclaimer, Stream, StreamOptions};
 
 pub(crate) use self::course::{Course, guess_duration};
-pub use self::op::Op;
-pub(crate) use self::op::Uses;
 use self::profile::Profiler;
-pub use self::profile::{Activity, What};
+pub use self::running::RunningOp;
+pub(crate) use self::running::Uses;
 use self::state::State;
 use self::store::Store;
 pub(crate) use self::store::{Slot, keep};
-use crate::{Error, Options, Result};
+use crate::{Activity, Error, Options, Result};
 
 /// How many ever smaller plans are tried before a step runs on demand.
 const ATTEMPTS: usize = 3;
 
 /// How long a reclaimer waits for the lock. That is longer than planning takes.
 const RECLAIM_WAIT: Duration = Duration::from_secs(5);
-
-/// The counters of an executor or a scheduler.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// The tensors that have device memory now, with their padding.
-    pub resident_bytes: u64,
-    /// The most that `resident_bytes` has been.
-    pub peak_resident_bytes: u64,
-    /// All that was brought to the device, but for a graph's own copy instructions.
-    pub uploaded_bytes: u64,
-    /// All that was copied to the host, likewise.
-    pub downloaded_bytes: u64,
-    /// How many plans were made.
-    pub plans: u64,
-    /// How often a plan was left, because a step departed from it or the heap needed its memory.
-    pub plans_left: u64,
-    /// The time that all planning took.
-    pub planning_time: Duration,
-    /// The device memory that the latest plan lays out.
-    pub planned_bytes: u64,
-    /// How long the latest plan expects a step to take.
-    pub planned_step_time: Duration,
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Streams {
@@ -94,10 +70,10 @@ impl Runtime {
     /// `may_block` is for a default stream of the runtime's own.
     pub fn new(heap: &Heap, options: &Options, may_block: bool) -> Result<Self> {
         if options.link_speed == 0 {
-            return Err(Error::Invalid("the link's speed is 0".into()));
+            return Err(Error::invalid("the link's speed is 0"));
         }
         let own = || heap.stream_with(StreamOptions::new().may_block(may_block));
-        let default = options.stream.clone().map_or_else(own, Ok)?;
+        let default = options.default_stream.clone().map_or_else(own, Ok)?;
         ensure_owns(heap, &default)?;
         let for_copies =
             || if heap.backend().info().asynchronous_copies { heap.stream() } else { Ok(default.clone()) };

@@ -7,40 +7,7 @@ use devheap_alloc::{Readable, Stream, Ticket, Timestamp, Writable};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::{Error, Result, TensorId};
-
-/// Something that the device did, with times from the start of the profile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Activity {
-    /// What it was.
-    pub what: What,
-    /// When it began, after all its waits.
-    pub start: Duration,
-    /// When it ended.
-    pub end: Duration,
-    /// The lengths of its tensors.
-    pub bytes: u64,
-}
-
-/// The kinds of [`Activity`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum What {
-    /// An op, by its index in the graph or the step.
-    Op(usize),
-    /// A tensor came to the device.
-    Upload(TensorId),
-    /// A tensor was copied to the host.
-    Download(TensorId),
-    /// A tensor had device memory, from the first work on it there to the last.
-    Resident {
-        /// The tensor. Tensors that share memory in place go by the first of them.
-        tensor: TensorId,
-        /// Where inside the budget a plan put it.
-        offset: Option<u64>,
-    },
-}
+use crate::{Activity, ActivityKind, Error, Result, TensorId};
 
 /// Does nothing until it is started. A failure to read the clock stops no work, and is reported at the finish.
 #[derive(Debug, Default)]
@@ -58,7 +25,7 @@ enum Record {
     Arrived { tensor: TensorId, offset: Option<u64>, bytes: u64, was_there: bool },
     Left(TensorId),
     Touched(TensorId, Timestamp),
-    Work { what: What, tensors: SmallVec<[(TensorId, u64); 3]>, start: Timestamp, end: Timestamp },
+    Work { kind: ActivityKind, tensors: SmallVec<[(TensorId, u64); 3]>, start: Timestamp, end: Timestamp },
 }
 
 impl Profiler {
@@ -95,13 +62,13 @@ impl Profiler {
         &mut self,
         stream: &Stream,
         start: Option<Timestamp>,
-        what: What,
+        kind: ActivityKind,
         tensors: impl IntoIterator<Item = (TensorId, u64)>,
     ) {
         if let Some(start) = start
             && let Some(end) = self.start(stream)
         {
-            self.push(|| Record::Work { what, tensors: tensors.into_iter().collect(), start, end });
+            self.push(|| Record::Work { kind, tensors: tensors.into_iter().collect(), start, end });
         }
     }
 
@@ -128,7 +95,7 @@ impl Profiler {
 
     /// Blocks until all the work has ended. The activities are in the order of their starts.
     pub fn finish(self) -> Result<Vec<Activity>> {
-        let log = self.0.ok_or_else(|| Error::Invalid("no profile was started".into()))?;
+        let log = self.0.ok_or_else(|| Error::invalid("no profile was started"))?;
         log.failure.map_or(Ok(()), Err)?;
         let (mut activities, mut stays) = (Vec::new(), BTreeMap::<TensorId, Activity>::new());
         let mut last_end = Duration::ZERO;
@@ -142,19 +109,19 @@ impl Profiler {
             match record {
                 Record::Arrived { tensor, offset, bytes, was_there } => {
                     let start = if was_there { Duration::ZERO } else { Duration::MAX };
-                    let what = What::Resident { tensor, offset };
-                    stays.insert(tensor, Activity { what, start, end: Duration::ZERO, bytes });
+                    let kind = ActivityKind::Resident { tensor, offset };
+                    stays.insert(tensor, Activity { kind, start, end: Duration::ZERO, bytes });
                 }
                 Record::Left(tensor) => activities.extend(stays.remove(&tensor)),
                 Record::Touched(tensor, at) => {
                     let at = at.since(&log.origin)?;
                     stretch(tensor, at, at);
                 }
-                Record::Work { what, tensors, start, end } => {
+                Record::Work { kind, tensors, start, end } => {
                     let (start, end) = (start.since(&log.origin)?, end.since(&log.origin)?);
                     tensors.iter().for_each(|&(tensor, _)| stretch(tensor, start, end));
                     activities.push(Activity {
-                        what,
+                        kind,
                         start,
                         end,
                         bytes: tensors.iter().map(|it| it.1).sum(),

@@ -1,8 +1,8 @@
 //! When to follow a plan, to leave it and to make another.
 
 use super::course::Course;
-use super::op::Uses;
 use super::pilot::Pilot;
+use super::running::Uses;
 use super::store::{Device, Entry, Slot, Store};
 use crate::{Error, Result};
 
@@ -131,7 +131,7 @@ impl State {
         if let Some(pilot) = self.pilot.as_mut().filter(|pilot| !pilot.workspaces.is_empty()) {
             pilot.workspaces.clear();
             pilot.next = 0;
-            self.store.stats.plans_left += 1;
+            self.store.stats.plan_interruptions += 1;
         }
     }
 
@@ -155,7 +155,11 @@ impl State {
         let lacking = absent.iter().map(|&(slot, _)| store.padded_len(slot)).fold(0, u64::saturating_add);
         let (needed, budget) = (lacking.saturating_add(held_bytes), self.budget.min(self.heap_budget));
         if needed > budget {
-            return Err(Error::BudgetTooSmall { op: uses.name.into(), needed, budget });
+            return Err(Error::BudgetTooSmall {
+                op: uses.name.into(),
+                smallest_budget_bytes: needed,
+                budget_bytes: budget,
+            });
         }
         store.shrink_to(self.budget - lacking)
     }

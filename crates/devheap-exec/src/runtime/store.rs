@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use devheap_alloc::{Heap, Ticket, TransferError};
 use slab::Slab;
 
+use super::Streams;
 use super::memory::Memory;
-use super::op::Lists;
-use super::profile::{Profiler, What};
+use super::profile::Profiler;
+use super::running::Lists;
 use super::staging::Staging;
-use super::{Stats, Streams};
 use crate::tensor::Kind;
-use crate::{Error, Result, Tensor, TensorId};
+use crate::{ActivityKind, Error, Result, Stats, Tensor, TensorId};
 
 /// A tensor's place in the store.
 pub(crate) type Slot = usize;
@@ -27,7 +27,7 @@ pub(super) struct Entry {
     pub is_on_device: bool,
     /// The contents, if the host has them or a copy is bringing them.
     pub host: Option<Ticket>,
-    last_use: u64,
+    pub last_use: u64,
 }
 
 #[derive(Debug, Default)]
@@ -52,7 +52,7 @@ impl Entry {
     }
 
     pub fn no_contents(&self) -> Error {
-        Error::NoContents(self.tensor.describe(self.id))
+        Error::NoContents { tensor: self.tensor.describe(self.id) }
     }
 }
 
@@ -70,7 +70,7 @@ pub(crate) struct Store {
     pub(super) op_lists: Lists,
     /// Uses of resident tensors, oldest first. Only a tensor's last one counts. It is kept only from a step's first
     /// eviction on demand to its end, so that other steps do not pay for it.
-    recency: Option<VecDeque<(u64, Slot)>>,
+    pub(super) recency: Option<VecDeque<(u64, Slot)>>,
     uses: u64,
 }
 
@@ -148,15 +148,6 @@ impl Store {
         }
     }
 
-    fn recency(&mut self) -> &mut VecDeque<(u64, Slot)> {
-        self.recency.get_or_insert_with(|| {
-            let residents = self.entries.iter().filter(|(_, entry)| entry.memory().is_some());
-            let mut uses: Vec<_> = residents.map(|(slot, entry)| (entry.last_use, slot)).collect();
-            uses.sort_unstable();
-            uses.into()
-        })
-    }
-
     pub(super) fn end_step(&mut self) {
         self.recency = None;
         self.staging.end_step();
@@ -170,7 +161,7 @@ impl Store {
         let Some(from) = entry.host.take_if(|_| !entry.is_on_device) else { return Ok(()) };
         let start = self.profiler.start_copy(stream, &from, &[], &mut [&mut to]);
         keep(&mut entry.host, stream.upload(&mut to, from))?;
-        self.profiler.end(stream, start, What::Upload(entry.id), [(entry.id, entry.tensor.len)]);
+        self.profiler.end(stream, start, ActivityKind::Upload(entry.id), [(entry.id, entry.tensor.len)]);
         entry.is_on_device = true;
         self.stats.uploaded_bytes += entry.tensor.len;
         Ok(())
@@ -185,43 +176,9 @@ impl Store {
         let (from, to) = (memory.view()?, self.staging.take(&self.heap, entry.tensor.len)?);
         let start = self.profiler.start_copy(stream, &to, &[&from], &mut []);
         entry.host = Some(stream.download(&from, to)?);
-        self.profiler.end(stream, start, What::Download(entry.id), [(entry.id, entry.tensor.len)]);
+        self.profiler.end(stream, start, ActivityKind::Download(entry.id), [(entry.id, entry.tensor.len)]);
         self.stats.downloaded_bytes += entry.tensor.len;
         Ok(())
-    }
-
-    /// Takes a resident tensor off the device, and keeps its contents.
-    pub(super) fn evict(&mut self, slot: Slot) -> Result<()> {
-        if self.entries[slot].memory().is_some() {
-            self.download(slot)?;
-            self.vacate(slot);
-        }
-        Ok(())
-    }
-
-    /// Evicts the tensors that were used longest ago, until at most `bytes` are resident or only lent ones are.
-    /// One that cannot leave stays, and is an error unless others made up for it.
-    pub(super) fn shrink_to(&mut self, bytes: u64) -> Result<()> {
-        let (mut stuck, mut outcome) = (Vec::new(), Ok(()));
-        while self.stats.resident_bytes > bytes
-            && let Some((used, slot)) = self.recency().pop_front()
-        {
-            if self.entries.get(slot).is_some_and(|entry| entry.last_use == used)
-                && let Err(error) = self.evict(slot)
-            {
-                stuck.push((used, slot));
-                outcome = Err(error);
-            }
-        }
-        stuck.into_iter().rev().for_each(|it| self.recency().push_front(it));
-        if self.stats.resident_bytes > bytes { outcome } else { Ok(()) }
-    }
-
-    pub(super) fn evict_unless(&mut self, may_stay: impl Fn(Slot, &Memory) -> bool) -> Result<()> {
-        let residents = self.entries.iter().filter_map(|(slot, entry)| Some((slot, entry.memory()?)));
-        let leaving: Vec<_> =
-            residents.filter(|&(slot, memory)| !may_stay(slot, memory)).map(|it| it.0).collect();
-        leaving.into_iter().try_for_each(|slot| self.evict(slot))
     }
 
     /// Ends the life of a tensor's contents.
@@ -283,7 +240,7 @@ impl Store {
         let Entry { id, tensor, .. } = &self.entries[slot];
         let mismatch =
             || format!("{} has {} bytes, and cannot be set to {len}", tensor.describe(*id), tensor.len);
-        if len == tensor.len { Ok(()) } else { Err(Error::Invalid(mismatch())) }
+        if len == tensor.len { Ok(()) } else { Err(Error::invalid(mismatch())) }
     }
 
     pub(super) fn new_host_memory(&mut self, slot: Slot) -> Result<Ticket> {

@@ -17,6 +17,6 @@ pub(super) struct Known {
 
 impl Keys {
     pub fn get(&self, key: u64) -> Result<&Known> {
-        self.0.get(&key).ok_or_else(|| Error::Invalid(format!("the key {key} has not been declared")))
+        self.0.get(&key).ok_or_else(|| Error::invalid(format!("the key {key} has not been declared")))
     }
 }

@@ -12,19 +12,19 @@ use smallvec::SmallVec;
 
 use self::keys::{Keys, Known};
 use self::recorder::{Recorder, Verdict};
-pub use self::registry::Schedulers;
+pub use self::registry::SchedulerRegistry;
 pub use self::script::Script;
 use crate::runtime::{Runtime, Slot, Uses};
-use crate::{Activity, Error, Op, Options, Result, Stats, Tensor, TensorId, What};
+use crate::{Activity, ActivityKind, Error, Options, Result, RunningOp, Stats, Tensor, TensorId};
 
 /// Keeps a loop's tensors within a budget, by moving them to the host while they are idle.
 ///
 /// The engine names each tensor by a key, and calls [`before`](Self::before) for each op and
-/// [`end_step`](Self::end_step) after the last. The first step fetches and evicts on demand, and is recorded and
-/// timed. Later steps follow a plan, which hides the copies behind the ops.
+/// [`end_step`](Self::end_step) after the last. The first step fetches and evicts on demand, and is profiled and
+/// recorded as the [`Script`]. Later steps follow a plan for that, which hides the copies behind the ops.
 ///
-/// A step may depart from the recording in any way, and then goes on on demand. Two that depart alike, one after the
-/// other, become the new recording. For the same reason the scheduler never guesses that data is dead: all that is not
+/// A step may depart from the script in any way, and then goes on on demand. Two that depart alike, one after the
+/// other, become the new script. For the same reason the scheduler never guesses that data is dead: all that is not
 /// persistent lives until it is [released](Self::release), or else to the end of its step.
 ///
 /// It is one of the heap's reclaimers. An allocation that would fail, inside an op too, takes memory from it, and its
@@ -39,8 +39,8 @@ pub struct Scheduler {
     is_in_step: bool,
     /// Whether the script or its tensors have changed since it was planned.
     needs_plan: bool,
-    should_measure: bool,
-    is_measuring: bool,
+    should_profile: bool,
+    is_profiling: bool,
     profile: Vec<Activity>,
 }
 
@@ -54,8 +54,8 @@ impl Scheduler {
             link_speeds: [options.link_speed as f64; 2],
             is_in_step: false,
             needs_plan: false,
-            should_measure: true,
-            is_measuring: false,
+            should_profile: true,
+            is_profiling: false,
             profile: Vec::new(),
         })
     }
@@ -63,7 +63,7 @@ impl Scheduler {
     /// Describes a key's tensor, for this step and later ones. Another length or kind ends its old contents.
     pub fn declare(&mut self, key: u64, tensor: Tensor) -> Result<()> {
         if tensor.is_on_host {
-            return Err(Error::Invalid(format!(
+            return Err(Error::invalid(format!(
                 "{} is a host tensor, which only a graph can have",
                 tensor.describe(TensorId(key))
             )));
@@ -120,7 +120,7 @@ impl Scheduler {
 
     /// Says that a tensor's contents are no longer needed. Its memory is reused behind the ops so far, with no host wait.
     pub fn release(&mut self, key: u64) -> Result<()> {
-        let slot = self.keys.get(key)?.slot;
+        let slot = self.slot(key)?;
         self.runtime.lock_between_ops().store.release(slot);
         self.recorder.note_release(key);
         Ok(())
@@ -130,7 +130,7 @@ impl Scheduler {
     ///
     /// A tensor that is written keeps the contents that it has, so it may be updated in part. After an error the op
     /// has not begun, and may be tried again.
-    pub fn before<'a>(&'a mut self, name: &str, reads: &[u64], writes: &[u64]) -> Result<Op<'a>> {
+    pub fn before<'a>(&'a mut self, name: &str, reads: &[u64], writes: &[u64]) -> Result<RunningOp<'a>> {
         let (mut slots, mut lens) = (SmallVec::<[Slot; 8]>::new(), SmallVec::<[u64; 8]>::new());
         for &key in reads.iter().chain(writes) {
             let known = self.keys.get(key)?;
@@ -148,7 +148,7 @@ impl Scheduler {
         Ok(op)
     }
 
-    /// Ends the step, and releases all that is not persistent. It blocks only if the step was measured.
+    /// Ends the step, and releases all that is not persistent. It blocks only if the step was profiled.
     pub fn end_step(&mut self) -> Result<()> {
         let mut state = self.runtime.lock_between_ops();
         state.store.release_step();
@@ -159,23 +159,25 @@ impl Scheduler {
         drop(state);
         let verdict = self.recorder.end_step();
         self.needs_plan |= verdict == Verdict::Recorded;
-        if std::mem::take(&mut self.is_measuring) {
+        if std::mem::take(&mut self.is_profiling) {
             self.profile = self.runtime.finish_profile()?;
             if verdict != Verdict::Departed {
                 self.learn_from_profile();
             }
         } else {
-            self.should_measure |= verdict == Verdict::Recorded;
+            self.should_profile |= verdict == Verdict::Recorded;
         }
         Ok(())
     }
 
     /// Plans for a step that has not run, so that the very first can follow the plan. Its keys must be declared.
     pub fn set_script(&mut self, mut script: Script) -> Result<()> {
-        self.ensure_between_steps()?;
+        if self.is_in_step {
+            return Err(Error::invalid("a script cannot be set while a step is under way"));
+        }
         script.size(&self.keys)?;
         self.plan(&script)?;
-        (self.recorder, self.should_measure) = (Recorder::with(script), false);
+        (self.recorder, self.should_profile) = (Recorder::with(script), false);
         Ok(())
     }
 
@@ -186,25 +188,25 @@ impl Scheduler {
 
     /// Has the next step timed on the device, and the plan made anew from its ops' durations and its copies' speed.
     /// Where the device cannot time its work, nothing happens.
-    pub fn measure(&mut self) {
-        self.should_measure = true;
+    pub fn profile_next_step(&mut self) {
+        self.should_profile = true;
     }
 
-    /// What the device did in the last step that was measured.
-    pub fn profile(&self) -> &[Activity] {
+    /// What the device did in the last step that was profiled.
+    pub fn last_profile(&self) -> &[Activity] {
         &self.profile
     }
 
-    /// Whether there is no recording yet.
-    pub fn is_recording(&self) -> bool {
-        self.recorder.script.lines.is_empty()
+    /// Whether a step has been recorded, or a script was [set](Self::set_script).
+    pub fn has_script(&self) -> bool {
+        !self.recorder.script.lines.is_empty()
     }
 
-    /// Forgets every key and the recording, and gives all device and pinned memory back to the heap.
+    /// Forgets every key and the script, and gives all device and pinned memory back to the heap.
     pub fn clear(&mut self) {
         self.runtime.lock().clear();
         (self.keys, self.recorder, self.profile) = Default::default();
-        (self.is_in_step, self.needs_plan, self.should_measure, self.is_measuring) =
+        (self.is_in_step, self.needs_plan, self.should_profile, self.is_profiling) =
             (false, false, true, false);
     }
 
@@ -214,7 +216,7 @@ impl Scheduler {
     }
 
     /// The stream that the ops run on.
-    pub fn stream(&self) -> &Stream {
+    pub fn default_stream(&self) -> &Stream {
         &self.runtime.streams.default
     }
 
@@ -227,19 +229,15 @@ impl Scheduler {
         Ok(self.keys.get(key)?.slot)
     }
 
-    fn ensure_between_steps(&self) -> Result<()> {
-        if self.is_in_step { Err(Error::Invalid("a step is under way".into())) } else { Ok(()) }
-    }
-
     fn start_step(&mut self) -> Result<()> {
-        // A recording that cannot be planned, say because a key of it is gone, leaves the step to run on demand.
+        // A script that cannot be planned, say because a key of it is gone, leaves the step to run on demand.
         if self.needs_plan && self.plan(&self.recorder.script.clone()).is_err() {
             self.runtime.lock().drop_course();
             self.needs_plan = false;
         }
         self.runtime.start_step(!self.recorder.is_erratic)?;
-        if std::mem::take(&mut self.should_measure) {
-            self.is_measuring =
+        if std::mem::take(&mut self.should_profile) {
+            self.is_profiling =
                 self.runtime.synchronize().and_then(|()| self.runtime.start_profile()).is_ok();
         }
         self.is_in_step = true;
@@ -259,10 +257,12 @@ impl Scheduler {
 
     fn learn_from_profile(&mut self) {
         self.recorder.script.take_durations(&self.profile);
-        let directions: [fn(What) -> bool; 2] =
-            [|what| matches!(what, What::Upload(_)), |what| matches!(what, What::Download(_))];
+        let directions: [fn(ActivityKind) -> bool; 2] = [
+            |kind| matches!(kind, ActivityKind::Upload(_)),
+            |kind| matches!(kind, ActivityKind::Download(_)),
+        ];
         for (speed, is_copy) in self.link_speeds.iter_mut().zip(directions) {
-            let copies = self.profile.iter().filter(|activity| is_copy(activity.what));
+            let copies = self.profile.iter().filter(|activity| is_copy(activity.kind));
             let (bytes, seconds) = copies.fold((0.0, 0.0), |(bytes, seconds), copy| {
                 (bytes + copy.bytes as f64, seconds + copy.end.saturating_sub(copy.start).as_secs_f64())
             });

@@ -41,15 +41,7 @@ impl Recorder {
     /// Notes an op that has begun, at the place that [`Self::place_of`] gave.
     pub fn note_op(&mut self, place: Option<usize>, name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) {
         if place.is_none() {
-            let (name, reads, writes, lens) = (name.into(), reads.into(), writes.into(), lens.into());
-            self.depart().lines.push(Line {
-                name,
-                reads,
-                writes,
-                lens,
-                duration: None,
-                releases: Vec::new(),
-            });
+            self.depart().lines.push(Line::new(name, reads, writes, lens));
         }
         self.position += 1;
     }

@@ -7,13 +7,13 @@ use crate::{Options, Result, Scheduler};
 
 /// One [`Scheduler`] for each graph id, all on one heap and so under its one budget.
 #[derive(Debug)]
-pub struct Schedulers {
+pub struct SchedulerRegistry {
     heap: Heap,
     options: Options,
     by_graph: HashMap<u64, Scheduler>,
 }
 
-impl Schedulers {
+impl SchedulerRegistry {
     /// None so far. Each will start with these options.
     pub fn new(heap: &Heap, options: Options) -> Self {
         Self { heap: heap.clone(), options, by_graph: HashMap::new() }
@@ -28,7 +28,7 @@ impl Schedulers {
     }
 
     /// A graph's scheduler, if it has one.
-    pub fn find(&mut self, graph: u64) -> Option<&mut Scheduler> {
+    pub fn find_scheduler(&mut self, graph: u64) -> Option<&mut Scheduler> {
         self.by_graph.get_mut(&graph)
     }
 

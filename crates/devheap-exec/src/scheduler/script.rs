@@ -8,9 +8,10 @@ use devheap_plan::offload;
 use super::keys::Keys;
 use crate::runtime::{Course, guess_duration};
 use crate::tensor::Kind;
-use crate::{Activity, Result, What};
+use crate::{Activity, ActivityKind, Result};
 
-/// A step that is written down without running it. See [`Scheduler::set_script`](crate::Scheduler::set_script).
+/// The ops of a step, which a scheduler plans for. It records its own, unless you
+/// [set](crate::Scheduler::set_script) one.
 #[derive(Clone, Debug, Default)]
 pub struct Script {
     pub(super) lines: Vec<Line>,
@@ -29,6 +30,11 @@ pub(super) struct Line {
 }
 
 impl Line {
+    pub fn new(name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) -> Self {
+        let (name, reads, writes, lens) = (name.into(), reads.into(), writes.into(), lens.into());
+        Self { name, reads, writes, lens, duration: None, releases: Vec::new() }
+    }
+
     pub fn is(&self, name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) -> bool {
         self.name == name && self.reads == reads && self.writes == writes && self.lens == lens
     }
@@ -43,15 +49,7 @@ impl Script {
     /// Adds an op, as [`Scheduler::before`](crate::Scheduler::before) will hear of it. A duration that is not given is
     /// guessed from its tensors' lengths.
     pub fn op(&mut self, name: &str, reads: &[u64], writes: &[u64], duration: Option<Duration>) -> &mut Self {
-        let (reads, writes) = (reads.to_vec(), writes.to_vec());
-        self.lines.push(Line {
-            name: name.into(),
-            reads,
-            writes,
-            lens: Vec::new(),
-            duration,
-            releases: Vec::new(),
-        });
+        self.lines.push(Line { duration, ..Line::new(name, reads, writes, &[]) });
         self
     }
 
@@ -77,7 +75,7 @@ impl Script {
 
     pub(super) fn take_durations(&mut self, profile: &[Activity]) {
         for activity in profile {
-            if let What::Op(index) = activity.what
+            if let ActivityKind::Op(index) = activity.kind
                 && let Some(line) = self.lines.get_mut(index)
             {
                 line.duration = Some(activity.end.saturating_sub(activity.start));

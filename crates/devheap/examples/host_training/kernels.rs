@@ -1,10 +1,7 @@
 //! The arithmetic of square `tanh` layers, and how it is queued on the host backend.
 
-use std::slice;
-
-use devheap::backend::Span;
-use devheap::exec::{BoxError, Op};
-use devheap::host::HostDevice;
+use devheap::exec::{BoxError, RunningOp};
+use devheap::host::HostJobExt;
 
 pub const BATCH: usize = 128;
 pub const WIDTH: usize = 32;
@@ -13,20 +10,12 @@ const LEARNING_RATE: f32 = 0.1;
 /// Is given the op's reads and writes, in the order in which they were declared.
 pub type Kernel = fn(&[&[f32]], &mut [&mut [f32]]);
 
-/// Queues the kernel on the op's stream. No tensor may be among both the op's reads and its writes.
-pub fn launch(op: &Op<'_>, kernel: Kernel) -> Result<(), BoxError> {
-    let device: &HostDevice = op.backend_as().ok_or("these kernels are for the host backend")?;
-    let (reads, writes) = (op.read_spans().to_vec(), op.write_spans().to_vec());
-    let floats = |span: &Span| (span.address as *mut f32, span.len as usize / size_of::<f32>());
-    let run = move || {
-        // SAFETY: until the op's work has ended its bytes stay in place, and nothing else writes them.
-        let reads = reads.iter().map(floats).map(|(start, len)| unsafe { slice::from_raw_parts(start, len) });
-        // SAFETY: likewise, and nothing else reads what it writes.
-        let writes =
-            writes.iter().map(floats).map(|(start, len)| unsafe { slice::from_raw_parts_mut(start, len) });
-        kernel(&Vec::from_iter(reads), &mut Vec::from_iter(writes));
-    };
-    Ok(device.launch(op.stream().handle(), run)?)
+/// Queues the kernel on the op's stream.
+pub fn launch(op: &RunningOp<'_>, kernel: Kernel) -> Result<(), BoxError> {
+    Ok(op.job().host_launch(move |reads, writes| {
+        let reads = Vec::from_iter(reads.iter().map(|bytes| bytemuck::cast_slice(bytes)));
+        kernel(&reads, &mut Vec::from_iter(writes.iter_mut().map(|bytes| bytemuck::cast_slice_mut(bytes))));
+    })?)
 }
 
 pub fn forward(reads: &[&[f32]], writes: &mut [&mut [f32]]) {

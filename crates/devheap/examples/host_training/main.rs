@@ -5,7 +5,7 @@
 mod kernels;
 
 use devheap::Heap;
-use devheap::exec::{BoxError, Graph, Instruction, Options, Stats, Tensor, TensorId};
+use devheap::exec::{BoxError, Graph, Op, Options, Stats, Tensor, TensorId};
 use devheap::host::HostDevice;
 
 use self::kernels::{BATCH, Kernel, WIDTH};
@@ -48,7 +48,7 @@ fn describe_step(graph: &mut Graph<'_>) -> Network {
     let weights: Vec<_> = (0..LAYERS).map(|_| graph.tensor(Tensor::persistent(WEIGHT_BYTES))).collect();
     let loss = graph.tensor(Tensor::output(size_of::<f32>() as u64));
     let activation = || Tensor::temporary(ACTIVATION_BYTES);
-    let op = |name, kernel: Kernel| Instruction::device(name, move |op| kernels::launch(op, kernel));
+    let op = |name, kernel: Kernel| Op::device(name, move |op| kernels::launch(op, kernel));
 
     let mut activations = vec![inputs];
     for (layer, &weight) in weights.iter().enumerate() {

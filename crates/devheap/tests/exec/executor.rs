@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use devheap::backend::Priority;
-use devheap::exec::{Communicator, Graph, Instruction, Options, Tensor, What};
+use devheap::exec::{ActivityKind, Communicator, Graph, Op, Options, Tensor};
 use devheap::sim::{Call, SimDevice};
 use devheap::{StreamId, StreamOptions};
 
@@ -16,7 +16,7 @@ type Log = Mutex<Vec<(&'static str, StreamId)>>;
 fn logged<'a>(
     name: &'static str,
     log: &'a Log,
-) -> impl FnMut(&mut devheap::exec::Op<'_>) -> Result<(), devheap::exec::BoxError> + 'a {
+) -> impl FnMut(&mut devheap::exec::RunningOp<'_>) -> Result<(), devheap::exec::BoxError> + 'a {
     move |op| {
         log.lock().unwrap().push((name, op.stream().id()));
         Ok(())
@@ -32,12 +32,12 @@ fn a_named_stream_comes_before_a_communicators_and_that_before_the_default() {
     let rig = Rig::new(device());
     let ([named, default], ranks, log) = (rig.streams(), Communicator::new(&rig).unwrap(), Log::default());
     let mut graph = Graph::new();
-    graph.push(Instruction::device("plain", logged("plain", &log)));
-    graph.push(Instruction::device("named", logged("named", &log)).on(&named));
-    graph.push(Instruction::collective("reduce", &ranks, logged("reduce", &log)));
-    graph.push(Instruction::collective("inline", &ranks, logged("inline", &log)).on_compute_stream());
-    graph.push(Instruction::collective("both", &ranks, logged("both", &log)).on(&named));
-    graph.build(&rig, Options::new().stream(&default)).unwrap().run().unwrap();
+    graph.push(Op::device("plain", logged("plain", &log)));
+    graph.push(Op::device("named", logged("named", &log)).on(&named));
+    graph.push(Op::collective("reduce", &ranks, logged("reduce", &log)));
+    graph.push(Op::collective("inline", &ranks, logged("inline", &log)).on_default_stream());
+    graph.push(Op::collective("both", &ranks, logged("both", &log)).on(&named));
+    graph.build(&rig, Options::new().default_stream(&default)).unwrap().run().unwrap();
     let streams: Vec<_> = log.lock().unwrap().iter().map(|entry| entry.1).collect();
     assert_eq!(streams, [&default, &named, ranks.stream(), &default, &named].map(|stream| stream.id()));
 }
@@ -53,10 +53,10 @@ fn copies_overlap_compute_unless_they_name_its_stream_or_the_device_cannot() {
         let [from, to] = [Tensor::input(10_000), Tensor::output(10_000)].map(|it| graph.tensor(it.on_host()));
         let middle = graph.tensor(Tensor::temporary(10_000));
         graph.push(timed("long", 100));
-        for copy in [Instruction::upload("up", middle, from), Instruction::download("down", middle, to)] {
+        for copy in [Op::upload("up", middle, from), Op::download("down", middle, to)] {
             graph.push(if is_named { copy.on(&default) } else { copy });
         }
-        let mut executor = graph.build(&rig, Options::new().stream(&default)).unwrap();
+        let mut executor = graph.build(&rig, Options::new().default_stream(&default)).unwrap();
         executor.set(from, &[0; 10_000]).unwrap();
         executor.start_profile().unwrap();
         executor.run().unwrap();
@@ -79,13 +79,13 @@ fn scheduling_priority_changes_dispatch_and_stream_priority_changes_the_device()
             (Mutex::new(Vec::new()), Arc::new(Mutex::new(Vec::new())), Graph::new());
         for (number, stream) in streams.iter().enumerate() {
             let (dispatched, ran) = (&dispatched, ran.clone());
-            let instruction = Instruction::device("op", move |op| {
+            let op = Op::device("op", move |op| {
                 dispatched.lock().unwrap().push(number);
-                let (sim, ran) = (op.backend_as::<SimDevice>().unwrap(), ran.clone());
+                let (sim, ran) = (op.stream().backend_as::<SimDevice>().unwrap(), ran.clone());
                 sim.launch_with(op.stream().handle(), &[], &[], move |_, _| ran.lock().unwrap().push(number));
                 Ok(())
             });
-            graph.push(instruction.on(stream).priority(scheduling * number as i32));
+            graph.push(op.on(stream).priority(scheduling * number as i32));
         }
         graph.build(&rig, Options::new()).unwrap().run().unwrap();
         rig.device.drain();
@@ -102,9 +102,9 @@ fn collectives_keep_their_order_whatever_their_priorities() {
     let rig = Rig::new(device());
     let (log, mut graph) = (Log::default(), Graph::new());
     let [data, model] = [(); 2].map(|()| Communicator::new(&rig).unwrap());
-    graph.push(Instruction::collective("first", &data, logged("first", &log)).priority(-1));
-    graph.push(Instruction::collective("second", &model, logged("second", &log)).priority(9));
-    graph.push(Instruction::device("plain", logged("plain", &log)));
+    graph.push(Op::collective("first", &data, logged("first", &log)).priority(-1));
+    graph.push(Op::collective("second", &model, logged("second", &log)).priority(9));
+    graph.push(Op::device("plain", logged("plain", &log)));
     graph.build(&rig, Options::new()).unwrap().run().unwrap();
     assert_eq!(names(&log), ["plain", "first", "second"]);
 }
@@ -164,8 +164,8 @@ fn a_shape_only_input_keeps_no_memory_and_causes_no_wait() {
     let ([a, b], mut graph) = (rig.streams(), Graph::new());
     let big = graph.tensor(Tensor::temporary(MIB));
     graph.push(timed("make", 100).on(&a).writes([big]));
-    let like = Instruction::device("like", |op| {
-        assert_eq!((op.shapes(), rig.stats().live_bytes), (&[MIB][..], 0));
+    let like = Op::device("like", |op| {
+        assert_eq!((op.shape_only_lens(), rig.stats().live_bytes), (&[MIB][..], 0));
         Ok(())
     });
     graph.push(like.on(&b).shape_only([big]));
@@ -200,9 +200,9 @@ fn an_in_place_pair_shares_memory_only_if_nothing_needs_the_read_later() {
     ] {
         let (rig, mut graph) = (Rig::new(device()), Graph::new());
         let (x, y) = (graph.tensor(kind(KIB)), graph.tensor(Tensor::output(KIB)));
-        graph.push(Instruction::device("x", |op| Ok(op.stream().fill(&mut op.write(0)?, 5)?)).writes([x]));
-        let relu = Instruction::device("y", |op| {
-            assert_eq!(op.read_spans() == op.write_spans(), shares);
+        graph.push(Op::device("x", |op| Ok(op.stream().fill(&mut op.write(0)?, 5)?)).writes([x]));
+        let relu = Op::device("y", |op| {
+            assert_eq!(op.job().reads() == op.job().writes(), shares);
             Ok(op.copy(0, 0)?)
         });
         graph.push(relu.reads([x]).writes([y]).in_place(x, y));
@@ -219,7 +219,7 @@ fn only_a_synchronous_device_op_holds_up_dispatch() {
         let (rig, mut graph) = (Rig::new(timed_device()), Graph::new());
         graph.push(timed("slow", 100).synchronous(is_synchronous));
         graph.push(
-            Instruction::device("next", |op| {
+            Op::device("next", |op| {
                 launch_for(op, 1);
                 Ok(())
             })
@@ -230,7 +230,7 @@ fn only_a_synchronous_device_op_holds_up_dispatch() {
         executor.run().unwrap();
         let profile = executor.finish_profile().unwrap();
         assert_eq!(times_of(&profile, 1)[0].0, if is_synchronous { 100 } else { 0 });
-        assert!(profile.iter().all(|activity| matches!(activity.what, What::Op(_))));
+        assert!(profile.iter().all(|activity| matches!(activity.kind, ActivityKind::Op(_))));
     }
 }
 
@@ -239,14 +239,14 @@ fn host_work_that_is_not_synchronous_runs_beside_dispatch_and_before_what_needs_
     let (rig, mut graph) = (Rig::new(device()), Graph::new());
     let (go, gate) = mpsc::channel();
     let (batch, out) = (graph.tensor(Tensor::temporary(KIB).on_host()), graph.tensor(Tensor::output(KIB)));
-    let load = Instruction::host("load", move |op| {
+    let load = Op::host("load", move |op| {
         gate.recv_timeout(Duration::from_secs(60))?;
         op.write(0)?.fill(9);
         Ok(())
     });
     graph.push(load.writes([batch]).synchronous(false));
-    graph.push(Instruction::device("open the gate", move |_| Ok(go.send(())?)));
-    graph.push(Instruction::upload("up", out, batch));
+    graph.push(Op::device("open the gate", move |_| Ok(go.send(())?)));
+    graph.push(Op::upload("up", out, batch));
     let mut executor = graph.build(&rig, Options::new()).unwrap();
     executor.run().unwrap();
     assert_eq!(executor.get(out).unwrap(), [9; KIB as usize]);

@@ -1,9 +1,9 @@
-//! Bad graphs, failing instructions and failing drivers.
+//! Bad graphs, failing ops and failing drivers.
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use devheap::backend::BackendError;
-use devheap::exec::{Error, Graph, Instruction, Options, Scheduler, Tensor};
+use devheap::exec::{Error, Graph, Op, Options, Scheduler, Tensor};
 
 use crate::rig::{KIB, Rig, device};
 use crate::work::timed;
@@ -21,7 +21,7 @@ fn a_cycle_is_refused_and_named() {
     let read = graph.push(timed("read", 1).reads([x]));
     graph.order(read, write);
     graph.order(read, behind);
-    assert!(matches!(refusal(graph, Options::new()), Error::Cycle(ops) if ops == ["write", "read"]));
+    assert!(matches!(refusal(graph, Options::new()), Error::Cycle { ops, .. } if ops == ["write", "read"]));
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn a_read_of_what_nothing_wrote_is_refused() {
 }
 
 #[test]
-fn instructions_that_make_no_sense_are_refused_by_name() {
+fn ops_that_make_no_sense_are_refused_by_name() {
     let mut other = Graph::new();
     let foreign = (0..9).map(|_| other.tensor(Tensor::input(1))).last().unwrap();
     for (case, why) in
@@ -49,9 +49,9 @@ fn instructions_that_make_no_sense_are_refused_by_name() {
             0 => timed("bad", 1).shape_only([foreign]),
             1 => timed("bad", 1).reads([near]).in_place(near, longer),
             2 => timed("bad", 1).reads([far]),
-            3 => Instruction::host("bad", |_| Ok(())).writes([near]),
-            4 => Instruction::upload("bad", longer, far),
-            _ => Instruction::upload("bad", near, far).writes([longer]),
+            3 => Op::host("bad", |_| Ok(())).writes([near]),
+            4 => Op::upload("bad", longer, far),
+            _ => Op::upload("bad", near, far).writes([longer]),
         });
         let message = refusal(graph, Options::new()).to_string();
         assert!(message.contains("\"bad\"") && message.contains(why), "{message}");
@@ -68,7 +68,9 @@ fn a_budget_that_is_too_small_names_the_op_and_the_smallest_that_works() {
         graph.push(timed("last", 1).reads([z]));
         graph
     };
-    let Error::BudgetTooSmall { op, needed, .. } = refusal(graph(), Options::new().budget(1)) else {
+    let Error::BudgetTooSmall { op, smallest_budget_bytes: needed, .. } =
+        refusal(graph(), Options::new().budget(1))
+    else {
         panic!()
     };
     assert_eq!((&*op, needed), ("large", 4096));
@@ -77,7 +79,7 @@ fn a_budget_that_is_too_small_names_the_op_and_the_smallest_that_works() {
 }
 
 #[test]
-fn a_failing_or_panicking_instruction_is_named_leaks_nothing_and_leaves_the_executor_usable() {
+fn a_failing_or_panicking_op_is_named_leaks_nothing_and_leaves_the_executor_usable() {
     for (place, budget) in [0, 1, 2].into_iter().flat_map(|place| [(place, None), (place, Some(2 * KIB))]) {
         let (rig, fault, mut graph) = (Rig::new(device()), AtomicU8::new(0), Graph::new());
         let strike = || match fault.load(Relaxed) {
@@ -88,15 +90,15 @@ fn a_failing_or_panicking_instruction_is_named_leaks_nothing_and_leaves_the_exec
         let [weights, x, out] =
             [Tensor::persistent, Tensor::temporary, Tensor::output].map(|it| graph.tensor(it(KIB)));
         let note = graph.tensor(Tensor::temporary(KIB).on_host());
-        graph.push(Instruction::device("first", |op| Ok(op.copy(0, 0)?)).reads([weights]).writes([x]));
+        graph.push(Op::device("first", |op| Ok(op.copy(0, 0)?)).reads([weights]).writes([x]));
         graph.push(match place {
-            0 => Instruction::device("fragile", |_| strike()).reads([x]),
-            _ => Instruction::host("fragile", |_| strike()).writes([note]).synchronous(place == 1),
+            0 => Op::device("fragile", |_| strike()).reads([x]),
+            _ => Op::host("fragile", |_| strike()).writes([note]).synchronous(place == 1),
         });
-        graph.push(Instruction::device("last", |op| Ok(op.copy(0, 0)?)).reads([x]).writes([out]));
+        graph.push(Op::device("last", |op| Ok(op.copy(0, 0)?)).reads([x]).writes([out]));
         let mut executor =
             graph.build(&rig, budget.map_or(Options::new(), |it| Options::new().budget(it))).unwrap();
-        assert!(matches!(executor.run(), Err(Error::NoContents(_))));
+        assert!(matches!(executor.run(), Err(Error::NoContents { .. })));
         executor.set(weights, &[3; KIB as usize]).unwrap();
 
         for (kind, verb) in [(1, "failed"), (2, "panicked")] {
@@ -106,7 +108,7 @@ fn a_failing_or_panicking_instruction_is_named_leaks_nothing_and_leaves_the_exec
                 format!("the op \"fragile\" {verb}: no luck")
             );
             assert!(executor.stats().resident_bytes <= KIB);
-            assert!(matches!(executor.get(out), Err(Error::NoContents(_))));
+            assert!(matches!(executor.get(out), Err(Error::NoContents { .. })));
             fault.store(0, Relaxed);
             executor.run().unwrap();
             assert_eq!(executor.get(out).unwrap(), [3; KIB as usize]);
@@ -178,14 +180,14 @@ fn wrong_calls_to_a_scheduler_are_errors() {
     let mut scheduler = Scheduler::new(&rig, Options::new().budget(KIB)).unwrap();
     scheduler.declare(1, Tensor::temporary(KIB)).unwrap();
     scheduler.declare(2, Tensor::temporary(u64::MAX)).unwrap();
-    assert!(matches!(scheduler.before("op", &[7], &[]), Err(Error::Invalid(_))));
-    assert!(matches!(scheduler.before("op", &[1], &[]), Err(Error::NoContents(_))));
+    assert!(matches!(scheduler.before("op", &[7], &[]), Err(Error::InvalidRequest { .. })));
+    assert!(matches!(scheduler.before("op", &[1], &[]), Err(Error::NoContents { .. })));
     assert!(matches!(scheduler.before("op", &[], &[1, 2]), Err(Error::BudgetTooSmall { .. })));
-    assert!(matches!(scheduler.set(1, &[0; 3]), Err(Error::Invalid(_))));
+    assert!(matches!(scheduler.set(1, &[0; 3]), Err(Error::InvalidRequest { .. })));
     assert!(matches!(scheduler.set_with(2, |_| ()), Err(Error::Heap(devheap::Error::OutOfHostMemory(_)))));
-    assert!(matches!(scheduler.before("op", &[], &[1]).unwrap().read(0), Err(Error::Invalid(_))));
+    assert!(matches!(scheduler.before("op", &[], &[1]).unwrap().read(0), Err(Error::InvalidRequest { .. })));
     let other = Rig::new(device());
-    assert!(Scheduler::new(&rig, Options::new().stream(&other.stream().unwrap())).is_err());
+    assert!(Scheduler::new(&rig, Options::new().default_stream(&other.stream().unwrap())).is_err());
 }
 
 #[test]
@@ -195,14 +197,14 @@ fn a_forgotten_op_leaks_its_memory_and_lends_it_to_no_one() {
     let mut scheduler = Scheduler::new(&heap, Options::new().budget(2 * KIB)).unwrap();
     fill_and_check(&mut scheduler, 2);
     let op = scheduler.before("fill", &[], &[0]).unwrap();
-    let (span, stall) = (op.write_spans()[0], device.stall(op.stream().handle()));
+    let (span, stall) = (op.job().writes()[0], device.stall(op.stream().handle()));
     device.launch(op.stream().handle(), &[], &[span]);
     std::mem::forget(op);
     stall.resume();
-    assert!(matches!(scheduler.get(0), Err(Error::NoContents(_))));
+    assert!(matches!(scheduler.get(0), Err(Error::NoContents { .. })));
     scheduler.end_step().unwrap();
     fill_and_check(&mut scheduler, 3);
-    assert_ne!(scheduler.before("fill", &[], &[0]).unwrap().write_spans()[0], span);
+    assert_ne!(scheduler.before("fill", &[], &[0]).unwrap().job().writes()[0], span);
     assert_eq!(device.hazards(), []);
 }
 
@@ -212,12 +214,14 @@ fn a_step_that_the_heap_cannot_hold_names_the_op() {
     let step_of = |len| {
         let mut graph = Graph::new();
         let tensor = graph.tensor(Tensor::temporary(len));
-        graph.push(Instruction::device("greedy", |_| Ok(())).writes([tensor]));
+        graph.push(Op::device("greedy", |_| Ok(())).writes([tensor]));
         graph.build(&rig, Options::new()).unwrap().run().unwrap_err()
     };
-    assert!(matches!(step_of(5 * KIB), Error::BudgetTooSmall { op, needed: 5120, .. } if op == "greedy"));
+    assert!(
+        matches!(step_of(5 * KIB), Error::BudgetTooSmall { op, smallest_budget_bytes: 5120, .. } if op == "greedy")
+    );
     let _other = rig.stream().unwrap().alloc(KIB).unwrap();
-    let Error::Op { name, source, .. } = step_of(4 * KIB) else { panic!("the op is not named") };
+    let Error::Failed { op: name, source, .. } = step_of(4 * KIB) else { panic!("the op is not named") };
     assert_eq!(name, "greedy");
     assert!(matches!(source.downcast_ref(), Some(devheap::Error::OutOfMemory(_))));
 }
@@ -233,8 +237,8 @@ fn setting_the_next_input_does_not_wait_for_the_step_in_flight() {
     executor.run().unwrap();
     executor.synchronize().unwrap();
 
-    let stall = rig.device.stall(executor.stream().handle());
-    rig.device.launch(executor.stream().handle(), &[], &[]);
+    let stall = rig.device.stall(executor.default_stream().handle());
+    rig.device.launch(executor.default_stream().handle(), &[], &[]);
     executor.set_with(input, |_| ()).unwrap();
     executor.run().unwrap();
     executor.set_with(input, |_| ()).unwrap();

@@ -2,6 +2,7 @@
 
 mod executor;
 mod failures;
+mod host_kernels;
 mod offload;
 mod random;
 #[path = "../heap/rig.rs"]

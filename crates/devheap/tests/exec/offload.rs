@@ -1,6 +1,6 @@
 //! Graphs that are larger than their budget.
 
-use devheap::exec::{Graph, Instruction, Options, Tensor, What};
+use devheap::exec::{ActivityKind, Graph, Op, Options, Tensor};
 use devheap::sim::{Call, SimDevice};
 
 use crate::rig::{KIB, MIB, Rig, device};
@@ -19,7 +19,7 @@ fn offloaded_layers_stay_intact_and_their_copies_hide_behind_compute() {
         let duration = std::time::Duration::from_millis(1);
         for (number, &activations) in layers.iter().enumerate() {
             let mut step = 0;
-            let forward = Instruction::device("forward", move |op| {
+            let forward = Op::device("forward", move |op| {
                 step += 1;
                 op.stream().fill(&mut op.write(0)?, 10 * step + number as u8)?;
                 launch_for(op, 1000);
@@ -28,10 +28,10 @@ fn offloaded_layers_stay_intact_and_their_copies_hide_behind_compute() {
             graph.push(forward.writes([activations]).duration(duration));
         }
         for (&activations, &sample) in layers.iter().zip(&samples).rev() {
-            let backward = Instruction::device("backward", |op| {
-                let (from, to) = (op.read_spans()[0], op.write_spans()[0]);
+            let backward = Op::device("backward", |op| {
+                let (from, to) = (op.job().reads()[0], op.job().writes()[0]);
                 let last = from.part(from.len - KIB, KIB);
-                let sim = op.backend_as::<SimDevice>().unwrap();
+                let sim = op.stream().backend_as::<SimDevice>().unwrap();
                 sim.launch_with(op.stream().handle(), &[last], &[to], |reads, writes| {
                     writes[0].copy_from_slice(reads[0])
                 });
@@ -51,12 +51,15 @@ fn offloaded_layers_stay_intact_and_their_copies_hide_behind_compute() {
         assert!(executor.stats().downloaded_bytes >= 10 * 4 * (layer - KIB));
 
         let profile = executor.finish_profile().unwrap();
-        let total = |is: fn(What) -> bool| {
-            profile.iter().filter(|it| is(it.what)).map(|it| it.end - it.start).sum::<std::time::Duration>()
+        let total = |is: fn(ActivityKind) -> bool| {
+            profile.iter().filter(|it| is(it.kind)).map(|it| it.end - it.start).sum::<std::time::Duration>()
         };
         let end = profile.iter().map(|activity| activity.end).max().unwrap();
-        let copying = total(|what| matches!(what, What::Upload(_) | What::Download(_)));
-        assert!(end - total(|what| matches!(what, What::Op(_))) < copying / 10, "{end:?}, {copying:?}");
+        let copying = total(|kind| matches!(kind, ActivityKind::Upload(_) | ActivityKind::Download(_)));
+        assert!(
+            end - total(|kind| matches!(kind, ActivityKind::Op(_))) < copying / 10,
+            "{end:?}, {copying:?}"
+        );
         for (number, &sample) in samples.iter().enumerate().filter(|_| layer < LAYER) {
             assert_eq!(executor.get(sample).unwrap(), [100 + number as u8; KIB as usize]);
         }
@@ -84,7 +87,7 @@ fn steady_copies(rig: &Rig, weight: Tensor, budget: u64) -> (u64, u64) {
     executor.set_with(tensors[0], |_| ()).unwrap();
     executor.run().unwrap();
     let after = executor.stats();
-    assert_eq!(after.plans_left, 0);
+    assert_eq!(after.plan_interruptions, 0);
     (after.uploaded_bytes - before.uploaded_bytes, after.downloaded_bytes - before.downloaded_bytes)
 }
 

@@ -1,6 +1,6 @@
 //! Random programs on streams that overtake each other give the results of running them serially.
 
-use devheap::exec::{Communicator, Graph, Instruction, Options, Scheduler, Tensor, TensorId};
+use devheap::exec::{Communicator, Graph, Op, Options, Scheduler, Tensor, TensorId};
 use fastrand::Rng;
 
 use crate::rig::{KIB, Rig, device};
@@ -82,27 +82,21 @@ fn run_serially(line: &Line, salt: u64, values: &mut [Vec<u8>]) {
     line.writes.iter().zip(writes).for_each(|(&tensor, bytes)| values[tensor] = bytes);
 }
 
-fn instruction(
-    line: &Line,
-    salt: u64,
-    data: &[Data],
-    ids: &[TensorId],
-    ranks: Option<&Communicator>,
-) -> Instruction<'static> {
+fn op(line: &Line, salt: u64, data: &[Data], ids: &[TensorId], ranks: Option<&Communicator>) -> Op<'static> {
     let [reads, writes] =
         [&line.reads, &line.writes].map(|list| list.iter().map(|&it| ids[it]).collect::<Vec<_>>());
     let (is_on_host, line) = (line.writes.first().is_some_and(|&it| data[it].is_on_host), line.clone());
     let keeps = line.keeps.clone();
-    let on_device = move |op: &mut devheap::exec::Op<'_>| {
+    let on_device = move |op: &mut devheap::exec::RunningOp<'_>| {
         launch(op, salt, keeps.clone());
         Ok(())
     };
-    let instruction = match (line.is_copy, is_on_host, ranks) {
-        (true, true, _) => return Instruction::download("down", reads[0], writes[0]),
-        (true, false, _) => return Instruction::upload("up", writes[0], reads[0]),
-        (false, false, Some(ranks)) => Instruction::collective("collective", ranks, on_device),
-        (false, false, None) => Instruction::device("device", on_device),
-        (false, true, _) => Instruction::host("host", move |op| {
+    let op = match (line.is_copy, is_on_host, ranks) {
+        (true, true, _) => return Op::download("down", reads[0], writes[0]),
+        (true, false, _) => return Op::upload("up", writes[0], reads[0]),
+        (false, false, Some(ranks)) => Op::collective("collective", ranks, on_device),
+        (false, false, None) => Op::device("device", on_device),
+        (false, true, _) => Op::host("host", move |op| {
             let reads: Vec<_> = (0..line.reads.len()).map(|at| op.read(at).unwrap().to_vec()).collect();
             let mut writes: Vec<_> =
                 (0..line.writes.len()).map(|at| op.write(at).unwrap().to_vec()).collect();
@@ -112,7 +106,7 @@ fn instruction(
             Ok(())
         }),
     };
-    instruction.reads(reads).writes(writes)
+    op.reads(reads).writes(writes)
 }
 
 fn random_rig(rng: &mut Rng, seed: u64) -> Rig {
@@ -140,7 +134,7 @@ fn random_graphs_give_the_results_of_running_them_serially() {
         for salt in 0..50 {
             let is_on_host = rng.u8(..5) == 0 && data.iter().any(|data| data.is_on_host);
             let line = random_line(rng, &data, &mut has_contents, is_on_host);
-            let mut it = instruction(&line, salt, &data, &ids, Some(&ranks).filter(|_| rng.u8(..10) == 0));
+            let mut it = op(&line, salt, &data, &ids, Some(&ranks).filter(|_| rng.u8(..10) == 0));
             it =
                 it.priority(rng.i32(-2..3)).synchronous(rng.u8(..10) == 0).shape_only([ids[rng.usize(..40)]]);
             if (line.is_copy || !is_on_host) && rng.bool() {
@@ -182,7 +176,7 @@ fn random_graphs_give_the_results_of_running_them_serially() {
                 }
             }
         }
-        assert_eq!(executor.stats().plans_left, 0, "seed {seed}");
+        assert_eq!(executor.stats().plan_interruptions, 0, "seed {seed}");
         (moved, planned) = (moved + executor.stats().downloaded_bytes, planned + executor.stats().plans);
     }
     assert!(moved > 1000 * KIB && planned > 100);
@@ -252,7 +246,7 @@ fn steps_that_depart_from_their_recording_give_right_results() {
         drop(held);
         let stats = scheduler.stats();
         assert!(stats.peak_resident_bytes <= budget, "seed {seed}");
-        (plans, departures) = (plans + stats.plans, departures + stats.plans_left);
+        (plans, departures) = (plans + stats.plans, departures + stats.plan_interruptions);
     }
     assert!(plans > 150 && departures > 100, "{plans} plans, {departures} departures");
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use devheap::AllocOptions;
-use devheap::exec::{Options, Scheduler, Schedulers, Script, Tensor, What};
+use devheap::exec::{ActivityKind, Options, Scheduler, SchedulerRegistry, Script, Tensor};
 use devheap::sim::Call;
 
 use crate::rig::{KIB, MIB, Rig, device, holds};
@@ -51,7 +51,7 @@ fn run_ten_tensors(scheduler: &mut Scheduler, marked: &[u64], steps: u64) {
             uses.iter().filter(is_dead).for_each(|&key| scheduler.release(key).unwrap());
         }
         if step + 2 == steps {
-            scheduler.measure();
+            scheduler.profile_next_step();
         }
         scheduler.end_step().unwrap();
         checks.into_iter().for_each(|(ticket, value)| assert_eq!(ticket.wait().unwrap().to_vec(), value));
@@ -59,20 +59,20 @@ fn run_ten_tensors(scheduler: &mut Scheduler, marked: &[u64], steps: u64) {
 }
 
 fn uploaded(scheduler: &Scheduler) -> BTreeSet<u64> {
-    let upload = |what| if let What::Upload(tensor) = what { Some(tensor.key()) } else { None };
-    scheduler.profile().iter().filter_map(|activity| upload(activity.what)).collect()
+    let upload = |kind| if let ActivityKind::Upload(tensor) = kind { Some(tensor.key()) } else { None };
+    scheduler.last_profile().iter().filter_map(|activity| upload(activity.kind)).collect()
 }
 
 #[test]
 fn ten_tensors_run_on_a_device_of_five_blocks_with_and_without_marks() {
     for marked in [&[][..], &[1, 2, 3]] {
         let rig = Rig::new(device().page_size(256).capacity(5 * 256).reorder(1));
-        let mut schedulers = Schedulers::new(&rig, Options::new());
-        assert!(schedulers.find(0).is_none());
-        assert!(schedulers.scheduler(0).unwrap().is_recording());
-        let scheduler = schedulers.find(0).unwrap();
+        let mut schedulers = SchedulerRegistry::new(&rig, Options::new());
+        assert!(schedulers.find_scheduler(0).is_none());
+        assert!(!schedulers.scheduler(0).unwrap().has_script());
+        let scheduler = schedulers.find_scheduler(0).unwrap();
         run_ten_tensors(scheduler, marked, 4);
-        assert!(!scheduler.is_recording() && scheduler.stats().plans_left == 0);
+        assert!(scheduler.has_script() && scheduler.stats().plan_interruptions == 0);
         assert!(uploaded(scheduler).len() >= 2 && marked.iter().all(|key| uploaded(scheduler).contains(key)));
     }
 }
@@ -119,11 +119,11 @@ fn measured_durations_change_the_plan() {
     (0..2).for_each(|key| scheduler.set_with(key, |_| ()).unwrap());
     let mut settle = |slow| {
         for _ in 0..3 {
-            scheduler.measure();
+            scheduler.profile_next_step();
             run_with_slow_op(&mut scheduler, slow);
             run_with_slow_op(&mut scheduler, slow);
         }
-        scheduler.measure();
+        scheduler.profile_next_step();
         run_with_slow_op(&mut scheduler, slow);
         (uploaded(&scheduler), scheduler.stats().planned_step_time.as_micros())
     };
@@ -157,7 +157,7 @@ fn an_allocation_inside_an_op_takes_the_plans_memory_and_the_next_plan_leaves_it
 
     (2..6).for_each(|step| rewrite(&mut scheduler, step, || drop(other.alloc(6 * MIB).unwrap())));
     let stats = scheduler.stats();
-    assert!(stats.plans_left == 1 && stats.planned_bytes <= 6 * MIB, "{stats:?}");
+    assert!(stats.plan_interruptions == 1 && stats.planned_bytes <= 6 * MIB, "{stats:?}");
     assert_eq!(rig.stats().out_of_memory_errors, 0);
 }
 
@@ -181,17 +181,17 @@ fn a_plan_makes_way_for_a_lasting_allocation_and_grows_back_after_it() {
 #[test]
 fn the_schedulers_of_two_graphs_share_one_budget_and_clearing_gives_everything_back() {
     let rig = Rig::new(device().capacity(12 * MIB));
-    let mut schedulers = Schedulers::new(&rig, Options::new());
+    let mut schedulers = SchedulerRegistry::new(&rig, Options::new());
     for (step, graph) in (0..3).flat_map(|step| [(step, 1), (step, 2)]) {
         rewrite(schedulers.scheduler(graph).unwrap(), step, || ());
     }
-    schedulers.find(1).unwrap().clear();
+    schedulers.find_scheduler(1).unwrap().clear();
     drop(schedulers.remove(2));
     rig.synchronize().unwrap();
     rig.trim().unwrap();
     assert_eq!((rig.stats().reserved_bytes, rig.stats().pinned_reserved_bytes), (0, 0));
-    assert!(schedulers.find(1).unwrap().is_recording());
-    rewrite(schedulers.find(1).unwrap(), 0, || ());
+    assert!(!schedulers.find_scheduler(1).unwrap().has_script());
+    rewrite(schedulers.find_scheduler(1).unwrap(), 0, || ());
 }
 
 #[test]
@@ -210,7 +210,7 @@ fn with_a_script_the_first_step_follows_the_plan_and_later_ones_pin_nothing() {
     let pins = rig.device.calls_of(Call::AllocatePinned);
     (2..6).for_each(|step| rewrite(&mut scheduler, step, || ()));
     assert_eq!(rig.device.calls_of(Call::AllocatePinned), pins);
-    assert_eq!((scheduler.stats().plans, scheduler.stats().plans_left), (1, 0));
+    assert_eq!((scheduler.stats().plans, scheduler.stats().plan_interruptions), (1, 0));
     // One block for each tensor, and the region of the test's own small copies.
     assert!(rig.stats().pinned_reserved_bytes <= 18 * MIB);
 }
@@ -223,7 +223,7 @@ fn two_steps_that_depart_alike_become_the_recording() {
     let mut step = |keys: [u64; 4]| {
         keys.iter().for_each(|&key| drop(scheduler.before("op", &[], &[key]).unwrap()));
         scheduler.end_step().unwrap();
-        scheduler.stats().plans_left
+        scheduler.stats().plan_interruptions
     };
     let (old, new) = ([0, 1, 2, 3], [0, 5, 4, 3]);
     assert_eq!([old, old, new, old, new, new, new, new, new].map(&mut step), [0, 0, 1, 1, 2, 3, 3, 3, 3]);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use devheap::exec::{Activity, BoxError, Instruction, Op, What};
+use devheap::exec::{Activity, ActivityKind, BoxError, Op, RunningOp};
 use devheap::sim::{SimDevice, SimDeviceBuilder};
 
 /// What an op makes of its reads and of what its writes held. `keeps` says which writes had contents.
@@ -15,31 +15,31 @@ pub fn compute(salt: u64, reads: &[&[u8]], writes: &mut [&mut [u8]], keeps: &[bo
     }
 }
 
-pub fn launch(op: &Op<'_>, salt: u64, keeps: Vec<bool>) {
+pub fn launch(op: &RunningOp<'_>, salt: u64, keeps: Vec<bool>) {
     let kernel = move |reads: &[&[u8]], writes: &mut [&mut [u8]]| compute(salt, reads, writes, &keeps);
-    sim(op).launch_with(op.stream().handle(), op.read_spans(), op.write_spans(), kernel);
+    sim(op).launch_with(op.stream().handle(), op.job().reads(), op.job().writes(), kernel);
 }
 
-pub fn launch_for(op: &Op<'_>, micros: u64) {
+pub fn launch_for(op: &RunningOp<'_>, micros: u64) {
     sim(op).launch_for(
         op.stream().handle(),
-        op.read_spans(),
-        op.write_spans(),
+        op.job().reads(),
+        op.job().writes(),
         Duration::from_micros(micros),
     );
 }
 
-fn sim<'a>(op: &Op<'a>) -> &'a SimDevice {
-    op.backend_as().unwrap()
+fn sim<'a>(op: &RunningOp<'a>) -> &'a SimDevice {
+    op.stream().backend_as().unwrap()
 }
 
-/// An instruction that only takes time.
-pub fn timed(name: &str, micros: u64) -> Instruction<'static> {
-    let work = move |op: &mut Op<'_>| -> Result<(), BoxError> {
+/// An op that only takes time.
+pub fn timed(name: &str, micros: u64) -> Op<'static> {
+    let work = move |op: &mut RunningOp<'_>| -> Result<(), BoxError> {
         launch_for(op, micros);
         Ok(())
     };
-    Instruction::device(name, work).duration(Duration::from_micros(micros))
+    Op::device(name, work).duration(Duration::from_micros(micros))
 }
 
 /// A link that moves 1,000 bytes a microsecond.
@@ -51,6 +51,6 @@ pub fn timed_device() -> SimDeviceBuilder {
 
 /// The start and the end of each run of an op, in microseconds.
 pub fn times_of(profile: &[Activity], op: usize) -> Vec<(u128, u128)> {
-    let runs = profile.iter().filter(|activity| activity.what == What::Op(op));
+    let runs = profile.iter().filter(|activity| activity.kind == ActivityKind::Op(op));
     runs.map(|activity| (activity.start.as_micros(), activity.end.as_micros())).collect()
 }

@@ -1,13 +1,13 @@
 use std::fmt;
 use std::time::Duration;
 
-use devheap_alloc::{Heap, Stream, StreamOptions};
+use devheap_alloc::Stream;
 
-use super::HostOp;
-use crate::{BoxError, Op, Result, TensorId};
+use super::{Communicator, RunningHostOp};
+use crate::{BoxError, Result, RunningOp, TensorId};
 
-pub(super) type DeviceWork<'a> = Box<dyn FnMut(&mut Op<'_>) -> Result<(), BoxError> + Send + 'a>;
-pub(super) type HostWork<'a> = Box<dyn FnMut(&mut HostOp<'_>) -> Result<(), BoxError> + Send + 'a>;
+pub(super) type DeviceWork<'a> = Box<dyn FnMut(&mut RunningOp<'_>) -> Result<(), BoxError> + Send + 'a>;
+pub(super) type HostWork<'a> = Box<dyn FnMut(&mut RunningHostOp<'_>) -> Result<(), BoxError> + Send + 'a>;
 
 pub(super) enum Work<'a> {
     Device(DeviceWork<'a>),
@@ -16,35 +16,14 @@ pub(super) enum Work<'a> {
     Download,
 }
 
-/// Names an instruction of a [`Graph`](crate::Graph).
+/// Names an op of a [`Graph`](crate::Graph).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct InstructionId(pub(super) usize);
+pub struct OpId(pub(super) usize);
 
-impl InstructionId {
-    /// How many instructions its graph had before it.
+impl OpId {
+    /// How many ops its graph had before it.
     pub fn index(self) -> usize {
         self.0
-    }
-}
-
-/// A group of ranks that run collectives together, and the stream for them.
-#[derive(Clone, Debug)]
-pub struct Communicator(pub(super) Stream);
-
-impl Communicator {
-    /// With a new stream, which [may block](StreamOptions::may_block).
-    pub fn new(heap: &Heap) -> Result<Self> {
-        Ok(Self(heap.stream_with(StreamOptions::new().may_block(true))?))
-    }
-
-    /// With the caller's stream, which must be one that [may block](StreamOptions::may_block).
-    pub fn on(stream: &Stream) -> Self {
-        Self(stream.clone())
-    }
-
-    /// The stream for its collectives.
-    pub fn stream(&self) -> &Stream {
-        &self.0
     }
 }
 
@@ -54,12 +33,12 @@ impl Communicator {
 /// collective on its communicator's, and all else on the default stream. Where the device's copies are synchronous,
 /// the default stream is also the upload and the download stream.
 #[must_use]
-pub struct Instruction<'a> {
+pub struct Op<'a> {
     pub(super) work: Work<'a>,
     pub(super) outline: Outline,
 }
 
-/// All of an instruction but its work.
+/// All of an op but its work.
 #[derive(Debug, Default)]
 pub(super) struct Outline {
     pub name: String,
@@ -67,24 +46,24 @@ pub(super) struct Outline {
     pub writes: Vec<TensorId>,
     pub shape_only: Vec<TensorId>,
     pub in_place: Vec<(TensorId, TensorId)>,
-    pub after: Vec<InstructionId>,
+    pub after: Vec<OpId>,
     pub stream: Option<Stream>,
     pub communicator: Option<Communicator>,
-    pub is_on_compute_stream: bool,
+    pub is_on_default_stream: bool,
     pub is_synchronous: bool,
     pub priority: i32,
     pub duration: Option<Duration>,
 }
 
-impl<'a> Instruction<'a> {
+impl<'a> Op<'a> {
     fn new(name: impl Into<String>, work: Work<'a>) -> Self {
         Self { work, outline: Outline { name: name.into(), ..Outline::default() } }
     }
 
-    /// `work` queues device work on the op's stream, in every step. Its tensors are the device's.
+    /// `work` queues device work on the op's stream, once in every step. Its tensors are the device's.
     pub fn device(
         name: impl Into<String>,
-        work: impl FnMut(&mut Op<'_>) -> Result<(), BoxError> + Send + 'a,
+        work: impl FnMut(&mut RunningOp<'_>) -> Result<(), BoxError> + Send + 'a,
     ) -> Self {
         Self::new(name, Work::Device(Box::new(work)))
     }
@@ -93,22 +72,22 @@ impl<'a> Instruction<'a> {
     /// were pushed, whatever their priorities, so that all ranks agree.
     ///
     /// With a budget, any op may wait for an earlier one whose memory it takes over. So the ranks must agree so well that
-    /// they would not deadlock if each ran its instructions one after the other.
+    /// they would not deadlock if each ran its ops one after the other.
     pub fn collective(
         name: impl Into<String>,
         communicator: &Communicator,
-        work: impl FnMut(&mut Op<'_>) -> Result<(), BoxError> + Send + 'a,
+        work: impl FnMut(&mut RunningOp<'_>) -> Result<(), BoxError> + Send + 'a,
     ) -> Self {
-        let mut instruction = Self::device(name, work);
-        instruction.outline.communicator = Some(communicator.clone());
-        instruction
+        let mut op = Self::device(name, work);
+        op.outline.communicator = Some(communicator.clone());
+        op
     }
 
     /// `work` runs on the host, once all that it depends on has ended. Its tensors are
     /// [the host's](crate::Tensor::on_host).
     pub fn host(
         name: impl Into<String>,
-        work: impl FnMut(&mut HostOp<'_>) -> Result<(), BoxError> + Send + 'a,
+        work: impl FnMut(&mut RunningHostOp<'_>) -> Result<(), BoxError> + Send + 'a,
     ) -> Self {
         Self::new(name, Work::Host(Box::new(work))).synchronous(true)
     }
@@ -148,21 +127,22 @@ impl<'a> Instruction<'a> {
         self
     }
 
-    /// Has it begin only after another instruction's work has ended, though no tensor says so.
-    pub fn after(mut self, other: InstructionId) -> Self {
+    /// Has it begin only after another op's work has ended, though no tensor says so.
+    pub fn after(mut self, other: OpId) -> Self {
         self.outline.after.push(other);
         self
     }
 
-    /// Names its stream. The stream's [priority](StreamOptions::priority) is how urgently the device runs it.
+    /// Names its stream. The stream's [priority](devheap_alloc::StreamOptions::priority) is how urgently the
+    /// device runs it.
     pub fn on(mut self, stream: &Stream) -> Self {
         self.outline.stream = Some(stream.clone());
         self
     }
 
     /// Runs a collective on the default stream, and not on its communicator's.
-    pub fn on_compute_stream(mut self) -> Self {
-        self.outline.is_on_compute_stream = true;
+    pub fn on_default_stream(mut self) -> Self {
+        self.outline.is_on_default_stream = true;
         self
     }
 
@@ -173,7 +153,7 @@ impl<'a> Instruction<'a> {
         self
     }
 
-    /// Of the instructions that are ready, the one with the highest priority is dispatched first, and then the one that
+    /// Of the ops that are ready, the one with the highest priority is dispatched first, and then the one that
     /// was pushed first. The default is 0. It has no effect on the device.
     pub fn priority(mut self, priority: i32) -> Self {
         self.outline.priority = priority;
@@ -187,7 +167,7 @@ impl<'a> Instruction<'a> {
     }
 }
 
-impl fmt::Debug for Instruction<'_> {
+impl fmt::Debug for Op<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.outline.fmt(f)
     }

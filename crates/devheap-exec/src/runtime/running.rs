@@ -1,13 +1,14 @@
 //! One op's hold on its tensors.
 
 use devheap_alloc::{Buffer, Error as HeapError, Job, Stream, Timestamp, Use, View, ViewMut};
-use devheap_backend::{DeviceBackend, Span};
+use devheap_backend::Span;
 use smallvec::SmallVec;
 
+use super::Runtime;
 use super::memory::Memory;
 use super::store::{Device, Slot, Store};
-use super::{Runtime, What};
-use crate::{Error, Result};
+use crate::error::declared;
+use crate::{ActivityKind, Error, Result};
 
 /// What an op is and uses.
 #[derive(Clone, Copy, Debug)]
@@ -24,11 +25,11 @@ pub(crate) struct Uses<'a> {
 /// Dropping it is the hook after the op: the work is then protected, and the tensors may move again.
 #[derive(Debug)]
 #[must_use = "the op ends when this is dropped"]
-pub struct Op<'a> {
+pub struct RunningOp<'a> {
     runtime: &'a Runtime,
     stream: &'a Stream,
     index: usize,
-    shapes: &'a [u64],
+    shape_only_lens: &'a [u64],
     lists: Lists,
     read_count: usize,
     has_begun: bool,
@@ -55,37 +56,24 @@ struct Held {
     memory: Memory,
 }
 
-impl<'a> Op<'a> {
+impl<'a> RunningOp<'a> {
     /// The stream to queue the work on.
     pub fn stream(&self) -> &'a Stream {
         self.stream
     }
 
-    /// The device, if it is of this type.
-    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&'a B> {
-        self.stream.backend_as()
-    }
-
-    /// The op as a job, which the backends' extension traits launch kernels through.
+    /// The op as a job, which the backends' extension traits launch kernels through. It has the addresses of the
+    /// declared reads and writes, in order. A write holds its tensor's contents, if that has any.
     #[allow(unsafe_code)]
     pub fn job(&self) -> Job<'_> {
+        let (reads, writes) = self.lists.spans.split_at(self.read_count);
         // SAFETY: `begin` has declared this memory, and the op owns it until its drop has done so again.
-        unsafe { Job::new(self.stream, self.read_spans(), self.write_spans()) }
-    }
-
-    /// The bytes of each declared read, in order.
-    pub fn read_spans(&self) -> &[Span] {
-        &self.lists.spans[..self.read_count]
-    }
-
-    /// The bytes of each declared write, in order. They hold the tensor's contents, if it has any.
-    pub fn write_spans(&self) -> &[Span] {
-        &self.lists.spans[self.read_count..]
+        unsafe { Job::new(self.stream, reads, writes) }
     }
 
     /// The length of each shape-only input, in order.
-    pub fn shapes(&self) -> &[u64] {
-        self.shapes
+    pub fn shape_only_lens(&self) -> &[u64] {
+        self.shape_only_lens
     }
 
     /// One declared read, for copies on the op's stream.
@@ -162,18 +150,13 @@ impl<'a> Op<'a> {
     }
 }
 
-fn declared(places: &[usize], kind: &str, index: usize) -> Result<usize> {
-    let missing = || Error::Invalid(format!("there is no {kind} {index} among the op's {}", places.len()));
-    places.get(index).copied().ok_or_else(missing)
-}
-
-impl Drop for Op<'_> {
+impl Drop for RunningOp<'_> {
     fn drop(&mut self) {
         let is_protected = !self.has_begun || self.declare().or_else(|_| self.stream.synchronize()).is_ok();
         let store = &mut self.runtime.lock().store;
         let tensors =
             self.lists.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
-        store.profiler.end(self.stream, self.started.take(), What::Op(self.index), tensors);
+        store.profiler.end(self.stream, self.started.take(), ActivityKind::Op(self.index), tensors);
         store.is_lending = false;
         for Held { slot, memory, .. } in self.lists.held.drain(..) {
             if is_protected {
@@ -195,14 +178,14 @@ impl Runtime {
         &'a self,
         stream: &'a Stream,
         uses: Uses<'_>,
-        shapes: &'a [u64],
+        shape_only_lens: &'a [u64],
         planned: Option<usize>,
-    ) -> Result<Op<'a>> {
-        match self.try_op(stream, uses, shapes, planned) {
+    ) -> Result<RunningOp<'a>> {
+        match self.try_op(stream, uses, shape_only_lens, planned) {
             Err(Error::Heap(HeapError::OutOfMemory(_))) => {
                 // The op's own tensors may be what splits the free memory.
                 self.lock().store.evict_unless(|_, _| false)?;
-                self.try_op(stream, uses, shapes, None)
+                self.try_op(stream, uses, shape_only_lens, None)
             }
             outcome => outcome,
         }
@@ -212,14 +195,14 @@ impl Runtime {
         &'a self,
         stream: &'a Stream,
         uses: Uses<'_>,
-        shapes: &'a [u64],
+        shape_only_lens: &'a [u64],
         planned: Option<usize>,
-    ) -> Result<Op<'a>> {
-        let mut op = Op {
+    ) -> Result<RunningOp<'a>> {
+        let mut op = RunningOp {
             runtime: self,
             stream,
             index: uses.index,
-            shapes,
+            shape_only_lens,
             lists: Lists::default(),
             read_count: uses.reads.len(),
             has_begun: false,

@@ -1,0 +1,25 @@
+//! Errors that name their op.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::program::Task;
+use crate::{BoxError, Error, Result};
+
+pub(super) fn named(task: &Task, error: Error) -> Error {
+    match error {
+        Error::Heap(error) => Error::Failed { op: task.name.clone(), source: error.into() },
+        named => named,
+    }
+}
+
+/// Turns a failure or a panic into an error that names the task.
+pub(super) fn guarded<T>(task: &Task, work: impl FnOnce() -> Result<T, BoxError>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(outcome) => outcome.map_err(|source| Error::Failed { op: task.name.clone(), source }),
+        Err(panic) => {
+            let text =
+                panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
+            Err(Error::Panicked { op: task.name.clone(), message: text.unwrap_or("(not text)").into() })
+        }
+    }
+}

@@ -1,0 +1,25 @@
+use std::time::Duration;
+
+/// The counters of an executor or a scheduler.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The tensors that have device memory now, with their padding.
+    pub resident_bytes: u64,
+    /// The most that `resident_bytes` has been. With no budget, that is the step's peak.
+    pub peak_resident_bytes: u64,
+    /// All that was brought to the device, in every step so far, but for a graph's own copy ops.
+    pub uploaded_bytes: u64,
+    /// All that was copied to the host, likewise.
+    pub downloaded_bytes: u64,
+    /// How many plans were made.
+    pub plans: u64,
+    /// How often a plan stopped being followed, because a step departed from it or the heap needed its memory.
+    pub plan_interruptions: u64,
+    /// The time that all planning took.
+    pub planning_time: Duration,
+    /// The device memory that the latest plan lays out.
+    pub planned_bytes: u64,
+    /// How long the latest plan expects a step to take.
+    pub planned_step_time: Duration,
+}
