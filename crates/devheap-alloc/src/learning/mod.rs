@@ -90,7 +90,8 @@ impl Shared {
             let has_passed = marker.wait(Some(SETTLING_LIMIT.saturating_sub(since.elapsed())))?;
             let mut state = self.lock()?;
             state.stats.host_waits += 1;
-            if !has_passed {
+            // A wait would spoil a capture that has begun meanwhile.
+            if !has_passed || state.is_capturing() {
                 return Ok(false);
             }
             state.timelines[fence.slot].note_passed(fence.tick);

@@ -90,9 +90,8 @@ impl Recovery {
             return (heap, Ok(None));
         }
         match heap.state.consult_plan(request) {
-            Ok(Planned::Served(lease)) => return (heap, Ok(Some(lease))),
-            Ok(planned) => self.has_strayed = matches!(planned, Planned::Strayed),
-            Err(error) => return (heap, Err(error.into())),
+            Planned::Served(lease) => return (heap, Ok(Some(lease))),
+            planned => self.has_strayed = matches!(planned, Planned::Strayed),
         }
         let mut outcome = self.try_what_is_freed(heap);
         for step in [Self::reclaim, Self::wait_for_free] {

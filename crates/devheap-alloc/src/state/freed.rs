@@ -71,7 +71,8 @@ impl State {
             self.advance_pending();
         }
         // A drop cannot report a failure, and whatever it leaves is tried again later.
-        if tenure == Tenure::Draining {
+        // A dropped plan's memory is left to the next poll, which may have to wait for the whole device.
+        if tenure == Tenure::Draining && lease.arena != ArenaId::PLANNED {
             _ = self.drain();
         }
         _ = self.release_excess();

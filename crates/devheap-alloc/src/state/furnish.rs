@@ -60,20 +60,28 @@ impl State {
     fn find_site_for(&mut self, at: usize) -> Result<bool> {
         let Some(size) = self.bands[at].as_ref().map(|band| self.size_of(band)) else { return Ok(false) };
         let hole = if self.settings.page_size.is_some() {
+            self.release_former_sites();
             unless_refused(self.driver.reserve_range(size))?.and_then(|range| {
                 let arena = &mut self.arenas[ArenaId::PLANNED.index()];
                 let hole = arena.add(Memory::Range(range, Slot(at as u16)), plain(UNMAPPED));
                 arena.fit.extent(hole)
             })
         } else {
-            self.release_idle(size.saturating_sub(self.headroom()), |arena| {
-                arena.gives_up_idle_memory() && arena.fit.is_indexed()
-            })?;
+            let mut idle = self.idle_segments(Arena::gives_up_idle_memory);
+            idle.retain(|(arena, hole)| !self.settings.is_fixed() && !self.is_band(*arena, hole.range));
+            self.release_segments(idle, size.saturating_sub(self.headroom()));
             if size <= self.headroom() { self.add_segment(ArenaId::PLANNED, size, false)? } else { None }
         };
         let site = hole.map(|hole| Site { range: hole.range, address: hole.offset });
         self.bands[at].iter_mut().for_each(|band| band.site = site);
         Ok(site.is_some())
+    }
+
+    /// The ranges of earlier plans, whose pages have all moved elsewhere.
+    fn release_former_sites(&mut self) {
+        let gaps = self.arenas[ArenaId::PLANNED.index()].fit.holes(UNMAPPED, 0);
+        let gaps: Vec<_> = gaps.filter(|gap| !self.is_band(ArenaId::PLANNED, gap.range)).collect();
+        gaps.into_iter().for_each(|gap| self.release_range_if_empty(ArenaId::PLANNED, gap.id));
     }
 
     /// The next pages to map. There may not be enough while the blocks that the last step carried over are

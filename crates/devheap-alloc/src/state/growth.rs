@@ -131,7 +131,7 @@ impl State {
         if self.is_capturing() || is_kept {
             return Ok(());
         }
-        let left = size.saturating_sub(self.release_idle_segments(size, chosen));
+        let left = size.saturating_sub(self.release_segments(self.idle_segments(chosen), size));
         match self.settings.page_size {
             Some(page) => {
                 self.release_idle_pages(left.checked_next_multiple_of(page).unwrap_or(u64::MAX), chosen)

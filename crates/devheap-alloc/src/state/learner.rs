@@ -7,6 +7,7 @@ use devheap_core::ExtentId;
 
 use super::arena::{ArenaId, Tenure};
 use super::{Fence, Lease, State};
+use crate::Stats;
 use crate::driver::DeviceMarker;
 use crate::learning::{Lesson, Plan, Watch};
 
@@ -31,6 +32,15 @@ pub(super) struct Learner {
     phase: Phase,
     /// The steps to let pass after the next failure. It doubles, so work that never repeats soon pays nothing.
     next_rest: u32,
+    at_last_mark: Requests,
+}
+
+/// Counts of requests.
+#[derive(Clone, Copy, Debug, Default)]
+struct Requests {
+    served: u64,
+    /// Those of streams that have a band.
+    looked_up: u64,
 }
 
 #[derive(Debug)]
@@ -67,7 +77,8 @@ pub(crate) enum Chore {
 
 impl Learner {
     pub fn new(learns: bool) -> Self {
-        Self { phase: if learns { Phase::Resting { steps_left: 0 } } else { Phase::Off }, next_rest: 0 }
+        let phase = if learns { Phase::Resting { steps_left: 0 } } else { Phase::Off };
+        Self { phase, next_rest: 0, at_last_mark: Requests::default() }
     }
 
     pub fn is_watching(&self) -> bool {
@@ -98,8 +109,11 @@ impl State {
         if self.learner.is_watching() {
             self.poll_pending()?;
         }
+        let step = self.take_requests_of_step();
         Ok(match &mut self.learner.phase {
             Phase::Off => None,
+            // Several threads may each mark the end of the same step.
+            Phase::Watching(_) | Phase::Following(_) if step.served == 0 => None,
             Phase::Resting { steps_left: 0 } => {
                 self.enter(Phase::Watching(Watch::default()));
                 None
@@ -113,14 +127,23 @@ impl State {
                 self.rest();
                 None
             }
-            Phase::Following(_) => self.judge_step(),
+            Phase::Following(_) => self.judge_step(step),
         })
     }
 
-    fn judge_step(&mut self) -> Option<Chore> {
+    fn take_requests_of_step(&mut self) -> Requests {
+        let Stats { allocations, plan_hits, plan_misses, .. } = self.stats;
+        let now = Requests { served: allocations, looked_up: plan_hits + plan_misses };
+        let before = std::mem::replace(&mut self.learner.at_last_mark, now);
+        Requests { served: now.served - before.served, looked_up: now.looked_up - before.looked_up }
+    }
+
+    fn judge_step(&mut self, step: Requests) -> Option<Chore> {
         let is_furnished = self.is_furnished();
         let Phase::Following(record) = &mut self.learner.phase else { return None };
-        if std::mem::take(&mut record.misses_in_step) * MISS_SHARE <= record.lines && is_furnished {
+        // Requests that are missing from the bands while others pass them by have moved to a stream that has none.
+        let moved = record.lines.min(step.served).saturating_sub(step.looked_up);
+        if (std::mem::take(&mut record.misses_in_step) + moved) * MISS_SHARE <= record.lines && is_furnished {
             (record.bad_steps_in_a_row, record.good_steps) = (0, record.good_steps.saturating_add(1));
         } else {
             record.bad_steps_in_a_row += 1;

@@ -323,7 +323,7 @@ impl State {
         }
     }
 
-    fn release_range_if_empty(&mut self, arena: ArenaId, gap: ExtentId) {
+    pub(super) fn release_range_if_empty(&mut self, arena: ArenaId, gap: ExtentId) {
         let arena = &mut self.arenas[arena.index()];
         let whole =
             arena.fit.extent(gap).filter(|gap| gap.class == Some(UNMAPPED) && arena.fills_its_region(gap));

@@ -34,23 +34,25 @@ impl State {
     }
 
     /// The slow path's first step. It moves the script on, so it is taken once for each request.
-    pub fn consult_plan(&mut self, request: &Request) -> Result<Planned> {
+    ///
+    /// It cannot fail: best fit may need none of the driver calls that are made here, and reports its own.
+    pub fn consult_plan(&mut self, request: &Request) -> Planned {
         if !request.can_be_planned {
-            return Ok(Planned::Nothing);
+            return Planned::Nothing;
         }
         if self.learner.is_watching() {
             // So that the watch sees blocks come free as soon as they do.
-            self.poll_pending()?;
+            _ = self.poll_pending();
         }
-        let Some(band) = self.band_mut(request.slot) else { return Ok(Planned::Nothing) };
+        let Some(band) = self.band_mut(request.slot) else { return Planned::Nothing };
         let planned = match band.follow(request.size) {
             Some(line) if !band.has_spot_for(line) => {
                 // The plan foresaw this miss, so it is not held against it.
                 self.stats.plan_misses += 1;
-                return Ok(Planned::Nothing);
+                return Planned::Nothing;
             }
             line => match line.and_then(|line| band.advice_for(line)) {
-                Some(advice) => self.claim_spot(advice, request)?,
+                Some(advice) => self.claim_spot(advice, request).unwrap_or(Planned::Nothing),
                 None => Planned::Strayed,
             },
         };
@@ -58,7 +60,7 @@ impl State {
             Planned::Served(_) => self.stats.plan_hits += 1,
             _ => self.count_miss(),
         }
-        Ok(planned)
+        planned
     }
 
     fn claim_spot(&mut self, advice: Advice, request: &Request) -> Result<Planned> {

@@ -79,10 +79,10 @@ impl State {
         Ok(true)
     }
 
-    /// Releases the chosen arenas' idle segments, smallest first, until they make up `size`. Returns their bytes.
-    pub(super) fn release_idle_segments(&mut self, size: u64, chosen: fn(&Arena) -> bool) -> u64 {
+    /// Releases these idle segments in turn until they make up `size`. Returns their bytes.
+    pub(super) fn release_segments(&mut self, idle: Vec<(ArenaId, Extent)>, size: u64) -> u64 {
         let mut released = 0;
-        for (arena, hole) in self.idle_segments(chosen) {
+        for (arena, hole) in idle {
             if released >= size {
                 break;
             }
@@ -98,6 +98,7 @@ impl State {
         released
     }
 
+    /// Smallest first.
     pub(super) fn idle_segments(&self, chosen: fn(&Arena) -> bool) -> Vec<(ArenaId, Extent)> {
         let mut idle = Vec::new();
         for (id, arena) in

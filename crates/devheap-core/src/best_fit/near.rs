@@ -19,11 +19,6 @@ impl BestFit {
         }
     }
 
-    /// See [`Self::set_indexed`].
-    pub fn is_indexed(&self) -> bool {
-        self.is_indexed
-    }
-
     /// Allocates exactly these offsets, if they lie in one hole of either class. It walks there from `near`, and
     /// gives up if that names nothing in the range.
     #[inline(always)]

@@ -9,6 +9,7 @@ mod graphs;
 mod insight;
 mod kinds;
 mod learning;
+mod learning_upsets;
 mod pinned;
 mod random_graphs;
 mod random_steps;
