@@ -18,7 +18,10 @@ const REACH: u64 = 16 << 10;
 
 pub type Chapter = fn(&Heap, u64) -> Result<()>;
 
-pub const CHAPTERS: [(&str, Chapter); 9] = [
+/// The chapter that needs a heap that learns.
+pub const LEARNING: &str = "learning";
+
+pub const CHAPTERS: [(&str, Chapter); 10] = [
     ("streams", streams),
     ("fragmentation", fragmentation),
     ("reclaiming", reclaiming),
@@ -28,6 +31,7 @@ pub const CHAPTERS: [(&str, Chapter); 9] = [
     ("export", export),
     ("capture", capture),
     ("recording", recording),
+    (LEARNING, learning),
 ];
 
 /// Shows that all the room is to be had, and holds what is written to it.
@@ -157,6 +161,30 @@ fn recording(heap: &Heap, unit: u64) -> Result<()> {
     assert_eq!(allocations as u64, heap.stats().allocations, "{events:?}");
     heap.reset_peaks();
     worked
+}
+
+/// A plan is made, furnished, followed, robbed by a trim, furnished again, and dropped for another.
+fn learning(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, side) = (heap.stream()?, heap.stream()?);
+    heap.mark_step();
+    for step in 0..4 {
+        let (first, mut copy) = (filled(&main, unit, step)?, side.alloc(unit)?);
+        side.copy(&mut copy.view_mut(..64)?, &first.view(..64)?)?;
+        drop(first);
+        drop(filled(&main, 2 * unit, 0xff)?);
+        if step == 2 {
+            expect(&side, &copy, step)?;
+            heap.synchronize()?;
+            heap.trim()?;
+        }
+        drop(copy);
+        heap.mark_step();
+    }
+    for _ in 0..6 {
+        drop(filled(&main, ROOM * unit, 5)?);
+        heap.mark_step();
+    }
+    Ok(())
 }
 
 fn fill(stream: &Stream, buffer: &mut Buffer, byte: u8) -> Result<()> {

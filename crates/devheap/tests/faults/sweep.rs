@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::{
-    DriverEvent, Error, Heap, HeapBuilder, LruLimits, Release, Reservation, Result, Rounding, Strategy,
+    DriverEvent, Error, Heap, HeapBuilder, LruLimits, Release, Reservation, Result, Rounding, Stats, Strategy,
 };
 
-use crate::chapters::{CHAPTERS, Chapter, ROOM, use_all_room};
+use crate::chapters::{CHAPTERS, Chapter, LEARNING, ROOM, use_all_room};
 use crate::figures;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,12 +57,20 @@ const STRATEGIES: [(&str, Settings); 5] = [
     ("pass-through", |heap, _| heap.strategy(Strategy::PassThrough)),
 ];
 
+const LEARNERS: [(&str, Settings); 2] = [
+    ("growth", |heap, unit| heap.growth_unit(unit).learn(true)),
+    ("a fixed reservation", |heap, unit| {
+        heap.strategy(Strategy::Fixed(Reservation::Bytes(ROOM * unit))).learn(true)
+    }),
+];
+
 /// `lacks` names the chapters that the device refuses under every strategy.
 pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
     let mut runs = 0;
     for (name, chapter) in CHAPTERS {
-        let mut is_supported = false;
-        let strategies = if V::IS_QUICK || name == CHAPTERS[0].0 { &STRATEGIES } else { &STRATEGIES[..1] };
+        let (mut is_supported, mut has_learnt_twice) = (false, false);
+        let strategies: &[_] = if name == LEARNING { &LEARNERS } else { &STRATEGIES };
+        let strategies = if V::IS_QUICK || name == CHAPTERS[0].0 { strategies } else { &strategies[..1] };
         for &(strategy, settings) in strategies {
             for skip in 0.. {
                 let run = AssertUnwindSafe(|| run(open(), settings, chapter, skip, fault));
@@ -78,12 +86,14 @@ pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
                             "{name}, {strategy}: {result:?}"
                         );
                         is_supported |= result.is_ok();
+                        has_learnt_twice |= result.is_ok_and(|stats| stats.plans == 2 && stats.plan_hits > 0);
                         break;
                     }
                 }
             }
         }
         assert_eq!(is_supported, !lacks.contains(&name), "{name}");
+        assert_eq!(has_learnt_twice, name == LEARNING, "{name}");
     }
     println!("{runs} calls were failed");
     assert!(runs > 0);
@@ -94,7 +104,7 @@ enum Outcome {
     /// The chapter ended just ahead of the fault.
     Overtaken,
     /// The run has fewer calls than were to be let through.
-    Spared(Result<()>),
+    Spared(Result<Box<Stats>>),
 }
 
 fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fault: Fault) -> Outcome {
@@ -108,7 +118,7 @@ fn run(victim: impl Victim, settings: Settings, chapter: Chapter, skip: u64, fau
     victim.plant(skip, fault);
 
     let result = settings(builder, unit).build().and_then(|heap| {
-        let result = chapter(&heap, unit);
+        let result = chapter(&heap, unit).map(|()| Box::new(heap.stats()));
         match fault {
             // It may still strike as the heap is dropped.
             _ if victim.calls() < failing_call => {}

@@ -131,3 +131,40 @@ fn steps_that_change_skip_add_and_reorder_requests_meet_no_overlap_and_no_hazard
     }
     assert!(plans >= 30 && hits > 20_000 && misses > 1000, "{plans} plans, {hits} hits, {misses} misses");
 }
+
+#[test]
+fn threads_that_allocate_mark_and_trim_at_once_meet_no_hazard() {
+    let (mut hits, mut plans) = (0, 0);
+    for seed in 0..12 {
+        let mut rng = Rng::with_seed(seed);
+        let device = device().contents(false).page_size(PAGE).reorder(seed).virtual_memory(seed % 4 > 0);
+        let rig =
+            Rig::with(device, |heap| heap.budget([96, 160, 4096][seed as usize % 3] * PAGE).learn(true));
+        let mut threads = [(); 3].map(|()| {
+            let step: Vec<_> = (0..80).map(|_| any_line(&mut rng)).collect();
+            (Program { rig: &rig, streams: rig.streams(), variables: BTreeMap::new() }, step, rng.fork())
+        });
+        for round in 0..24 {
+            // The threads keep in step for long enough to be learnt, and then each marks when it likes.
+            let is_wild = round % 12 >= 8;
+            std::thread::scope(|scope| {
+                for (program, step, rng) in &mut threads {
+                    scope.spawn(move || {
+                        for line in if is_wild { varied(step, rng) } else { step.clone() } {
+                            program.run(line);
+                            match rng.u8(..100) {
+                                0..2 if is_wild => program.rig.mark_step(),
+                                2 if is_wild => _ = program.rig.trim().unwrap(),
+                                _ => {}
+                            }
+                        }
+                    });
+                }
+            });
+            std::thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| rig.mark_step())));
+            rig.check().unwrap();
+        }
+        (hits, plans) = (hits + rig.stats().plan_hits, plans + rig.stats().plans);
+    }
+    assert!(plans >= 4 && hits > 1000, "{plans} plans, {hits} hits");
+}
