@@ -111,6 +111,11 @@ impl<'a> Survey<'a> {
 
     /// Gives up the bottom of a valley that has no candidate. The blocks that float inside it cannot start before
     /// some other does. Returns whether that lifts any.
+    ///
+    /// It is enough to search the packings with the lowest centre of mass, and a swap of two blocks with one life stays
+    /// among those. In them a block that floats lies on one that is not placed yet, so the lowest that is adrift lies
+    /// on one of the others, and nothing still to place here is below `level`. A block that fits between where it
+    /// rests and `level` could be moved there, which would lower the centre of mass.
     fn flood(&self, sky: &mut Skyline, valley: &Valley, span: &Range<usize>) -> Result<bool, Conflict> {
         let Range { start, end } = valley.sections;
         let is_adrift = |sky: &Skyline, slab: &Slab| {
