@@ -48,6 +48,9 @@
 //! bytes but not by first fit also goes to the [packer](crate::pack), for a bounded effort.
 
 mod arrange;
+mod input;
+mod load;
+mod output;
 mod owners;
 mod pace;
 mod place;
@@ -60,9 +63,9 @@ mod select;
 mod squeeze;
 mod stay;
 mod timing;
-mod types;
 
-pub use types::{Action, Kind, Limits, Op, Placement, Plan, PlanError, Step, Tensor};
+pub use input::{Kind, Limits, Op, Step, Tensor};
+pub use output::{Action, Placement, Plan, PlanError};
 
 /// Plans a step within the limits.
 ///

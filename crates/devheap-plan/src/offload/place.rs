@@ -29,7 +29,7 @@ pub(super) fn place(problem: &Problem, mut stays: Vec<Stay>) -> Vec<Stay> {
         }
         let with_margins = move |halves: usize| {
             let (lead, trail) = (stay.lead * halves / 2, stay.trail * halves / 2);
-            problem.wrap(stay.first + problem.ops() - lead, lead + stay.ops() + trail)
+            problem.with_margins(&Stay { lead, trail, ..stay })
         };
         let fit = |(occupancy, halves): (&Occupancy, usize)| {
             let taken = with_margins(halves).flat_map(|ops| occupancy.taken(ops));

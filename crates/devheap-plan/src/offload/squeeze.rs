@@ -41,9 +41,7 @@ fn packed(problem: &Problem, mut stays: Vec<Stay>) -> Option<Vec<Stay>> {
 /// A stay that crosses the step's boundary lives through the whole step, with a gap.
 fn buffer(problem: &Problem, stay: &Stay) -> Buffer {
     let units = problem.sizes[stay.tensor] / problem.limits.alignment;
-    let mut runs = (problem
-        .wrap(stay.first + problem.ops() - stay.lead, stay.lead + stay.ops() + stay.trail))
-    .map(|ops| ops.start as i64..ops.end as i64);
+    let mut runs = problem.with_margins(stay).map(|ops| ops.start as i64..ops.end as i64);
     match (runs.next().unwrap_or_default(), runs.next()) {
         (late, Some(early)) => Buffer::new(early.start..late.end, units).gap(early.end..late.start),
         (only, None) => Buffer::new(only, units),

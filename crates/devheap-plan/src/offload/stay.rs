@@ -91,6 +91,11 @@ impl Problem<'_> {
         pieces
     }
 
+    /// The ops of a stay, with those of its lead and its trail.
+    pub fn with_margins(&self, stay: &Stay) -> impl Iterator<Item = Range<usize>> + use<> {
+        self.wrap(stay.first + self.ops() - stay.lead, stay.lead + stay.ops() + stay.trail)
+    }
+
     /// A run of ops that may cross the boundary, as one or two runs within the step.
     pub fn wrap(&self, start: usize, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let ops = self.ops();
