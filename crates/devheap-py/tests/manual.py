@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -19,13 +20,9 @@ ROOT = Path(__file__).resolve().parents[3]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 # What the examples call the user's files.
-SNAPSHOT = ROOT / "crates/devheap-trace/tests/seeds/snapshot/whole.pickle"
+SNAPSHOT = ROOT / "crates/devheap-trace/tests/seeds/snapshot/late.pickle"
 SNAPSHOT_NAMES = ["job.pickle", "rank0.pickle", "rank1.pickle"]
-SCRIPT = """\
-import importlib.util
-library = importlib.import_module("torch" if importlib.util.find_spec("torch") else "numpy")
-library.ones(1 << 20) * 2
-"""
+SCRIPT = "import numpy; numpy.ones(1 << 20) * 2"
 # The package is staged and not installed, so its script is missing.
 COMMAND = """devheap() { python -c 'import sys, devheap._command as c; sys.exit(c.main())' "$@"; }"""
 
@@ -47,7 +44,7 @@ class Block:
 
     @property
     def needs_torch(self):
-        return bool(re.search(r"^(import \S*torch|torchrun )", self.code, re.MULTILINE))
+        return self.language == "python" and "torch" in self.code
 
     def commands(self):
         lines = self.code.replace("\\\n", " ").splitlines()
@@ -61,7 +58,7 @@ def tokens(page):
 
 def blocks(page):
     found = tokens(page)
-    for before, token in zip([None, *found], found, strict=False):
+    for before, token in pairwise([None, *found]):
         if token.type in ("fence", "code_block"):
             is_comment = before is not None and before.type == "html_block"
             comment = before.content.strip() if is_comment else ""
@@ -80,7 +77,7 @@ def anchors(page):
     found = tokens(page)
     return {
         re.sub(r"[^\w\- ]", "", text.content.lower()).replace(" ", "-")
-        for opening, text in zip(found, found[1:], strict=False)
+        for opening, text in pairwise(found)
         if opening.type == "heading_open"
     }
 

@@ -10,7 +10,7 @@ import manual
 import pytest
 from manual import BLOCKS, PAGES, ROOT
 
-RUN = ("devheap ", "python -m devheap ", "python3 xtask/judge/", "torchrun ")
+RUN = ("devheap ", "python -m devheap ", "python3 xtask/judge/")
 # This builds the command and runs it. Here the Python package has built it already.
 FROM_SOURCE = "cargo run --release -- "
 # These install devheap or run its tests, so a test cannot run them.

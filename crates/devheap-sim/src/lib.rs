@@ -15,8 +15,9 @@
 //! sense (a dead handle, an unmapped address) is reported and refused.
 //!
 //! ```
-//! use devheap_backend::{DeviceBackend, Priority};
-//! use devheap_sim::{HazardKind, SimDevice};
+//! # mod devheap { pub use {devheap_backend as backend, devheap_sim as sim}; }
+//! use devheap::backend::{DeviceBackend, Priority};
+//! use devheap::sim::{HazardKind, SimDevice};
 //!
 //! let device = SimDevice::builder().build();
 //! let stream = device.create_stream(Priority::Normal)?;

@@ -1,7 +1,8 @@
 //! Offsets for buffers whose lifetimes are known.
 //!
 //! ```
-//! use devheap_plan::pack::{Buffer, Options, Problem, pack};
+//! # use devheap_plan as devheap;
+//! use devheap::pack::{Buffer, Options, Problem, pack};
 //!
 //! let problem = Problem::new(vec![Buffer::new(0..2, 300), Buffer::new(1..4, 200), Buffer::new(2..5, 300)])?;
 //! let packing = pack(&problem, &Options::new());

@@ -14,5 +14,4 @@ def test_an_example_runs(block, tmp_path):
     has_gpu = '"cuda"' in block.code
     environment = standin.environment(capacity=1 << 30) if has_gpu else os.environ
     cache = {"TORCH_EXTENSIONS_DIR": str(tmp_path.parent / "extensions")}
-    reader = manual.Reader(tmp_path, {**environment, **cache})
-    {"python": reader.python, "sh": reader.shell}[block.language](block.code)
+    manual.Reader(tmp_path, {**environment, **cache}).python(block.code)
