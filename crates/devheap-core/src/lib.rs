@@ -1,6 +1,7 @@
 //! Placement with no device: arithmetic on offsets, which tests anywhere.
 //!
-//! Nothing here reads or writes the memory that it manages, so that memory can be a device's.
+//! Nothing here reads or writes the memory that it manages, so that memory can be a device's. Items that are hidden from
+//! these pages are for devheap's heap alone, and may change.
 
 #![forbid(unsafe_code)]
 

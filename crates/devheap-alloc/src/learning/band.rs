@@ -47,7 +47,7 @@ impl Plan {
 
 /// The region of the planned arena that a band lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Site {
+pub(crate) struct Base {
     pub range: RangeId,
     pub address: u64,
 }
@@ -79,9 +79,9 @@ pub(crate) struct Band {
     /// The first spot of the present lap.
     lap_start: usize,
     pub height: u64,
-    /// The offsets of the spots that are held from one step to the next.
-    pub carried: Vec<Range<u64>>,
-    pub site: Option<Site>,
+    /// The offsets of the spots that are held from one step to the next, by their ends.
+    carried: Vec<Range<u64>>,
+    pub base: Option<Base>,
 }
 
 /// A spot's time on the circle. It may end in the next round.
@@ -105,19 +105,27 @@ impl Band {
         let offsets = pack_on_circle(&stays, circle, alignment)?;
         let placed = || stays.iter().zip(&offsets).map(|(stay, &offset)| (stay, offset..offset + stay.size));
         let is_carried = |stay: &Stay| requests[stay.time.start % lines].is_carried;
+        let mut carried: Vec<_> =
+            placed().filter(|(stay, _)| is_carried(stay)).map(|(_, bytes)| bytes).collect();
+        carried.sort_by_key(|bytes| bytes.end);
         Some(Self {
             script: Script::new(requests.iter().map(|it| it.size).collect()),
             spots: spots_of(&stays, &offsets, circle),
             blocks: vec![ExtentId::MIN; circle],
             lap_start: 0,
             height: placed().map(|(_, bytes)| bytes.end).max()?,
-            carried: placed().filter(|(stay, _)| is_carried(stay)).map(|(_, bytes)| bytes).collect(),
-            site: None,
+            carried,
+            base: None,
         })
     }
 
     pub fn lines(&self) -> usize {
         self.script.len()
+    }
+
+    /// The first spot past this offset that is held from one step to the next.
+    pub fn carried_from(&self, offset: u64) -> Option<Range<u64>> {
+        self.carried.get(self.carried.partition_point(|bytes| bytes.end <= offset)).cloned()
     }
 
     pub fn start_next_lap(&mut self) {
@@ -149,7 +157,7 @@ impl Band {
     #[inline(always)]
     pub fn advice_for(&self, line: usize) -> Option<Advice> {
         let spot = self.lap_start + line;
-        let (Spot { offset, neighbour }, Site { range, address }) = (self.spots[spot]?, self.site?);
+        let (Spot { offset, neighbour }, Base { range, address }) = (self.spots[spot]?, self.base?);
         Some(Advice { spot, range, address: address + offset, near: self.blocks[neighbour as usize] })
     }
 

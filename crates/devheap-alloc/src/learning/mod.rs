@@ -15,7 +15,7 @@ mod watch;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use band::{Advice, Band, Plan, Site};
+pub(crate) use band::{Advice, Band, Base, Plan};
 pub(crate) use watch::{Lesson, Watch};
 
 use crate::heap::Shared;
@@ -50,7 +50,7 @@ impl Shared {
             None => Ok(()),
             Some(Chore::Study(lesson)) => self.study(&lesson),
             Some(Chore::Furnish) => self.furnish(),
-            Some(Chore::Vacate) => self.settle().and_then(|_| self.tidy()),
+            Some(Chore::Vacate) => self.make_freed_memory_idle().map(drop),
         }
     }
 
@@ -75,11 +75,19 @@ impl Shared {
 
     /// Gives the bands their memory, a piece at a time so that other threads get the lock.
     fn furnish(&self) -> Result<()> {
-        if self.settle()? {
-            self.change(|state| Ok(state.poll_all()?))?;
+        if self.make_freed_memory_idle()? {
             while self.change(|state| Ok(state.furnish_some()?))? {}
         }
         Ok(())
+    }
+
+    /// Returns whether it could. What a dropped plan held then goes back to the driver.
+    fn make_freed_memory_idle(&self) -> Result<bool> {
+        let has_settled = self.settle()?;
+        if has_settled {
+            self.change(|state| Ok(state.poll_all()?))?;
+        }
+        Ok(has_settled)
     }
 
     /// Waits for the work that holds freed memory, and says whether it has ended.

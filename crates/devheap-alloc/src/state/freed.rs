@@ -71,8 +71,7 @@ impl State {
             self.advance_pending();
         }
         // A drop cannot report a failure, and whatever it leaves is tried again later.
-        // A dropped plan's memory is left to the next poll, which may have to wait for the whole device.
-        if tenure == Tenure::Draining && lease.arena != ArenaId::PLANNED {
+        if tenure == Tenure::Draining {
             _ = self.drain();
         }
         _ = self.release_excess();

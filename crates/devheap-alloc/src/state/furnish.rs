@@ -10,7 +10,7 @@ use super::State;
 use super::arena::{Arena, ArenaId, Memory, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::pages::{Pages, Spared};
-use crate::learning::{Advice, Band, Site};
+use crate::learning::{Advice, Band, Base};
 
 /// The most that is mapped in one hold of the lock.
 const PIECE: u64 = 64 << 20;
@@ -22,15 +22,15 @@ impl State {
 
     pub(super) fn is_band(&self, arena: ArenaId, range: RangeId) -> bool {
         arena == ArenaId::PLANNED
-            && self.bands.iter().flatten().any(|it| it.site.is_some_and(|site| site.range == range))
+            && self.bands.iter().flatten().any(|it| it.base.is_some_and(|base| base.range == range))
     }
 
     /// Pressure and `trim` take a band's idle memory like any other, and its region once that is empty.
     fn memory_of_band(&self, band: &Band) -> Option<&Memory> {
-        let (arena, site) = (&self.arenas[ArenaId::PLANNED.index()], band.site?);
-        arena.try_memory_of(site.range).filter(|_| {
-            let region = arena.region(site.range);
-            (region.address, region.size) == (site.address, self.size_of(band))
+        let (arena, base) = (&self.arenas[ArenaId::PLANNED.index()], band.base?);
+        arena.try_memory_of(base.range).filter(|_| {
+            let region = arena.region(base.range);
+            (region.address, region.size) == (base.address, self.size_of(band))
         })
     }
 
@@ -48,19 +48,19 @@ impl State {
         }
         for at in 0..self.bands.len() {
             let is_lost = self.bands[at].as_ref().is_some_and(|band| self.memory_of_band(band).is_none());
-            self.bands[at].iter_mut().filter(|_| is_lost).for_each(|band| band.site = None);
+            self.bands[at].iter_mut().filter(|_| is_lost).for_each(|band| band.base = None);
         }
-        let is_homeless = |band: &Option<Band>| band.as_ref().is_some_and(|band| band.site.is_none());
+        let is_homeless = |band: &Option<Band>| band.as_ref().is_some_and(|band| band.base.is_none());
         self.within_ceiling(|state| match state.bands.iter().position(is_homeless) {
-            Some(at) => state.find_site_for(at),
+            Some(at) => state.find_base_for(at),
             None => state.next_gap().map_or(Ok(false), |gap| state.fill(gap)),
         })
     }
 
-    fn find_site_for(&mut self, at: usize) -> Result<bool> {
+    fn find_base_for(&mut self, at: usize) -> Result<bool> {
         let Some(size) = self.bands[at].as_ref().map(|band| self.size_of(band)) else { return Ok(false) };
         let hole = if self.settings.page_size.is_some() {
-            self.release_former_sites();
+            self.release_former_bases();
             unless_refused(self.driver.reserve_range(size))?.and_then(|range| {
                 let arena = &mut self.arenas[ArenaId::PLANNED.index()];
                 let hole = arena.add(Memory::Range(range, Slot(at as u16)), plain(UNMAPPED));
@@ -72,13 +72,13 @@ impl State {
             self.release_segments(idle, size.saturating_sub(self.headroom()));
             if size <= self.headroom() { self.add_segment(ArenaId::PLANNED, size, false)? } else { None }
         };
-        let site = hole.map(|hole| Site { range: hole.range, address: hole.offset });
-        self.bands[at].iter_mut().for_each(|band| band.site = site);
-        Ok(site.is_some())
+        let base = hole.map(|hole| Base { range: hole.range, address: hole.offset });
+        self.bands[at].iter_mut().for_each(|band| band.base = base);
+        Ok(base.is_some())
     }
 
     /// The ranges of earlier plans, whose pages have all moved elsewhere.
-    fn release_former_sites(&mut self) {
+    fn release_former_bases(&mut self) {
         let gaps = self.arenas[ArenaId::PLANNED.index()].fit.holes(UNMAPPED, 0);
         let gaps: Vec<_> = gaps.filter(|gap| !self.is_band(ArenaId::PLANNED, gap.range)).collect();
         gaps.into_iter().for_each(|gap| self.release_range_if_empty(ArenaId::PLANNED, gap.id));
@@ -88,14 +88,14 @@ impl State {
     /// elsewhere, so their spots come first: then the next step leaves none outside.
     fn next_gap(&self) -> Option<Pages> {
         let gaps: Vec<_> = self.arenas[ArenaId::PLANNED.index()].fit.holes(UNMAPPED, 0).collect();
-        let gap_in = |band: &Band, offsets: &Range<u64>| {
-            let Site { range, address } = band.site?;
-            let mut gaps = gaps.iter().filter(|gap| gap.range == range);
-            gaps.find_map(|gap| self.pages_under(gap, address + offsets.start..address + offsets.end))
+        let under = |gap: &Extent, offsets_of: fn(&Band, u64) -> Option<Range<u64>>| {
+            let mut bases = self.bands.iter().flatten().filter_map(|band| Some((band, band.base?)));
+            let (band, Base { address, .. }) = bases.find(|(_, base)| base.range == gap.range)?;
+            let offsets = offsets_of(band, gap.offset.checked_sub(address)?)?;
+            self.pages_under(gap, address + offsets.start..address + offsets.end)
         };
-        let bands = || self.bands.iter().flatten();
-        let gap = (bands().find_map(|band| band.carried.iter().find_map(|offsets| gap_in(band, offsets))))
-            .or_else(|| bands().find_map(|band| gap_in(band, &(0..band.height))))?;
+        let gap = (gaps.iter().find_map(|gap| under(gap, Band::carried_from)))
+            .or_else(|| gaps.iter().find_map(|gap| under(gap, |band, _| Some(0..band.height))))?;
         Some(Pages { size: gap.size.min(PIECE.next_multiple_of(self.settings.granularity)), ..gap })
     }
 

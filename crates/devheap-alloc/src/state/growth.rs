@@ -95,7 +95,7 @@ impl State {
         if excess(self) > 0 {
             let keep = self.cache.idle_bytes().saturating_sub(excess(self));
             self.shrink_cache(keep);
-            self.poll_all()?;
+            self.poll_without_waiting()?;
             self.release_idle(excess(self), Arena::gives_up_idle_memory)?;
         }
         Ok(())
@@ -118,8 +118,11 @@ impl State {
         let classes =
             self.arenas.iter().filter(|arena| has_holes(arena)).flat_map(|arena| arena.fit.classes());
         for slot in classes.filter_map(slot_of).collect::<Vec<_>>() {
-            self.timelines[slot].poll()?;
-            self.sweep(slot)?;
+            // Drops come here, and must not wait for the whole device.
+            if !self.timelines[slot].options.keeps_its_memory {
+                self.timelines[slot].poll()?;
+                self.sweep(slot)?;
+            }
         }
         unless_refused(self.release_idle(u64::MAX, |arena| arena.tenure == Tenure::Draining)).map(drop)
     }

@@ -25,6 +25,7 @@ mod progress;
 mod request;
 mod runs;
 mod segments;
+mod sites;
 mod timeline;
 mod uses;
 mod watchers;

@@ -20,7 +20,7 @@ pub(crate) enum Planned {
 
 impl State {
     /// The warm path of a stream that has a band: the request is the expected one, and its spot is in one hole.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn take_as_planned(&mut self, slot: Slot, len: u64, size: u64) -> Option<PackedLease> {
         let band = self.bands[usize::from(slot.0)].as_mut()?;
         let advice @ Advice { near, range, address, .. } = band.expect(size)?;

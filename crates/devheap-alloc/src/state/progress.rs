@@ -3,18 +3,24 @@
 use devheap_backend::Result;
 
 use super::arena::{Arena, IDLE, IN_BOOKS, lane, plain, sealed, slot_of};
+use super::timeline::Timeline;
 use super::{Slot, State, Tick};
 
 impl State {
     /// Asks every stream that memory waits for, and makes idle what has come free.
     pub fn poll_all(&mut self) -> Result<()> {
-        self.poll(None)
+        self.poll(None, |_| true)
+    }
+
+    /// As [`Self::poll_all`], but leaves their lanes to the streams that keep their memory.
+    pub(super) fn poll_without_waiting(&mut self) -> Result<()> {
+        self.poll(None, |timeline| !timeline.options.keeps_its_memory)
     }
 
     /// Asks the other streams, but leaves every stream its lane. Were that memory idle, all would take
     /// pieces of it whenever they fitted best, and not only when they had nothing else.
     pub fn poll_others(&mut self, slot: Slot) -> Result<()> {
-        self.poll(Some(slot))
+        self.poll(Some(slot), Timeline::is_retired)
     }
 
     /// Asks about the markers that pending blocks wait for, and leaves every stream its lane.
@@ -26,7 +32,7 @@ impl State {
         Ok(())
     }
 
-    fn poll(&mut self, except: Option<Slot>) -> Result<()> {
+    fn poll(&mut self, except: Option<Slot>, is_swept: fn(&Timeline) -> bool) -> Result<()> {
         if self.is_capturing() {
             return Ok(());
         }
@@ -40,7 +46,7 @@ impl State {
         }
         self.advance_pending();
         for slot in self.timelines.slots() {
-            if except.is_none() || self.timelines[slot].is_retired() {
+            if is_swept(&self.timelines[slot]) {
                 self.sweep(slot)?;
             }
         }

@@ -89,12 +89,14 @@ impl Block {
 
     /// The block as two numbers, for a caller that packs it into a handle of its own.
     #[inline]
+    #[doc(hidden)]
     pub fn into_raw(self) -> (u64, NonZeroU32) {
         (self.offset, self.id.0)
     }
 
     /// Undoes [`Self::into_raw`]. Numbers that name no live block are refused when they are used.
     #[inline]
+    #[doc(hidden)]
     pub fn from_raw(offset: u64, id: NonZeroU32) -> Self {
         Self { offset, id: ExtentId(id) }
     }

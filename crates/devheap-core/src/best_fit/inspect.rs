@@ -36,6 +36,7 @@ impl BestFit {
 
     /// The stamp that a block inherited or was given last.
     #[inline]
+    #[doc(hidden)]
     pub fn stamp(&self, block: ExtentId) -> Option<u64> {
         self.nodes.get(block.link().0 as usize).map(|node| node.stamp)
     }

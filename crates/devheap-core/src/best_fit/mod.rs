@@ -121,6 +121,7 @@ impl BestFit {
     /// A hole that a hole of the class `growth` follows can be extended, which makes it the most useful of
     /// all. It is passed over if its class has a larger one.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn allocate_from(&mut self, classes: [Class; 2], growth: Class, size: u64) -> Option<Block> {
         if size == 0 {
             return None;
@@ -246,6 +247,7 @@ impl BestFit {
     /// As [`Self::free_as`], but the hole also takes in its neighbours of the class `absorbed`, if they
     /// have at most `limit` bytes.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn free_absorbing(
         &mut self,
         block: Block,
@@ -253,12 +255,26 @@ impl BestFit {
         absorbed: Class,
         limit: u64,
     ) -> Result<(), FitError> {
-        if self.has_holes(absorbed) && absorbed != tag.class {
+        match self.is_indexed {
+            true => self.free_and_merge::<true>(block, tag, absorbed, limit),
+            false => self.free_and_merge::<false>(block, tag, absorbed, limit),
+        }
+    }
+
+    #[inline(always)]
+    fn free_and_merge<const IS_INDEXED: bool>(
+        &mut self,
+        block: Block,
+        tag: Tag,
+        absorbed: Class,
+        limit: u64,
+    ) -> Result<(), FitError> {
+        let may_absorb =
+            if IS_INDEXED { self.has_holes(absorbed) } else { self.touches(block.id().link(), absorbed) };
+        if may_absorb && absorbed != tag.class {
             self.absorb_neighbours(self.link_of(&block)?, tag.class, absorbed, limit);
         }
-        let Some(index) = self.indexes.get_mut(tag.class) else {
-            return self.free_without_index(block, tag, absorbed, limit);
-        };
+        let index = IS_INDEXED.then(|| self.indexes.get_or_make(tag.class));
         let (mut all, link) = (self.nodes.open(), block.id().link());
         match all.nodes.get(link.0 as usize).map(|node| (node.offset, node.size)) {
             Some((offset, size)) if offset == block.offset() && *all.state(link) == State::BLOCK => {
@@ -266,33 +282,14 @@ impl BestFit {
             }
             _ => return Err(FitError::Unknown),
         }
-        merge_and_index(all, Some(index), link, tag);
+        merge_and_index(all, index, link, tag);
         Ok(())
     }
 
-    /// For a class that has no index yet, or an allocator that keeps none.
-    #[inline(never)]
-    fn free_without_index(
-        &mut self,
-        block: Block,
-        tag: Tag,
-        absorbed: Class,
-        limit: u64,
-    ) -> Result<(), FitError> {
-        let link = self.link_of(&block)?;
-        let Node { size, before, after, .. } = self.nodes[link];
-        self.used -= size;
-        if self.is_indexed {
-            self.make_hole(link, tag);
-            return Ok(());
-        }
-        if absorbed != tag.class
-            && [before, after].iter().any(|&it| self.nodes.state(it) == State::hole(absorbed))
-        {
-            self.absorb_neighbours(link, tag.class, absorbed, limit);
-        }
-        merge_and_index(self.nodes.open(), None, link, tag);
-        Ok(())
+    #[inline(always)]
+    fn touches(&self, link: Link, class: Class) -> bool {
+        let is_such = |neighbour| self.nodes.state(neighbour) == State::hole(class);
+        self.nodes.get(link.0 as usize).is_some_and(|node| is_such(node.before) || is_such(node.after))
     }
 
     #[cold]

@@ -1,6 +1,6 @@
 //! For a caller that knows where each block goes, and so has no use for the size index.
 
-use super::node::{Link, NONE, SizeLinks, State};
+use super::node::{Link, NONE, Node, SizeLinks, State};
 use super::{BestFit, Block, Class, Extent, ExtentId, Indexes, RangeId};
 
 impl BestFit {
@@ -8,6 +8,7 @@ impl BestFit {
     ///
     /// Without the index, [`Self::allocate_near`] and frees are faster. Listing holes then takes linear time, and
     /// [`Self::allocate`] and [`Self::allocate_from`] find none.
+    #[doc(hidden)]
     pub fn set_indexed(&mut self, is_indexed: bool) {
         if std::mem::replace(&mut self.is_indexed, is_indexed) == is_indexed {
             return;
@@ -22,6 +23,7 @@ impl BestFit {
     /// Allocates exactly these offsets, if they lie in one hole of either class. It walks there from `near`, and
     /// gives up if that names nothing in the range.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn allocate_near(
         &mut self,
         near: ExtentId,
@@ -31,26 +33,38 @@ impl BestFit {
         classes: [Class; 2],
     ) -> Option<Block> {
         let link = self.walk(near.link(), range, offset)?;
-        let (state, hole) = (self.nodes.state(link), &self.nodes[link]);
-        let (below, from_here) = (offset - hole.offset, hole.end() - offset);
-        if size == 0 || size > from_here || !classes.map(State::hole).contains(&state) {
+        let (state, end) = (self.nodes.state(link), self.nodes[link].end());
+        if size == 0
+            || size > end - offset
+            || (state != State::hole(classes[0]) && state != State::hole(classes[1]))
+        {
             return None;
         }
-        self.unindex(link);
-        if below > 0 {
-            let front = self.nodes.split_front(link, below);
-            self.reindex(front);
+        if self.is_indexed {
+            return self.allocate_at(ExtentId::of(link), offset, size, self.nodes[link].stamp).ok();
         }
-        if size < from_here {
-            let back = self.nodes.split_back(link, size);
-            self.reindex(back);
+        let mut all = self.nodes.open();
+        *all.state(link) = State::BLOCK;
+        let node = &mut all.nodes[link];
+        let Node { offset: start, stamp, before, after, .. } = *node;
+        (node.offset, node.size) = (offset, size);
+        let part = Node { stamp, range, ..Node::SPARE };
+        if offset + size < end {
+            let back = Node { offset: offset + size, size: end - offset - size, before: link, after, ..part };
+            self.nodes.insert_between(back, state);
         }
-        self.nodes.set_state(link, State::BLOCK);
+        if start < offset {
+            self.nodes.insert_between(
+                Node { offset: start, size: offset - start, before, after: link, ..part },
+                state,
+            );
+        }
         self.count_used(size);
         Some(Block { offset, id: ExtentId::of(link) })
     }
 
     /// The block or hole that has this offset of a range. It takes linear time unless `near` is close to it.
+    #[doc(hidden)]
     pub fn extent_near(&self, near: ExtentId, range: RangeId, offset: u64) -> Option<Extent> {
         let is_in_range = |&link: &Link| self.is_in(link, range);
         let from = Some(near.link()).filter(is_in_range).or_else(|| self.nodes.in_use().find(is_in_range))?;

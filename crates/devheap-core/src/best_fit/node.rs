@@ -147,14 +147,23 @@ impl Nodes {
         self.states.get(link.0 as usize).copied().unwrap_or(State::SPARE)
     }
 
-    #[inline(always)]
     pub fn set_state(&mut self, link: Link, state: State) {
         self.states[link.0 as usize] = state;
     }
 
-    #[inline(always)]
     pub fn insert(&mut self, node: Node, state: State) -> Link {
         let link = self.open().take_spare(node, state);
+        self.restock();
+        link
+    }
+
+    /// Puts a node between the neighbours that it names.
+    #[inline(always)]
+    pub fn insert_between(&mut self, node: Node, state: State) -> Link {
+        let mut all = self.open();
+        let link = all.take_spare(node, state);
+        all.nodes[node.before].after = link;
+        all.nodes[node.after].before = link;
         self.restock();
         link
     }
@@ -168,25 +177,20 @@ impl Nodes {
     }
 
     /// Cuts the first `size` bytes off a node, into a new node with the same state and stamp.
-    #[inline(always)]
     pub fn split_front(&mut self, link: Link, size: u64) -> Link {
         let whole = self[link];
-        let front = self.insert(Node { size, after: link, ..whole }, self.state(link));
-        self[whole.before].after = front;
+        let front = self.insert_between(Node { size, after: link, ..whole }, self.state(link));
         let rest = &mut self[link];
-        (rest.offset, rest.size, rest.before) = (whole.offset + size, whole.size - size, front);
+        (rest.offset, rest.size) = (whole.offset + size, whole.size - size);
         front
     }
 
     /// Cuts all but the first `size` bytes off a node, into a new node with the same state and stamp.
-    #[inline(always)]
     pub fn split_back(&mut self, link: Link, size: u64) -> Link {
         let whole = self[link];
         let back = Node { offset: whole.offset + size, size: whole.size - size, before: link, ..whole };
-        let back = self.insert(back, self.state(link));
-        self[whole.after].before = back;
-        (self[link].size, self[link].after) = (size, back);
-        back
+        self[link].size = size;
+        self.insert_between(back, self.state(link))
     }
 
     /// Every node that is part of a range.

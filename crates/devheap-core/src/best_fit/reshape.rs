@@ -82,6 +82,7 @@ impl BestFit {
     }
 
     /// Gives a block another stamp.
+    #[doc(hidden)]
     pub fn restamp(&mut self, block: &Block, stamp: u64) -> Result<(), FitError> {
         let link = self.link_of(block)?;
         self.nodes[link].stamp = stamp;

@@ -318,3 +318,19 @@ fn a_stream_that_keeps_its_memory_gives_it_up_only_behind_all_work() {
         assert!(holds(&other, &filled(&other, 32 * MIB, 2), 2));
     }
 }
+
+#[test]
+fn no_drop_waits_for_the_device_on_a_stream_that_keeps_its_memory() {
+    use devheap::{Release, Strategy};
+    for (strategy, release) in [(Strategy::PassThrough, Release::OnTrim), (Strategy::Grow, Release::AtOnce)] {
+        let rig = Rig::with(device(), |heap| heap.strategy(strategy).release(release));
+        let stream = rig.stream_with(devheap::StreamOptions::new().keeps_its_memory(true)).unwrap();
+        for _ in 0..3 {
+            drop(stream.alloc(4 * MIB).unwrap());
+            rig.device.drain();
+        }
+        assert_eq!(rig.stats().host_waits, 0);
+        rig.trim().unwrap();
+        assert_eq!((rig.stats().host_waits, rig.stats().reserved_bytes), (1, 0));
+    }
+}
