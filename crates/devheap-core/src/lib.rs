@@ -1,7 +1,6 @@
-//! Placement with no device: arithmetic on offsets, which tests anywhere.
+//! The heap's algorithms for memory of your own: exact [best fit](BestFit) over offsets, and an [LRU pool](LruPool).
 //!
-//! Nothing here reads or writes the memory that it manages, so that memory can be a device's. Items that are hidden from
-//! these pages are for devheap's heap alone, and may change.
+//! They need no device. Nothing here reads or writes the memory that it manages, so that memory can be a device's.
 
 #![forbid(unsafe_code)]
 

@@ -31,6 +31,7 @@
 //! | find where the memory is | [`OutOfMemory`], [`Heap::stats`], [`Heap::dump`] |
 //! | fit a step that repeats | [`HeapBuilder::learn`], or [`pack`] if you know its lifetimes |
 //! | capture a graph | [`Stream::begin_capture`] |
+//! | manage memory of your own, with no heap | [`placement`] |
 //! | support another device | [`backend`] |
 //!
 //! # Features
@@ -47,6 +48,7 @@
 //! | `exec` | the module `exec`: steps over many streams, and steps that are larger than the device |
 //! | `trace` | `record_to_file`, which writes a trace for `devheap replay` |
 //! | `serde` | `Serialize` for [`OutOfMemory`] |
+//! | `conformance` | `backend::conformance`, the suite that a backend of your own must pass |
 
 #[cfg(doctest)]
 mod compile_fail;
@@ -59,6 +61,7 @@ mod trace_file;
 
 pub use devheap_alloc::*;
 pub use devheap_backend as backend;
+pub use devheap_core as placement;
 #[cfg(feature = "exec")]
 pub use devheap_exec as exec;
 pub use devheap_plan::pack;

@@ -4,8 +4,9 @@
 //! program walks [`CHECKS`]:
 //!
 //! ```
-//! use devheap_backend::DeviceBackend;
-//! use devheap_backend::conformance::CHECKS;
+//! # mod devheap { pub use devheap_backend as backend; }
+//! use devheap::backend::DeviceBackend;
+//! use devheap::backend::conformance::CHECKS;
 //!
 //! fn report(device: &dyn DeviceBackend) {
 //!     for check in CHECKS {
@@ -106,7 +107,8 @@ __with_conformance_checks!(list!());
 /// ```
 /// # fn open() -> std::sync::Arc<dyn devheap_backend::DeviceBackend> { unreachable!() }
 /// mod conformance {
-///     devheap_backend::conformance_tests!(super::open());
+/// #   mod devheap { pub use devheap_backend as backend; }
+///     devheap::backend::conformance_tests!(super::open());
 /// }
 /// # fn main() {}
 /// ```

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use public_api::PublicItem;
 use rustdoc_types::{Crate, Impl, ItemEnum};
 
-/// Traits that stable Rust cannot name.
-const UNSTABLE_TRAITS: [&str; 4] = ["Freeze", "StructuralPartialEq", "TrivialClone", "UnsafeUnpin"];
+/// Traits that no program on stable Rust can depend on.
+const IGNORED_TRAITS: [&str; 5] = ["Drop", "Freeze", "StructuralPartialEq", "TrivialClone", "UnsafeUnpin"];
 
 fn main() -> Result<()> {
     let folder = PathBuf::from(env::args_os().nth(1).context("name the folder of JSON files")?);
@@ -23,8 +23,7 @@ fn main() -> Result<()> {
 
     let reachable = HashMap::from_iter(api.items().map(|item| (item.id(), item)));
     for item in api.items().filter(|item| is_a_promise(item, &facade)) {
-        // A user cannot tell an `unsafe impl Send` from one that the compiler made.
-        let line = item.to_string().replacen("unsafe impl", "impl", 1);
+        let line = as_users_see_it(item);
         // Becoming `const` is an addition.
         if let Some(function) = line.strip_prefix("pub const ").filter(|rest| rest.contains("fn ")) {
             println!("pub {function}");
@@ -40,12 +39,23 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// To them an `unsafe impl Send` is like the compiler's own, and a tuple of private fields like any other struct.
+fn as_users_see_it(item: &PublicItem) -> String {
+    let line = item.to_string().replacen("unsafe impl", "impl", 1);
+    match line.rsplit_once('(') {
+        Some((name, fields)) if name.contains("pub struct ") && !fields.contains(char::is_alphabetic) => {
+            name.into()
+        }
+        _ => line,
+    }
+}
+
 /// Leaves out what can change without a user noticing, and what another line already says.
 fn is_a_promise(item: &PublicItem, facade: &Crate) -> bool {
     let parent = item.parent_id().map(|id| &facade.index[&id].inner);
     match &facade.index[&item.id()].inner {
         ItemEnum::Impl(Impl { trait_: Some(name), is_negative, .. }) => {
-            !is_negative && !UNSTABLE_TRAITS.contains(&name.path.as_str())
+            !is_negative && !IGNORED_TRAITS.contains(&name.path.as_str())
         }
         ItemEnum::Impl(inherent) => !inherent.generics.params.is_empty(),
         ItemEnum::Function(_) => !matches!(parent, Some(ItemEnum::Impl(Impl { trait_: Some(_), .. }))),

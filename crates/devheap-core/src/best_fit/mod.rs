@@ -34,7 +34,8 @@ use size_index::SizeIndex;
 /// always give the same offsets.
 ///
 /// ```
-/// use devheap_core::BestFit;
+/// # mod devheap { pub use devheap_core as placement; }
+/// use devheap::placement::BestFit;
 ///
 /// let mut fit = BestFit::new();
 /// fit.add_range(0, 1024)?;

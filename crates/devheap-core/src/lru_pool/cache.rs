@@ -66,7 +66,8 @@ pub struct LruCounters {
 /// a hit allocates nothing once the cache is warm.
 ///
 /// ```
-/// use devheap_core::{LruCache, LruLimits, Rounding};
+/// # mod devheap { pub use devheap_core as placement; }
+/// use devheap::placement::{LruCache, LruLimits, Rounding};
 /// use std::sync::Mutex;
 ///
 /// let cache = Mutex::new(LruCache::new(LruLimits::blocks(8)));

@@ -11,7 +11,8 @@ use crate::{Backing, LruCache, LruPoolBuilder, Rounding, SizeClass, SizeClassErr
 /// Dropping it releases the idle blocks. Those still lent out stay with their holders.
 ///
 /// ```
-/// use devheap_core::{Backing, LruLimits, LruPool, Rounding, SizeClass};
+/// # mod devheap { pub use devheap_core as placement; }
+/// use devheap::placement::{Backing, LruLimits, LruPool, Rounding, SizeClass};
 ///
 /// struct Vectors;
 ///
