@@ -62,7 +62,8 @@ impl StreamOptions {
     /// use a buffer on another stream without saying so, and order only its own stream behind that use.
     ///
     /// Others get the memory only at the budget or through `trim`, and the heap then first blocks, with no
-    /// deadline, until all the device's work has ended.
+    /// deadline, until all the device's work has ended. So no free gives it back to the driver, whatever the heap's
+    /// [`Strategy`](crate::Strategy) and [`Release`](crate::Release).
     pub fn keeps_its_memory(self, keeps_its_memory: bool) -> Self {
         Self { keeps_its_memory, ..self }
     }

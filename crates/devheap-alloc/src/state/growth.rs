@@ -38,7 +38,11 @@ impl State {
         if self.is_capturing() {
             return self.grow(request);
         }
-        self.shrink_cache(0);
+        if self.cache.idle_blocks() > 0 {
+            // Its blocks come out behind a tick that no one has asked about.
+            self.shrink_cache(0);
+            self.poll_all()?;
+        }
         self.drain()?;
         if self.arenas[request.arena().index()].is_paged {
             return self.grow_by_pages(request, true);

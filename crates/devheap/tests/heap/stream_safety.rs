@@ -334,3 +334,14 @@ fn no_drop_waits_for_the_device_on_a_stream_that_keeps_its_memory() {
         assert_eq!((rig.stats().host_waits, rig.stats().reserved_bytes), (1, 0));
     }
 }
+
+#[test]
+fn the_cache_of_a_stream_that_keeps_its_memory_makes_room_at_the_budget() {
+    use devheap::{LruLimits, Rounding, Strategy};
+    let strategy = Strategy::Lru(LruLimits::blocks(4), Rounding::Exact);
+    let rig = Rig::with(device(), |heap| heap.strategy(strategy).budget(64 * MIB));
+    let stream = rig.stream_with(devheap::StreamOptions::new().keeps_its_memory(true)).unwrap();
+    drop(stream.alloc(48 * MIB).unwrap());
+    rig.device.drain();
+    assert_eq!(stream.alloc(32 * MIB).unwrap().len(), 32 * MIB);
+}
