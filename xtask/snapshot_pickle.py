@@ -18,14 +18,24 @@ BASE = 0x7F00_0000_0000
 def write(path: str, events: str) -> None:
     """As in PyTorch's files, frames are shared, and nearly every event has its own list of them."""
     rng = random.Random(1)
-    frames = [{"name": f"call_{n}", "filename": f"layer_{n % 40}.py", "line": n} for n in range(400)]
+    frames = [
+        {"name": f"call_{n}", "filename": f"layer_{n % 40}.py", "line": n}
+        for n in range(400)
+    ]
     stacks = [rng.choices(frames, k=rng.randrange(20, 60)) for _ in range(150)]
     trace: list[Record] = []
 
     def record(action: str, slot: int, size: int) -> None:
         place = {"addr": BASE + slot * SLOT_BYTES, "size": size, "stream": 0}
         when = 1_700_000_000_000_000 + len(trace)
-        trace.append({"action": action, **place, "time_us": when, "frames": list(rng.choice(stacks))})
+        trace.append(
+            {
+                "action": action,
+                **place,
+                "time_us": when,
+                "frames": list(rng.choice(stacks)),
+            }
+        )
 
     record("segment_alloc", 0, SLOTS * SLOT_BYTES)
     live: dict[int, int] = {}
@@ -44,13 +54,20 @@ def write(path: str, events: str) -> None:
         else {"size": SLOT_BYTES, "state": "inactive"}
         for slot in range(SLOTS)
     ]
-    segment = {"device": 0, "address": BASE, "total_size": SLOTS * SLOT_BYTES, "blocks": blocks}
+    segment = {
+        "device": 0,
+        "address": BASE,
+        "total_size": SLOTS * SLOT_BYTES,
+        "blocks": blocks,
+    }
     with open(path, "wb") as file:
         pickle.dump({"segments": [segment], "device_traces": [trace]}, file, protocol=4)
 
 
 def peak_resident_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    return (
+        int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    )
 
 
 def load(path: str) -> None:

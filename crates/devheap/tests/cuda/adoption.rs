@@ -164,7 +164,7 @@ fn two_devices_work_side_by_side() {
 #[test]
 fn a_heap_of_another_backend_is_an_error() {
     let heap = Heap::builder(HostDevice::new().unwrap()).build().unwrap();
-    assert_eq!(heap.cuda_context().unwrap_err().to_string(), "the device does not support CUDA");
+    assert_eq!(heap.cuda_context().unwrap_err().to_string(), "the device does not support CUDA handles");
     assert!(heap.stream().unwrap().cuda_stream().is_err());
     assert!(unsafe { heap.adopt_raw_cuda_stream(ptr::null_mut(), StreamOptions::new()) }.is_err());
 }

@@ -59,7 +59,7 @@ fn play(rig: &Rig, stream: &Stream, step: &[(u64, usize)]) {
 
 /// The cost of the last of so many runs.
 fn repeat(rig: &Rig, stream: &Stream, step: &[(u64, usize)], times: usize) -> Cost {
-    (0..times).map(|_| cost_of(rig, || play(rig, stream, step))).last().unwrap()
+    (0..times).fold(FREE, |_, _| cost_of(rig, || play(rig, stream, step)))
 }
 
 #[test]
