@@ -97,7 +97,8 @@ impl Buffer {
 
     /// Makes a handle by which another process can open a buffer that was allocated as
     /// [exportable](crate::AllocOptions::exportable). It names the buffer's segment, in which the buffer starts at its
-    /// [span](Self::span)'s offset. The heap cannot see that process: keep the buffer until it is done.
+    /// [span](Self::span)'s offset. The heap cannot see that process: keep the buffer until it is done,
+    /// and let nothing write through the handle while work here uses the bytes.
     pub fn export(&self) -> Result<Export> {
         self.shared().lock()?.export(self.lease().ok_or(InvalidRequest::NotExportable)?)
     }

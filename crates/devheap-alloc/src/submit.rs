@@ -52,24 +52,6 @@ impl<'a> Job<'a> {
     pub fn writes(&self) -> &[Span] {
         self.writes
     }
-
-    /// The bytes of one declared read.
-    ///
-    /// # Panics
-    ///
-    /// Like indexing a slice, if there is no such read.
-    pub fn read(&self, index: usize) -> Span {
-        self.reads[index]
-    }
-
-    /// The bytes of one declared write.
-    ///
-    /// # Panics
-    ///
-    /// Like indexing a slice, if there is no such write.
-    pub fn write(&self, index: usize) -> Span {
-        self.writes[index]
-    }
 }
 
 /// A read or a write, for [`Stream::declare`].

@@ -14,8 +14,8 @@ impl Stream {
     pub fn fill(&self, to: &mut impl Writable, byte: u8) -> Result<()> {
         self.submit(&[], &mut [to], |job| {
             // SAFETY: see the module.
-            self.call_unless(job.write(0).len == 0, |backend| unsafe {
-                backend.fill(job.stream(), job.write(0), byte)
+            self.call_unless(job.writes()[0].len == 0, |backend| unsafe {
+                backend.fill(job.stream(), job.writes()[0], byte)
             })
         })?
     }
@@ -24,7 +24,7 @@ impl Stream {
     pub fn copy(&self, to: &mut impl Writable, from: &impl Readable) -> Result<()> {
         ensure_same_length(from.bytes().len(), to.bytes().len())?;
         self.submit(&[from], &mut [to], |job| {
-            let (to, from) = (job.write(0), job.read(0));
+            let (to, from) = (job.writes()[0], job.reads()[0]);
             // SAFETY: see the module. `to` is borrowed exclusively, so `from` is another buffer.
             self.call_unless(to.len == 0, |backend| unsafe { backend.copy(job.stream(), to, from) })
         })?
@@ -42,7 +42,7 @@ impl Stream {
             self.submit(&[], &mut [to], |job: &Job<'_>| {
                 // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
                 self.call_unless(is_empty, |backend| unsafe {
-                    backend.upload(job.stream(), job.write(0), host)
+                    backend.upload(job.stream(), job.writes()[0], host)
                 })
             })
         })
@@ -59,7 +59,7 @@ impl Stream {
             self.submit(&[from], &mut [], |job: &Job<'_>| {
                 // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
                 self.call_unless(is_empty, |backend| unsafe {
-                    backend.download(job.stream(), host, job.read(0))
+                    backend.download(job.stream(), host, job.reads()[0])
                 })
             })
         })

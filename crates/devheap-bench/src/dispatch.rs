@@ -29,10 +29,7 @@ pub fn executor_ns(file: &OpGraph, options: Options) -> Result<f64> {
     let ids: Vec<_> = tensors.collect();
     for op in file.ops() {
         let ids_of = |tensors: &[usize]| Vec::from_iter(tensors.iter().map(|&tensor| ids[tensor]));
-        let nothing = Op::device(op.name.clone(), |op| {
-            black_box(op);
-            Ok(())
-        });
+        let nothing = Op::device(op.name.clone(), |op| Ok(op.submit(|job| _ = black_box(job))?));
         graph.push(nothing.reads(ids_of(&op.reads)).writes(ids_of(&op.writes)).duration(op.duration));
     }
     let of_kind = |wanted: fn(Kind) -> bool| {

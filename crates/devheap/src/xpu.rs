@@ -9,7 +9,7 @@
 //! let stream = heap.stream()?;
 //! let (input, mut output) = (stream.alloc(4096)?, stream.alloc(4096)?);
 //! stream.submit(&[&input], &mut [&mut output], |job| {
-//!     let (from, to) = (job.read(0).address as *const f32, job.write(0).address as *mut f32);
+//!     let (from, to) = (job.reads()[0].address as *const f32, job.writes()[0].address as *mut f32);
 //!     job.xpu_launch(|raw| unsafe { launch_my_kernel(raw, from, to) })
 //! })??;
 //! # Ok::<(), devheap::Error>(())

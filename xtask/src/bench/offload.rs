@@ -132,7 +132,7 @@ fn dispatch(programs: &Programs, graphs: &[Input]) -> Result<()> {
         table.row(&graph.name, cells);
     }
     println!(
-        "CPU time to dispatch an op (target: 1,000 ns), with empty closures on a backend whose calls do nothing."
+        "CPU time to dispatch an op (target: 1,000 ns), which submits an empty job, on a backend whose calls do nothing."
     );
     println!(
         "It includes the op's share of the step's copies and waits. The bare loop gives each op's tensors to"

@@ -1,7 +1,7 @@
 //! The arithmetic of residual layers, `y = x + tanh(w * x)`, with one weight for each column.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use devheap::exec::RunningOp;
+use devheap::exec::{self, RunningOp};
 use devheap::host::HostJobExt;
 
 pub const WIDTH: usize = 64;
@@ -18,11 +18,12 @@ pub fn floats(bytes: &[u8]) -> Vec<f32> {
     bytes.chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect()
 }
 
-pub fn launch(op: &RunningOp<'_>, kernel: Kernel) -> devheap::Result<()> {
-    op.job().host_launch(move |reads, writes| {
+pub fn launch(op: &mut RunningOp<'_>, kernel: Kernel) -> exec::Result<()> {
+    let on_bytes = move |reads: &[&[u8]], writes: &mut [&mut [u8]]| {
         let reads = Vec::from_iter(reads.iter().map(|bytes| cast_slice(bytes)));
         kernel(&reads, &mut Vec::from_iter(writes.iter_mut().map(|bytes| cast_slice_mut(bytes))));
-    })
+    };
+    Ok(op.submit(|job| job.host_launch(on_bytes))??)
 }
 
 pub fn forward(reads: &[&[f32]], writes: &mut [&mut [f32]]) {

@@ -72,6 +72,6 @@ fn run(
     reads: &[u64],
     writes: &[u64],
 ) -> Result<(), BoxError> {
-    let op = scheduler.before(name, reads, writes)?;
-    Ok(kernels::launch(&op, kernel)?)
+    let mut op = scheduler.before(name, reads, writes)?;
+    Ok(kernels::launch(&mut op, kernel)?)
 }

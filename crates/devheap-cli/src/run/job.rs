@@ -85,12 +85,8 @@ impl<'a> Kernels<'a> {
         let simulator = running.stream().backend_as::<SimDevice>();
         let simulated = simulator.is_some();
         if let Some(simulator) = simulator {
-            simulator.launch_for(
-                running.stream().handle(),
-                running.job().reads(),
-                running.job().writes(),
-                op.duration,
-            );
+            running
+                .submit(|job| simulator.launch_for(job.stream(), job.reads(), job.writes(), op.duration))?;
         }
         if let Some(mut verifier) = self.verifier() {
             return verifier.queue(index, running);

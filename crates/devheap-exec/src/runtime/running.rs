@@ -1,5 +1,7 @@
 //! One op's hold on its tensors.
 
+use std::cell::Cell;
+
 use devheap_alloc::{Buffer, Error as HeapError, Job, Stream, Timestamp, Use, View, ViewMut};
 use devheap_backend::Span;
 use smallvec::SmallVec;
@@ -19,8 +21,8 @@ pub(crate) struct Uses<'a> {
     pub writes: &'a [Slot],
 }
 
-/// An op whose tensors are resident, and whose stream has waited for all that conflicts with it. Queue its work on
-/// [that stream](Self::stream), and keep no address for longer than this lives.
+/// An op whose tensors are resident, and whose stream has waited for all that conflicts with it. Queue its work with
+/// [`submit`](Self::submit), or on [that stream](Self::stream) with views of its tensors.
 ///
 /// Dropping it is the hook after the op: the work is then protected, and the tensors may move again.
 #[derive(Debug)]
@@ -32,8 +34,19 @@ pub struct RunningOp<'a> {
     shape_only_lens: &'a [u64],
     lists: Lists,
     read_count: usize,
-    has_begun: bool,
+    stage: Stage,
+    /// Whether a view has been given out, through which any stream may have used a tensor.
+    has_lent: Cell<bool>,
     started: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    Preparing,
+    Begun,
+    /// Work may be queued that the heap does not know of. Only a panic or a failure leaves an op here.
+    Submitting,
+    Submitted,
 }
 
 /// Each op takes these over from the last, so that none allocates.
@@ -62,13 +75,21 @@ impl<'a> RunningOp<'a> {
         self.stream
     }
 
-    /// The op as a job, which the backends' extension traits launch kernels through. It has the addresses of the
-    /// declared reads and writes, in order. A write holds its tensor's contents, if that has any.
+    /// As [`Stream::submit`], with the op's reads and writes in order: `queue` launches kernels through the job, and
+    /// keeps none of its addresses. A write holds its tensor's contents, if that has any.
     #[allow(unsafe_code)]
-    pub fn job(&self) -> Job<'_> {
+    pub fn submit<R>(&mut self, queue: impl FnOnce(&Job<'_>) -> R) -> Result<R> {
+        if self.has_lent.get() {
+            self.declare()?;
+        }
+        self.stage = Stage::Submitting;
         let (reads, writes) = self.lists.spans.split_at(self.read_count);
-        // SAFETY: `begin` has declared this memory, and the op owns it until its drop has done so again.
-        unsafe { Job::new(self.stream, reads, writes) }
+        // SAFETY: this memory has been declared since it was last lent. The op owns it, and lends it to no one
+        // until it has declared it again.
+        let result = queue(&unsafe { Job::new(self.stream, reads, writes) });
+        self.declare()?;
+        self.stage = Stage::Submitted;
+        Ok(result)
     }
 
     /// The length of each shape-only input, in order.
@@ -76,13 +97,15 @@ impl<'a> RunningOp<'a> {
         self.shape_only_lens
     }
 
-    /// One declared read, for copies on the op's stream.
+    /// One declared read, for copies. Its address holds for as long as the op lives.
     pub fn read(&self, index: usize) -> Result<View<'_>> {
+        self.lend()?;
         Ok(self.lists.held[self.place_of_read(index)?].memory.view()?)
     }
 
-    /// One declared write, for fills and copies on the op's stream.
+    /// One declared write, for fills and copies. Its address holds for as long as the op lives.
     pub fn write(&mut self, index: usize) -> Result<ViewMut<'_>> {
+        self.lend()?;
         let place = self.place_of_write(index)?;
         Ok(self.lists.held[place].memory.view_mut()?)
     }
@@ -92,6 +115,14 @@ impl<'a> RunningOp<'a> {
         let places = [self.place_of_write(write)?, self.place_of_read(read)?];
         let Ok([to, from]) = self.lists.held.get_disjoint_mut(places) else { return Ok(()) };
         Ok(self.stream.copy(&mut to.memory.view_mut()?, &from.memory.view()?)?)
+    }
+
+    fn lend(&self) -> Result<()> {
+        if self.stage == Stage::Submitting {
+            return Err(Error::invalid("the op's last submit did not finish"));
+        }
+        self.has_lent.set(true);
+        Ok(())
     }
 
     fn place_of_read(&self, index: usize) -> Result<usize> {
@@ -145,14 +176,20 @@ impl<'a> RunningOp<'a> {
             store.entries[slot].is_on_device = true;
             store.drop_host_copy(slot);
         }
-        (self.has_begun, self.started) = (true, store.profiler.start(self.stream));
+        (self.stage, self.started) = (Stage::Begun, store.profiler.start(self.stream));
         Ok(())
     }
 }
 
 impl Drop for RunningOp<'_> {
     fn drop(&mut self) {
-        let is_protected = !self.has_begun || self.declare().or_else(|_| self.stream.synchronize()).is_ok();
+        let may_have_unknown_work = match self.stage {
+            Stage::Preparing => false,
+            Stage::Begun | Stage::Submitting => true,
+            Stage::Submitted => self.has_lent.get(),
+        };
+        let is_protected =
+            !may_have_unknown_work || self.declare().or_else(|_| self.stream.synchronize()).is_ok();
         let store = &mut self.runtime.lock().store;
         let tensors =
             self.lists.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
@@ -205,7 +242,8 @@ impl Runtime {
             shape_only_lens,
             lists: Lists::default(),
             read_count: uses.reads.len(),
-            has_begun: false,
+            stage: Stage::Preparing,
+            has_lent: Cell::new(false),
             started: None,
         };
         // Declared after the op, whose drop takes the lock.

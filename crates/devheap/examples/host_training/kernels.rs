@@ -11,11 +11,12 @@ const LEARNING_RATE: f32 = 0.1;
 pub type Kernel = fn(&[&[f32]], &mut [&mut [f32]]);
 
 /// Queues the kernel on the op's stream.
-pub fn launch(op: &RunningOp<'_>, kernel: Kernel) -> Result<(), BoxError> {
-    Ok(op.job().host_launch(move |reads, writes| {
+pub fn launch(op: &mut RunningOp<'_>, kernel: Kernel) -> Result<(), BoxError> {
+    let on_bytes = move |reads: &[&[u8]], writes: &mut [&mut [u8]]| {
         let reads = Vec::from_iter(reads.iter().map(|bytes| bytemuck::cast_slice(bytes)));
         kernel(&reads, &mut Vec::from_iter(writes.iter_mut().map(|bytes| bytemuck::cast_slice_mut(bytes))));
-    })?)
+    };
+    Ok(op.submit(|job| job.host_launch(on_bytes))??)
 }
 
 pub fn forward(reads: &[&[f32]], writes: &mut [&mut [f32]]) {

@@ -22,7 +22,7 @@
 //! # }
 //! ```
 //!
-//! A launch needs no view: `job.read(0).address` is an argument too. Views are for cudarc's copies and libraries,
+//! A launch needs no view: `job.reads()[0].address` is an argument too. Views are for cudarc's copies and libraries,
 //! and check the element type.
 //!
 //! A bare [`Buffer`](crate::Buffer) is no argument, since the heap would not learn of its use:

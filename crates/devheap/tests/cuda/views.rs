@@ -96,7 +96,7 @@ fn a_launch_on_another_stream_is_ordered_and_protected() {
             let (input, mut output) = (job.cuda_read::<f32>(0).unwrap(), job.cuda_write::<f32>(0).unwrap());
             let mut launch = other.cuda_stream().unwrap().launch_builder(&add_one);
             launch.arg(&mut output).arg(&input).arg(&1u32);
-            assert_eq!(driver.read(job.read(0).address, 4), [0; 4]);
+            assert_eq!(driver.read(job.reads()[0].address, 4), [0; 4]);
             launch.launch(LaunchConfig::for_num_elems(1)).unwrap();
         });
         launched.unwrap();
@@ -130,7 +130,7 @@ fn a_failure_that_cudarc_has_kept_does_not_cancel_the_wait_for_a_launch() {
         let launched = stream.submit(&[&input], &mut [&mut output], |job| unsafe {
             let input = job.cuda_read::<f32>(0).unwrap();
             let mut launch = other.cuda_stream().unwrap().launch_builder(&add_one);
-            let output = job.write(0).address;
+            let output = job.writes()[0].address;
             launch.arg(&output).arg(&input).arg(&1u32).launch(LaunchConfig::for_num_elems(1)).unwrap();
             let failure = DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE);
             heap.cuda_context().unwrap().record_err::<()>(Err(failure));

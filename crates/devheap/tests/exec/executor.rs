@@ -202,7 +202,7 @@ fn an_in_place_pair_shares_memory_only_if_nothing_needs_the_read_later() {
         let (x, y) = (graph.tensor(kind(KIB)), graph.tensor(Tensor::output(KIB)));
         graph.push(Op::device("x", |op| Ok(op.stream().fill(&mut op.write(0)?, 5)?)).writes([x]));
         let relu = Op::device("y", |op| {
-            assert_eq!(op.job().reads() == op.job().writes(), shares);
+            assert_eq!(op.submit(|job| job.reads() == job.writes())?, shares);
             Ok(op.copy(0, 0)?)
         });
         graph.push(relu.reads([x]).writes([y]).in_place(x, y));

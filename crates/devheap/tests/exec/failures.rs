@@ -196,15 +196,15 @@ fn a_forgotten_op_leaks_its_memory_and_lends_it_to_no_one() {
     let heap = devheap::Heap::builder(device.clone()).build().unwrap();
     let mut scheduler = Scheduler::new(&heap, Options::new().budget(2 * KIB)).unwrap();
     fill_and_check(&mut scheduler, 2);
-    let op = scheduler.before("fill", &[], &[0]).unwrap();
-    let (span, stall) = (op.job().writes()[0], device.stall(op.stream().handle()));
+    let mut op = scheduler.before("fill", &[], &[0]).unwrap();
+    let (span, stall) = (op.submit(|job| job.writes()[0]).unwrap(), device.stall(op.stream().handle()));
     device.launch(op.stream().handle(), &[], &[span]);
     std::mem::forget(op);
     stall.resume();
     assert!(matches!(scheduler.get(0), Err(Error::NoContents { .. })));
     scheduler.end_step().unwrap();
     fill_and_check(&mut scheduler, 3);
-    assert_ne!(scheduler.before("fill", &[], &[0]).unwrap().job().writes()[0], span);
+    assert_ne!(scheduler.before("fill", &[], &[0]).unwrap().submit(|job| job.writes()[0]).unwrap(), span);
     assert_eq!(device.hazards(), []);
 }
 

@@ -3,6 +3,7 @@
 mod executor;
 mod failures;
 mod host_kernels;
+mod lending;
 mod offload;
 mod random;
 #[path = "../heap/rig.rs"]

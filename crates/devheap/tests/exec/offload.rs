@@ -4,7 +4,7 @@ use devheap::exec::{ActivityKind, Graph, Op, Options, Tensor};
 use devheap::sim::{Call, SimDevice};
 
 use crate::rig::{KIB, MIB, Rig, device};
-use crate::work::{launch_for, timed};
+use crate::work::{launch_for, sim, timed};
 
 #[test]
 fn offloaded_layers_stay_intact_and_their_copies_hide_behind_compute() {
@@ -29,12 +29,12 @@ fn offloaded_layers_stay_intact_and_their_copies_hide_behind_compute() {
         }
         for (&activations, &sample) in layers.iter().zip(&samples).rev() {
             let backward = Op::device("backward", |op| {
-                let (from, to) = (op.job().reads()[0], op.job().writes()[0]);
-                let last = from.part(from.len - KIB, KIB);
-                let sim = op.stream().backend_as::<SimDevice>().unwrap();
-                sim.launch_with(op.stream().handle(), &[last], &[to], |reads, writes| {
-                    writes[0].copy_from_slice(reads[0])
-                });
+                op.submit(|job| {
+                    let last = job.reads()[0].part(job.reads()[0].len - KIB, KIB);
+                    sim(job).launch_with(job.stream(), &[last], job.writes(), |reads, writes| {
+                        writes[0].copy_from_slice(reads[0])
+                    });
+                })?;
                 launch_for(op, 1000);
                 Ok(())
             });

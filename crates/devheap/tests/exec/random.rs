@@ -219,13 +219,13 @@ fn steps_that_depart_from_their_recording_give_right_results() {
                 let line = random_line(&mut script, &data, &mut has_contents, false);
                 let [reads, writes] = [&line.reads, &line.writes]
                     .map(|list| list.iter().map(|&it| it as u64).collect::<Vec<_>>());
-                let op = scheduler
+                let mut op = scheduler
                     .before("op", &reads, &writes)
                     .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
                 if rng.u8(..100) == 0 {
                     held = op.stream().alloc(rng.u64(..2 * FLOOR)).ok().filter(|buffer| buffer.len() < KIB);
                 }
-                launch(&op, salt, line.keeps.clone());
+                launch(&mut op, salt, line.keeps.clone());
                 drop(op);
                 run_serially(&line, salt, &mut values);
                 let ended = script.usize(..data.len());

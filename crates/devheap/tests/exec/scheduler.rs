@@ -29,7 +29,7 @@ fn run_ten_tensors(scheduler: &mut Scheduler, marked: &[u64], steps: u64) {
         let (mut seen, mut checks) = (BTreeSet::from(WEIGHTS), Vec::new());
         for (index, uses) in USES.iter().enumerate() {
             let (writes, reads): (Vec<_>, Vec<_>) = uses.iter().partition(|&&key| seen.insert(key));
-            let op = scheduler.before("op", &reads, &writes).unwrap();
+            let mut op = scheduler.before("op", &reads, &writes).unwrap();
             for (at, &key) in reads.iter().enumerate() {
                 let pinned = op.stream().heap().pinned(256).unwrap();
                 checks.push((
@@ -37,7 +37,7 @@ fn run_ten_tensors(scheduler: &mut Scheduler, marked: &[u64], steps: u64) {
                     values[key as usize].clone(),
                 ));
             }
-            launch(&op, step, Vec::new());
+            launch(&mut op, step, Vec::new());
             drop(op);
             let read: Vec<_> = reads.iter().map(|&key| values[key as usize].clone()).collect();
             let written = values.iter_mut().zip(0..).filter(|(_, key)| writes.contains(key));
@@ -97,7 +97,7 @@ fn run_with_slow_op(scheduler: &mut Scheduler, slow: usize) {
     let ops: [(&[u64], &[u64]); 7] =
         [(&[], &[]), (&[], &[2]), (&[2], &[]), (&[], &[]), (&[0], &[]), (&[], &[]), (&[1], &[])];
     for (index, (reads, writes)) in ops.into_iter().enumerate() {
-        launch_for(&scheduler.before("op", reads, writes).unwrap(), if index == slow { 1000 } else { 1 });
+        launch_for(&mut scheduler.before("op", reads, writes).unwrap(), if index == slow { 1000 } else { 1 });
         (index == 2).then(|| scheduler.release(2).unwrap());
     }
     scheduler.end_step().unwrap();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use devheap::Job;
 use devheap::exec::{Activity, ActivityKind, BoxError, Op, RunningOp};
 use devheap::sim::{SimDevice, SimDeviceBuilder};
 
@@ -15,22 +16,18 @@ pub fn compute(salt: u64, reads: &[&[u8]], writes: &mut [&mut [u8]], keeps: &[bo
     }
 }
 
-pub fn launch(op: &RunningOp<'_>, salt: u64, keeps: Vec<bool>) {
+pub fn launch(op: &mut RunningOp<'_>, salt: u64, keeps: Vec<bool>) {
     let kernel = move |reads: &[&[u8]], writes: &mut [&mut [u8]]| compute(salt, reads, writes, &keeps);
-    sim(op).launch_with(op.stream().handle(), op.job().reads(), op.job().writes(), kernel);
+    op.submit(|job| sim(job).launch_with(job.stream(), job.reads(), job.writes(), kernel)).unwrap();
 }
 
-pub fn launch_for(op: &RunningOp<'_>, micros: u64) {
-    sim(op).launch_for(
-        op.stream().handle(),
-        op.job().reads(),
-        op.job().writes(),
-        Duration::from_micros(micros),
-    );
+pub fn launch_for(op: &mut RunningOp<'_>, micros: u64) {
+    let duration = Duration::from_micros(micros);
+    op.submit(|job| sim(job).launch_for(job.stream(), job.reads(), job.writes(), duration)).unwrap();
 }
 
-fn sim<'a>(op: &RunningOp<'a>) -> &'a SimDevice {
-    op.stream().backend_as().unwrap()
+pub fn sim<'a>(job: &'a Job<'_>) -> &'a SimDevice {
+    job.backend_as().unwrap()
 }
 
 /// An op that only takes time.

@@ -73,10 +73,10 @@ fn a_kernel_gets_its_stream_and_device_and_is_ordered(rig: Rig) {
     let (mut input, mut output) = (producer.alloc(KIB).unwrap(), consumer.alloc(KIB).unwrap());
     let hold = rig.hold(&producer);
     let produce = producer.submit(&[], &mut [&mut input], |job| {
-        job.xpu_launch(|raw| rig.driver.queue_fill(raw, job.write(0).address, KIB, 20))
+        job.xpu_launch(|raw| rig.driver.queue_fill(raw, job.writes()[0].address, KIB, 20))
     });
     let consume = consumer.submit(&[&input], &mut [&mut output], |job| {
-        let (from, to) = (job.read(0).address, job.write(0).address);
+        let (from, to) = (job.reads()[0].address, job.writes()[0].address);
         job.xpu_launch(|raw| {
             assert_eq!((Ok(raw), rig.current_device()), (consumer.xpu_stream(), 1));
             rig.driver.queue(raw, &[(from, KIB), (to, KIB)], move |memory| {
