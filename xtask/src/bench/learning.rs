@@ -53,7 +53,7 @@ pub fn report(programs: &Programs, traces: &[Input]) -> Result<()> {
         }
     }
     println!(
-        "## Learning\n\nWith and without `--learn`. Where there is a plan, only its steps are timed.\n\n{cost}\n{saving}"
+        "## Learning\n\nWith and without `--learn`. Where there is a plan, only the last step is repeated.\n\n{cost}\n{saving}"
     );
     Ok(())
 }

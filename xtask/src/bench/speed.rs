@@ -7,7 +7,7 @@ use super::contender::{Measure, Programs};
 use super::inputs::Input;
 use super::table::{Table, geometric_mean};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 7;
 
 /// Each contender's best time over several rounds. On a shared machine, whatever runs beside a round can
 /// double its times, and never lowers them.

@@ -1,6 +1,7 @@
 //! `devheap replay`: one run of a trace from an empty heap, then on request a search and a timing,
 //! each on heaps and devices of its own.
 
+mod last_step;
 mod page;
 mod peak;
 mod ranks;

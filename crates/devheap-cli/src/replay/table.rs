@@ -141,7 +141,7 @@ impl Report<'_> {
         match self.timing {
             Some(Some(timing)) => {
                 let build = if cfg!(debug_assertions) { ", in a debug build" } else { "" };
-                let repeat = if timing.is_of_planned_steps { "planned run" } else { "warm repeat" };
+                let repeat = if timing.is_of_planned_steps { "planned step" } else { "warm repeat" };
                 let method = format!("median of {}{build}", counted(timing.repeats as u64, repeat));
                 table.row("Time per operation", format!("{:.1} ns", timing.median), method);
             }

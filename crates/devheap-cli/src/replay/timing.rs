@@ -7,6 +7,7 @@ use devheap::{Buffer, Error};
 use devheap_trace::{Row, Trace};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::last_step::LastStep;
 use super::rig::{Rig, Settings};
 use super::run::{Costs, Run};
 use crate::status::Result;
@@ -30,7 +31,7 @@ pub(super) struct Timing {
 }
 
 impl Timing {
-    fn of(mut times: Vec<f64>, driver_calls: u64, is_of_planned_steps: bool) -> Option<Self> {
+    fn of(mut times: Vec<f64>, driver_calls: u64) -> Option<Self> {
         times.sort_by(f64::total_cmp);
         let repeats = times.len();
         let [min, p25, median, p75] = [0, 1, 2, 3].map(|quarters| times.get(repeats * quarters / 4).copied());
@@ -41,7 +42,7 @@ impl Timing {
             p75: p75?,
             repeats,
             driver_calls,
-            is_of_planned_steps,
+            is_of_planned_steps: false,
         })
     }
 }
@@ -53,59 +54,49 @@ pub(super) fn measure(trace: &Trace, settings: Settings, run: &Run) -> Result<Op
     }
     // glibc's locks skip their atomic instructions until a second thread has existed.
     let _ = std::thread::spawn(|| ()).join();
-    if run.last_step.is_some_and(Costs::went_as_planned) {
-        planned_steps(trace, settings)
-    } else {
-        warm_repeats(trace, settings)
-    }
+    let (rig, mut buffers) = (Rig::new(trace, settings)?, no_buffers(trace));
+    let is_planned = run.last_step.is_some_and(Costs::went_as_planned);
+    // A job does not set its model up again, and a heap that saw it do so would drop its plan.
+    let timing = match LastStep::of(trace.rows()).filter(|_| is_planned) {
+        Some(step) => {
+            time(step.lead_in, &rig, &mut buffers)?;
+            let timing = warm_repeats(step.rows, &rig, buffers, |buffers| step.carry_over(buffers))?;
+            timing.map(|timing| Timing { is_of_planned_steps: true, ..timing })
+        }
+        None => warm_repeats(trace.rows(), &rig, buffers, |buffers| buffers.fill_with(|| None))?,
+    };
+    Ok(timing)
 }
 
-fn warm_repeats(trace: &Trace, settings: Settings) -> Result<Option<Timing>> {
-    let rig = Rig::new(trace, settings)?;
+/// `rewind` leaves the buffers as the rows expect to find them.
+fn warm_repeats(
+    rows: &[Row],
+    rig: &Rig,
+    mut buffers: Vec<Option<Buffer>>,
+    rewind: impl Fn(&mut [Option<Buffer>]),
+) -> Result<Option<Timing>> {
+    let ops = rows.iter().filter(|row| !matches!(row, Row::Step | Row::Oom { .. })).count();
     let progress = terminal::progress("Timing", (WARM_UPS + MIN_REPEATS) as u64);
-    let mut buffers = no_buffers(trace);
     let mut times = Vec::new();
     let (mut end, mut calls_before) = (Duration::ZERO, 0);
     while times.len() < WARM_UPS + MIN_REPEATS || cpu_time() < end {
-        let played = time(trace.rows(), &rig, &mut buffers);
+        let played = time(rows, rig, &mut buffers);
         if let Err(Error::OutOfMemory(_)) = played {
             terminal::complain(
                 "no timing: the trace fits once, but not when it is repeated; raise --capacity",
             );
             return Ok(None);
         }
-        times.push(played?.as_nanos() as f64 / trace.ops() as f64);
+        times.push(played?.as_nanos() as f64 / ops as f64);
 
-        buffers.fill_with(|| None);
+        rewind(&mut buffers);
         rig.drain()?;
         progress.inc(1);
         if times.len() == WARM_UPS {
             (end, calls_before) = (cpu_time() + MIN_TIME, rig.backend().usage().driver_calls);
         }
     }
-    Ok(Timing::of(times.split_off(WARM_UPS), rig.backend().usage().driver_calls - calls_before, false))
-}
-
-/// A job does not set its model up again, and a heap that saw it do so would drop its plan. So each repeat has a
-/// new heap, and only the steps that go as planned are timed.
-fn planned_steps(trace: &Trace, settings: Settings) -> Result<Option<Timing>> {
-    let progress = terminal::progress("Timing", MIN_REPEATS as u64);
-    let mut times = Vec::new();
-    for _ in 0..MIN_REPEATS {
-        let rig = Rig::new(trace, settings)?;
-        let (mut buffers, mut spent, mut ops) = (no_buffers(trace), Duration::ZERO, 0);
-        for step in trace.rows().split_inclusive(|row| matches!(row, Row::Step)) {
-            let before = Costs::so_far(&rig);
-            let took = time(step, &rig, &mut buffers)?;
-            if Costs::so_far(&rig).since(before).went_as_planned() {
-                spent += took;
-                ops += step.iter().filter(|row| !matches!(row, Row::Step | Row::Oom { .. })).count();
-            }
-        }
-        times.extend((ops > 0).then(|| spent.as_nanos() as f64 / ops as f64));
-        progress.inc(1);
-    }
-    Ok(Timing::of(times, 0, true))
+    Ok(Timing::of(times.split_off(WARM_UPS), rig.backend().usage().driver_calls - calls_before))
 }
 
 fn no_buffers(trace: &Trace) -> Vec<Option<Buffer>> {

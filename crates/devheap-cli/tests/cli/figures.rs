@@ -171,6 +171,7 @@ fn a_learnt_step_fits_a_full_device_with_no_driver_call_and_no_host_wait() {
 fn only_planned_steps_are_timed_once_there_is_a_plan() {
     let job = Job::new(&"alloc,0,4096,0 free,0,, step ".repeat(6));
     let report = job.json("--learn --time", 0);
-    assert_eq!((number(&report, "plan_hits"), number(&report, "warm_repeats")), (3, 9));
+    assert_eq!((number(&report, "plan_hits"), number(&report, "warm_driver_calls")), (3, 0));
+    assert!(job.replay("--learn --time", 0).0.contains("planned steps"));
     assert!(report["ns_per_op"].as_f64().unwrap() > 0.0);
 }
