@@ -91,6 +91,6 @@ pub unsafe extern "C" fn devheap_record_use(
 
 #[cold]
 fn unknown(address: *const c_void, relation: &str) -> Box<Failure> {
-    let message = format_args!("no live block of this heap {relation} {address:p}");
+    let message = format!("no live block of this heap {relation} {address:p}");
     failure(DEVHEAP_ERROR_UNKNOWN_BLOCK, message)
 }

@@ -51,7 +51,7 @@ pub(crate) trait Object: Send + Sync + Sized + 'static {
                 return Ok(ptr::without_provenance_mut(serial));
             }
         }
-        let message = format_args!("a process has at most {SLOTS} {}s at one time", Self::KIND);
+        let message = format!("a process has at most {SLOTS} {}s at one time", Self::KIND);
         Err(failure(DEVHEAP_ERROR_UNSUPPORTED, message))
     }
 
