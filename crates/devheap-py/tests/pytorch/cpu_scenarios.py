@@ -149,7 +149,8 @@ class Vandal(Dataset):
         self.inherited.pop().fill_(2)
         assert_served()
         fresh = [block(MIB).fill_(index + 10) for _ in range(4)]
-        return torch.stack([tensor[0] for tensor in fresh])
+        # Or the queue's thread would share it, and free its block while the next item counts.
+        return torch.stack([tensor[0] for tensor in fresh]).share_memory_()
 
 
 def forked_workers_neither_deadlock_nor_write_to_the_parent():
