@@ -13,7 +13,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     compute.copy(&mut output, &input)?;
 
     let received = compute.download(&output, heap.pinned(1 << 20)?)?.wait()?;
-    assert!(received.iter().all(|&byte| byte == 7));
-    println!("1 MiB came back from {device}.");
+    // The simulator has addresses but no bytes.
+    assert!(device == "sim" || received.iter().all(|&byte| byte == 7));
+    assert_eq!((heap.stats().live_bytes, heap.stats().stream_waits), (2 << 20, 1));
+    println!("1 MiB went through {device}.");
     Ok(())
 }
