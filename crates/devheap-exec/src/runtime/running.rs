@@ -79,9 +79,8 @@ impl<'a> RunningOp<'a> {
     /// keeps none of its addresses. A write holds its tensor's contents, if that has any.
     #[allow(unsafe_code)]
     pub fn submit<R>(&mut self, queue: impl FnOnce(&Job<'_>) -> R) -> Result<R> {
-        if self.has_lent.get() {
-            self.declare()?;
-        }
+        // Even with nothing new to order, work that may block needs a tick of its own.
+        if self.has_lent.get() { self.declare() } else { self.stream.declare(&[]) }?;
         self.stage = Stage::Submitting;
         let (reads, writes) = self.lists.spans.split_at(self.read_count);
         // SAFETY: this memory has been declared since it was last lent. The op owns it, and lends it to no one
@@ -97,13 +96,14 @@ impl<'a> RunningOp<'a> {
         self.shape_only_lens
     }
 
-    /// One declared read, for copies. Its address holds for as long as the op lives.
+    /// One declared read, for copies. Launch kernels through [`Self::submit`]: other streams do not know of work
+    /// on a view's address until the op ends.
     pub fn read(&self, index: usize) -> Result<View<'_>> {
         self.lend()?;
         Ok(self.lists.held[self.place_of_read(index)?].memory.view()?)
     }
 
-    /// One declared write, for fills and copies. Its address holds for as long as the op lives.
+    /// As [`Self::read`], one declared write, for fills and copies.
     pub fn write(&mut self, index: usize) -> Result<ViewMut<'_>> {
         self.lend()?;
         let place = self.place_of_write(index)?;

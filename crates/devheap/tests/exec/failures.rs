@@ -198,7 +198,7 @@ fn a_forgotten_op_leaks_its_memory_and_lends_it_to_no_one() {
     fill_and_check(&mut scheduler, 2);
     let mut op = scheduler.before("fill", &[], &[0]).unwrap();
     let (span, stall) = (op.submit(|job| job.writes()[0]).unwrap(), device.stall(op.stream().handle()));
-    device.launch(op.stream().handle(), &[], &[span]);
+    op.submit(|job| device.launch(job.stream(), &[], job.writes())).unwrap();
     std::mem::forget(op);
     stall.resume();
     assert!(matches!(scheduler.get(0), Err(Error::NoContents { .. })));
