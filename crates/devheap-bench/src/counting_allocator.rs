@@ -26,6 +26,19 @@ unsafe impl GlobalAlloc for Counting {
         unsafe { System.alloc(layout) }
     }
 
+    // The defaults of these two would touch every page, which the system's do not.
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        HELD.set(HELD.get().wrapping_add_unsigned(layout.size()));
+        // SAFETY: as for `alloc`.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        HELD.set(HELD.get().wrapping_sub_unsigned(layout.size()).wrapping_add_unsigned(size));
+        // SAFETY: as for `alloc` and `dealloc`.
+        unsafe { System.realloc(pointer, layout, size) }
+    }
+
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HELD.set(HELD.get().wrapping_sub_unsigned(layout.size()));
         // SAFETY: `pointer` came from `System`, with this layout.

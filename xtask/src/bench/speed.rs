@@ -1,5 +1,7 @@
 //! Time per operation on one thread.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 
 use super::contender::Contender::*;
@@ -9,10 +11,15 @@ use super::table::{Table, geometric_mean};
 
 const ROUNDS: usize = 7;
 
+/// Short rounds go on for this long, so that each contender meets a quiet moment.
+const LEAST_TIME: Duration = Duration::from_secs(5);
+
 /// Each contender's best time over several rounds. On a shared machine, whatever runs beside a round can
 /// double its times, and never lowers them.
 pub fn least_of_rounds(round: impl Fn() -> Result<Vec<f64>>) -> Result<Vec<f64>> {
-    (1..ROUNDS)
+    let start = Instant::now();
+    (1..)
+        .take_while(|&done| done < ROUNDS || start.elapsed() < LEAST_TIME)
         .try_fold(round()?, |least, _| Ok(least.iter().zip(round()?).map(|(a, b)| b.min(*a)).collect()))
 }
 
@@ -57,7 +64,7 @@ pub fn report(programs: &Programs, traces: &[Input]) -> Result<()> {
     println!(
         "behind a mutex and know nothing of streams, so they do nothing for a `record`. Contenders take"
     );
-    println!("turns, and each is given the best of its {ROUNDS} rounds.\n");
+    println!("turns, and each is given the best of at least {ROUNDS} rounds.\n");
     println!("{table}");
     Ok(())
 }
