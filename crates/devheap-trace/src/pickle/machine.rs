@@ -163,11 +163,13 @@ impl<R: Read> Machine<R> {
         Ok(container)
     }
 
+    #[inline(always)]
     fn add_to_container(&mut self, shape: Shape, items: Items) -> Result<(), Problem> {
         let start = self.start_of(items)?;
         self.move_into(self.below(start)?, shape, start)
     }
 
+    #[inline(always)]
     fn move_into(&mut self, container: Id, shape: Shape, start: usize) -> Result<(), Problem> {
         let items = &self.stack[start..];
         if shape == Shape::Dict && !items.len().is_multiple_of(2) {
@@ -204,6 +206,7 @@ impl<R: Read> Machine<R> {
     }
 
     /// Where `items` start in the stack. Their mark, if they have one, is closed.
+    #[inline(always)]
     fn start_of(&mut self, items: Items) -> Result<usize, Problem> {
         match items {
             Items::Marked => self.marks.pop().ok_or_else(|| self.damaged(Flaw::MissingMark)),
@@ -239,10 +242,14 @@ enum Items {
 }
 
 /// A number in little-endian two's complement. One that does not fit comes out as the largest.
+#[inline]
 fn signed(bytes: &[u8]) -> i128 {
-    let sign = if bytes.last().is_some_and(|&last| last >= 0x80) { 0xff } else { 0 };
-    let mut wide = [sign; 16];
-    let Some(low) = wide.get_mut(..bytes.len()) else { return i128::MAX };
-    low.copy_from_slice(bytes);
-    i128::from_le_bytes(wide)
+    match bytes {
+        [] => 0,
+        // A copy into a wider array would be a call, and stall the load after it.
+        [low @ .., high] if low.len() < 16 => {
+            low.iter().rfold((*high as i8).into(), |number: i128, &byte| number << 8 | i128::from(byte))
+        }
+        _ => i128::MAX,
+    }
 }

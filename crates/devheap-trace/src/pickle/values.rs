@@ -165,7 +165,7 @@ impl Values {
         if let Node::Text(text) = self.nodes[id.index()] { Some(&self.texts[text as usize]) } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_number(&mut self, number: i128) -> Result<Id, Problem> {
         let node = u64::try_from(number).map(Node::Unsigned).or(i64::try_from(number).map(Node::Negative));
         self.add(node.unwrap_or(Node::Unused(Unused::HugeNumber)))
@@ -183,6 +183,7 @@ impl Values {
         self.add(Node::Unused(kind))
     }
 
+    #[inline(always)]
     pub(super) fn add_empty(&mut self, shape: Shape) -> Result<Id, Problem> {
         self.hold(size_of::<Contents>())?;
         self.contents.push(Contents::Packed(0..0));
@@ -218,7 +219,7 @@ impl Values {
         if self.held_bytes > MAX_SNAPSHOT_MEMORY_BYTES { Err(Problem::TooManyValues) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, node: Node) -> Result<Id, Problem> {
         self.hold(size_of::<Node>())?;
         self.nodes.push(node);

@@ -44,12 +44,15 @@ enum Step {
 
 impl<'a> Field<'a> {
     /// The value's id, unless it is absent or `None`.
+    #[inline(always)]
     pub(super) fn id(&self) -> Option<Id> {
         self.id.filter(|_| !matches!(self.value(), Value::None))
     }
 
+    #[inline(always)]
     pub(super) fn value(&self) -> Value<'a> {
-        self.id.map_or(Value::None, |id| self.reader.values.get(id))
+        let Some(id) = self.id else { return Value::None };
+        self.reader.values.get(id)
     }
 
     /// This field, or `other` if this one is absent or `None`.
@@ -58,12 +61,13 @@ impl<'a> Field<'a> {
     }
 
     /// Reads the value with `read`, unless it is absent or `None`.
+    #[inline(always)]
     pub(super) fn optional<T>(&self, read: fn(&Self) -> Result<T, Problem>) -> Result<Option<T>, Problem> {
         self.id().map(|_| read(self)).transpose()
     }
 
     /// These entries of a dict, found in one pass.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fields<const N: usize>(&self, keys: [&'static str; N]) -> Result<[Field<'_>; N], Problem> {
         let Value::Dict(entries) = self.value() else { return Err(self.is_not("a dict")) };
         let Reader { values, keys_left } = self.reader;
@@ -89,10 +93,12 @@ impl<'a> Field<'a> {
         Ok(items.iter().enumerate().map(|(index, &id)| self.child(Some(id), Step::Index(index))))
     }
 
+    #[inline(always)]
     pub(super) fn text(&self) -> Result<&'a Arc<str>, Problem> {
         if let Value::Text(text) = self.value() { Ok(text) } else { Err(self.is_not("a string")) }
     }
 
+    #[inline(always)]
     pub(super) fn number(&self) -> Result<u64, Problem> {
         match self.value() {
             Value::Unsigned(number) => Ok(number),
@@ -101,6 +107,7 @@ impl<'a> Field<'a> {
     }
 
     /// An address or a stream. PyTorch passes some through a signed type, which makes high ones negative.
+    #[inline(always)]
     pub(super) fn pointer(&self) -> Result<u64, Problem> {
         if let Value::Negative(pointer) = self.value() { Ok(pointer as u64) } else { self.number() }
     }

@@ -3,9 +3,10 @@
 //! Strings, frames and stacks are each numbered by their contents, whether or not the pickle shares them. One
 //! that it does share is looked at once, so the work is bounded by the file's size.
 
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::Problem;
 use super::record::Field;
@@ -111,7 +112,7 @@ struct Distinct<K, T> {
 
 impl<K: Eq + Hash, T: Clone> Distinct<K, T> {
     fn starting_with(key: K, empty: T) -> Self {
-        Self { numbers: HashMap::from([(key, EMPTY)]), items: vec![empty] }
+        Self { numbers: HashMap::from_iter([(key, EMPTY)]), items: vec![empty] }
     }
 
     fn number(&mut self, key: K, make: impl FnOnce(&K) -> T) -> u32 {
