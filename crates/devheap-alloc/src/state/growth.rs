@@ -42,8 +42,9 @@ impl State {
             // Its blocks come out behind a tick that no one has asked about.
             self.shrink_cache(0);
             self.poll_all()?;
+        } else {
+            self.drain()?;
         }
-        self.drain()?;
         if self.arenas[request.arena().index()].is_paged {
             return self.grow_by_pages(request, true);
         }

@@ -57,7 +57,7 @@ pub(super) fn measure(trace: &Trace, settings: Settings, run: &Run) -> Result<Op
     let (rig, mut buffers) = (Rig::new(trace, settings)?, no_buffers(trace));
     let is_planned = run.last_step.is_some_and(Costs::went_as_planned);
     // A job does not set its model up again, and a heap that saw it do so would drop its plan.
-    let timing = match LastStep::of(trace.rows()).filter(|_| is_planned) {
+    let timing = match is_planned.then(|| LastStep::of(trace.rows())).flatten() {
         Some(step) => {
             time(step.lead_in, &rig, &mut buffers)?;
             let timing = warm_repeats(step.rows, &rig, buffers, |buffers| step.carry_over(buffers))?;

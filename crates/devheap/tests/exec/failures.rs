@@ -197,8 +197,12 @@ fn a_forgotten_op_leaks_its_memory_and_lends_it_to_no_one() {
     let mut scheduler = Scheduler::new(&heap, Options::new().budget(2 * KIB)).unwrap();
     fill_and_check(&mut scheduler, 2);
     let mut op = scheduler.before("fill", &[], &[0]).unwrap();
-    let (span, stall) = (op.submit(|job| job.writes()[0]).unwrap(), device.stall(op.stream().handle()));
-    op.submit(|job| device.launch(job.stream(), &[], job.writes())).unwrap();
+    let stall = device.stall(op.stream().handle());
+    let launch = |job: &devheap::Job<'_>| {
+        device.launch(job.stream(), &[], job.writes());
+        job.writes()[0]
+    };
+    let span = op.submit(launch).unwrap();
     std::mem::forget(op);
     stall.resume();
     assert!(matches!(scheduler.get(0), Err(Error::NoContents { .. })));
