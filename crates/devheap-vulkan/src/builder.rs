@@ -55,9 +55,9 @@ impl VulkanDeviceBuilder {
         Self { stage_all_transfers, ..self }
     }
 
-    /// Creates an instance and a device of devheap's own. GPUs are numbered first, and software last.
+    /// Creates a device of devheap's own. GPUs are numbered first, and software last.
     pub fn open(self, ordinal: usize) -> Result<Arc<VulkanDevice>> {
-        Instance::new()?.open(ordinal, self)
+        Instance::shared()?.open(ordinal, self)
     }
 
     /// Works on the caller's device and queues, which stay the caller's.

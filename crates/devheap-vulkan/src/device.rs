@@ -47,7 +47,7 @@ pub struct VulkanDevice {
 impl VulkanDevice {
     /// How many devices there are with Vulkan 1.2 and a compute queue.
     pub fn count() -> Result<usize> {
-        Ok(Instance::new()?.devices()?.len())
+        Ok(Instance::shared()?.devices()?.len())
     }
 
     /// Opens a device with the default settings. GPUs are numbered first, and software last.

@@ -1,12 +1,12 @@
 //! Finding devices, and creating one for a caller who has none.
 
 use std::ffi::CStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ash::vk;
 use devheap_backend::{BackendError, ForkWatch, Priority, Result};
 
-use crate::context::translate;
+use crate::context::{lock, translate};
 use crate::{Adoption, Queue, VulkanDevice, VulkanDeviceBuilder};
 
 const API_VERSION: u32 = vk::API_VERSION_1_3;
@@ -34,9 +34,22 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub fn new() -> Result<Self> {
+    /// The process's one instance, which is never destroyed. After about ten rounds of creating and destroying
+    /// instances, NVIDIA's driver is reported to compute wrong values for the rest of the process.
+    ///
+    /// A failure is not remembered, so a later call can succeed.
+    pub fn shared() -> Result<&'static Self> {
+        static SHARED: Mutex<Option<&Instance>> = Mutex::new(None);
         FIRST_USE.get_or_init(ForkWatch::new).check()?;
-        // SAFETY: the system's loader is trusted, and `Self` keeps it loaded for as long as its objects live.
+        let mut shared = lock(&SHARED);
+        match *shared {
+            Some(instance) => Ok(instance),
+            None => Ok(*shared.insert(Box::leak(Box::new(Self::create()?)))),
+        }
+    }
+
+    fn create() -> Result<Self> {
+        // SAFETY: the system's loader is trusted, and `Self` keeps it loaded.
         let library = unsafe { ash::Entry::load() }
             .map_err(|error| BackendError::Unavailable(format!("cannot load {LOADER}: {error}")))?;
         let application = vk::ApplicationInfo::default().engine_name(c"devheap").api_version(API_VERSION);
@@ -73,7 +86,7 @@ impl Instance {
         unsafe { self.raw.get_physical_device_queue_family_properties(device) }
     }
 
-    pub fn open(self, ordinal: usize, builder: VulkanDeviceBuilder) -> Result<Arc<VulkanDevice>> {
+    pub fn open(&'static self, ordinal: usize, builder: VulkanDeviceBuilder) -> Result<Arc<VulkanDevice>> {
         let devices = self.devices()?;
         let physical = *devices.get(ordinal).ok_or_else(|| {
             let found = devices.len();
@@ -124,10 +137,9 @@ impl Instance {
         let device = unsafe { self.raw.create_device(physical, &info, None) }
             .map_err(|code| translate("vkCreateDevice", code))?;
 
-        let instance = self.raw.clone();
-        let mut adoption = Adoption::new(&instance, physical, &device, &info)
+        let mut adoption = Adoption::new(&self.raw, physical, &device, &info)
             .api_version(API_VERSION)
-            .keep_alive(OwnDevice { raw: device.clone(), _instance: self });
+            .keep_alive(OwnDevice(device.clone()));
         for (family, priorities) in plan {
             for (index, priority) in (0..).zip(priorities) {
                 // SAFETY: the device was created with this queue.
@@ -135,27 +147,17 @@ impl Instance {
                 adoption = adoption.queue(Queue::new(handle, family).priority(priority));
             }
         }
-        // SAFETY: the adoption owns the device, and nobody else has its queues.
+        // SAFETY: the instance is never destroyed, the adoption owns the device, and nobody else has its queues.
         unsafe { builder.adopt(adoption) }
     }
 }
 
-impl Drop for Instance {
-    fn drop(&mut self) {
-        // SAFETY: a device of this instance owns it, so none is left.
-        unsafe { self.raw.destroy_instance(None) };
-    }
-}
-
-struct OwnDevice {
-    raw: ash::Device,
-    _instance: Instance,
-}
+struct OwnDevice(ash::Device);
 
 impl Drop for OwnDevice {
     fn drop(&mut self) {
         // SAFETY: an owner is dropped after the last object on its device, when all work has ended.
-        unsafe { self.raw.destroy_device(None) };
+        unsafe { self.0.destroy_device(None) };
     }
 }
 

@@ -32,16 +32,35 @@ fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
     Some(text)
 }
 
-fn validated(body: impl FnOnce()) {
+/// Returns what the layer and the test printed, in the parent.
+fn validated(body: impl FnOnce()) -> Option<String> {
     let variables = [
         ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
         ("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "1"),
         ("VK_KHRONOS_VALIDATION_REPORT_FLAGS", "error,warn,perf,info"),
     ];
-    if let Some(text) = isolated(&variables, body) {
+    isolated(&variables, body).inspect(|text| {
         assert!(text.contains("Validation Information"), "the layer did not announce itself:\n{text}");
         let complaints = ["Validation Error", "Validation Warning", "Validation Performance"];
         assert!(!complaints.iter().any(|complaint| text.contains(complaint)), "{text}");
+    })
+}
+
+/// NVIDIA's driver is reported to survive only about ten instances. The layer announces each one.
+#[test]
+fn listing_and_opening_devices_many_times_makes_one_instance() {
+    let text = validated(|| {
+        let list_and_open = || {
+            for _ in 0..4 {
+                assert!(devheap::devices().available.iter().any(|device| device.info.backend == "vulkan"));
+                let stream = devheap::open("vulkan").unwrap().stream().unwrap();
+                stream.fill(&mut stream.alloc(100).unwrap(), 1).unwrap();
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(list_and_open))));
+    });
+    if let Some(text) = text {
+        assert_eq!(text.matches("Validation Layer Active").count(), 1, "{text}");
     }
 }
 
