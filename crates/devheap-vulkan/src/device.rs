@@ -12,7 +12,7 @@ use crate::adoption::unsuitable;
 use crate::context::Context;
 use crate::export::{Exporter, UNSUPPORTED};
 use crate::landings::Landings;
-use crate::limits::{ALIGNMENT, Survey, unused_budget};
+use crate::limits::{ALIGNMENT, Survey};
 use crate::loader::Instance;
 use crate::memory::{BufferFactory, HostBuffer, Memory, Purpose};
 use crate::queue::Roles;
@@ -29,7 +29,6 @@ use crate::{Adoption, TimelinePoint, VulkanDeviceBuilder};
 /// forked child, all that leaks instead.
 pub struct VulkanDevice {
     info: DeviceInfo,
-    has_budget: bool,
     pub(crate) stages_all_transfers: bool,
     pub(crate) instance: ash::Instance,
     pub(crate) physical_device: vk::PhysicalDevice,
@@ -118,7 +117,6 @@ impl VulkanDevice {
         info.stream_priorities = streams.have_priorities();
         Ok(Self {
             info,
-            has_budget: survey.has_budget,
             stages_all_transfers: settings.stage_all_transfers,
             instance: adoption.instance.clone(),
             physical_device: adoption.physical_device,
@@ -202,9 +200,7 @@ unsafe impl DeviceBackend for VulkanDevice {
 
     fn available_bytes(&self) -> Result<Option<u64>> {
         self.collect()?;
-        let source = &self.memory.device;
-        let unused = || unused_budget(&self.instance, self.physical_device, source.kind.heap);
-        Ok(self.has_budget.then(|| unused().min(source.bytes.left())))
+        Ok(self.memory.available_bytes())
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
@@ -235,7 +231,7 @@ unsafe impl DeviceBackend for VulkanDevice {
 
     unsafe fn allocate_pinned(&self, size: u64) -> Result<PinnedRegion> {
         self.collect()?;
-        let buffer = self.memory.host_buffer(size)?;
+        let buffer = self.memory.host_buffer(Purpose::Pinned, size)?;
         let start = buffer.start;
         // SAFETY: that many bytes were just mapped.
         unsafe { start.write_bytes(0, size as usize) };

@@ -26,6 +26,7 @@ mod landings;
 mod limits;
 mod loader;
 mod memory;
+mod memory_heap;
 mod queue;
 mod quota;
 mod sparse;

@@ -8,6 +8,7 @@ use vk::MemoryPropertyFlags as Flags;
 
 use crate::adoption::unsuitable;
 use crate::context::translate;
+use crate::memory_heap::BudgetQuery;
 use crate::{Adoption, VulkanDeviceBuilder};
 
 /// No device may ask more of a descriptor's offset, or have larger non-coherent atoms.
@@ -95,13 +96,13 @@ pub(crate) struct Survey {
     pub info: DeviceInfo,
     pub limits: Limits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
-    pub has_budget: bool,
+    pub budget: Option<BudgetQuery>,
 }
 
 impl Survey {
     /// # Safety
     ///
-    /// The adoption's handles are valid, and its version is true.
+    /// The adoption's handles are valid and outlive the result, and its version is true.
     pub unsafe fn new(adoption: &Adoption<'_>, settings: &VulkanDeviceBuilder) -> Result<Self> {
         let (instance, physical) = (adoption.instance, adoption.physical_device);
         // SAFETY: the caller's promise.
@@ -157,17 +158,10 @@ impl Survey {
         let has_budget = extensions
             .iter()
             .any(|extension| extension.extension_name_as_c_str() == Ok(ash::ext::memory_budget::NAME));
-        Ok(Self { info, limits, memory, has_budget })
+        // SAFETY: the caller's promise, and the device offers the extension.
+        let budget = has_budget.then(|| unsafe { BudgetQuery::new(instance, physical) });
+        Ok(Self { info, limits, memory, budget })
     }
-}
-
-/// Asks `VK_EXT_memory_budget`. That is a question to the physical device, so the extension need not be enabled.
-pub(crate) fn unused_budget(instance: &ash::Instance, physical: vk::PhysicalDevice, heap: usize) -> u64 {
-    let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-    let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-    // SAFETY: the one caller holds a live device of this instance, which has the extension.
-    unsafe { instance.get_physical_device_memory_properties2(physical, &mut chain) };
-    budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap])
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use crate::adoption::unsuitable;
 use crate::context::Context;
 use crate::export::{HANDLE_TYPE, UNSUPPORTED};
 use crate::limits::{ALIGNMENT, Limits, MemoryType, Survey};
+use crate::memory_heap::MemoryHeap;
 use crate::quota::{Quota, Share};
 use crate::table::Table;
 
@@ -21,7 +22,9 @@ pub(crate) enum Purpose {
     Segment,
     Exportable,
     Range,
-    Host,
+    Pinned,
+    /// The backend's own small buffers on the host.
+    Staging,
 }
 
 /// How this device's buffers are created.
@@ -35,7 +38,7 @@ pub(crate) struct BufferFactory {
 impl BufferFactory {
     pub fn usage(&self, purpose: Purpose) -> Usage {
         let mut usage = Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
-        if purpose != Purpose::Host {
+        if !matches!(purpose, Purpose::Pinned | Purpose::Staging) {
             usage |= Usage::STORAGE_BUFFER | Usage::UNIFORM_BUFFER | Usage::INDIRECT_BUFFER;
             if self.has_addresses {
                 usage |= Usage::SHADER_DEVICE_ADDRESS;
@@ -125,9 +128,9 @@ pub(crate) struct Source {
     pub kind: MemoryType,
     flags: vk::MemoryAllocateFlags,
     count: Quota,
-    pub bytes: Quota,
+    bytes: Quota,
     /// Shared by both purposes on a device with one heap.
-    heap_bytes: Quota,
+    heap: Arc<MemoryHeap>,
 }
 
 pub(crate) struct Memory {
@@ -145,18 +148,19 @@ impl Memory {
     pub fn new(buffers: BufferFactory, survey: &Survey, capacity: u64) -> Result<Self> {
         let (limits, segments) = (survey.limits, buffers.probe(Purpose::Segment)?);
         let on_device = MemoryType::for_device(&survey.memory, segments.memory_type_bits)?;
-        let on_host = MemoryType::for_host(&survey.memory, buffers.probe(Purpose::Host)?.memory_type_bits)?;
+        let on_host = MemoryType::for_host(&survey.memory, buffers.probe(Purpose::Pinned)?.memory_type_bits)?;
         let capacity = capacity.min(on_device.heap_size);
         let mut flags = vk::MemoryAllocateFlags::empty();
         if buffers.has_addresses {
             flags |= vk::MemoryAllocateFlags::DEVICE_ADDRESS;
         }
+        let heap_of = |kind| Arc::new(MemoryHeap::of(kind, survey.budget.clone()));
         let device = Source {
             kind: on_device,
             flags,
             count: Quota::new(limits.device_allocations),
             bytes: Quota::new(capacity),
-            heap_bytes: Quota::new(on_device.heap_size),
+            heap: heap_of(on_device),
         };
         let shares_heap = on_host.heap == on_device.heap;
         let host = Source {
@@ -164,7 +168,7 @@ impl Memory {
             flags: vk::MemoryAllocateFlags::empty(),
             count: Quota::new(limits.host_allocations),
             bytes: Quota::new(on_host.heap_size),
-            heap_bytes: if shares_heap { device.heap_bytes.clone() } else { Quota::new(on_host.heap_size) },
+            heap: if shares_heap { device.heap.clone() } else { heap_of(on_host) },
         };
         let segment_granularity = segments.alignment.max(ALIGNMENT);
         let memory = Self {
@@ -183,6 +187,11 @@ impl Memory {
             ))),
             _ => Ok(memory),
         }
+    }
+
+    /// The device memory that is left within both the driver's budget and the capacity.
+    pub fn available_bytes(&self) -> Option<u64> {
+        Some(self.device.heap.unused_budget()?.min(self.device.bytes.left()))
     }
 
     pub fn is_host_coherent(&self) -> bool {
@@ -215,9 +224,9 @@ impl Memory {
     }
 
     /// `len` mapped bytes with any contents, padded to whole atoms.
-    pub fn host_buffer(&self, len: u64) -> Result<HostBuffer> {
+    pub fn host_buffer(&self, purpose: Purpose, len: u64) -> Result<HostBuffer> {
         let size = len.checked_next_multiple_of(self.limits.atom).ok_or(BackendError::OutOfMemory)?;
-        let (buffer, memory) = self.bound_buffer(Purpose::Host, &self.host, size)?;
+        let (buffer, memory) = self.bound_buffer(purpose, &self.host, size)?;
         // SAFETY: the memory is host-visible, and this is its only mapping.
         let start = self.buffers.context.call("vkMapMemory", |device| unsafe {
             let start = device.map_memory(memory.raw, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty())?;
@@ -249,7 +258,9 @@ impl Memory {
         if size > self.limits.max_allocation_size {
             return Err(BackendError::OutOfMemory);
         }
-        let shares = [source.count.take(1)?, source.bytes.take(size)?, source.heap_bytes.take(size)?];
+        // The budget is an estimate, and worth exceeding a little to open a full device or to read from it.
+        let _admitted = (purpose != Purpose::Staging).then(|| source.heap.admit(size)).transpose()?;
+        let shares = [source.count.take(1)?, source.bytes.take(size)?, source.heap.take(size)?];
         let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(source.flags);
         let mut info = vk::MemoryAllocateInfo::default()
             .allocation_size(size)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use devheap_backend::Result;
 
 use crate::limits::ALIGNMENT;
-use crate::memory::{HostBuffer, Memory};
+use crate::memory::{HostBuffer, Memory, Purpose};
 
 const SIZE: u64 = 8 << 20;
 
@@ -23,7 +23,7 @@ pub(crate) struct Staging {
 impl Staging {
     pub fn new(memory: &Memory) -> Result<Self> {
         let size = SIZE.min(memory.largest_buffer());
-        let buffer = Arc::new(memory.host_buffer(size - size % (2 * ALIGNMENT))?);
+        let buffer = Arc::new(memory.host_buffer(Purpose::Staging, size - size % (2 * ALIGNMENT))?);
         Ok(Self { buffer, half: 0, taken: 0, busy_until: [0; 2] })
     }
 

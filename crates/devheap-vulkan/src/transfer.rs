@@ -10,7 +10,7 @@ use devheap_backend::{HostSpan, Result, Span};
 use crate::VulkanDevice;
 use crate::context::lock;
 use crate::landings::Landing;
-use crate::memory::{HostBuffer, Memory};
+use crate::memory::{HostBuffer, Memory, Purpose};
 use crate::staging::Staging;
 use crate::streams::Stream;
 
@@ -25,7 +25,7 @@ pub(crate) enum Direction {
 
 /// A word of each byte value, from which a fill copies its ragged edges.
 pub(crate) fn fill_words(memory: &Memory) -> Result<HostBuffer> {
-    let words = memory.host_buffer(256 * WORD)?;
+    let words = memory.host_buffer(Purpose::Staging, 256 * WORD)?;
     for byte in 0..=u8::MAX {
         // SAFETY: the buffer is new, and has 256 words.
         unsafe { words.at(u64::from(byte) * WORD).write_bytes(byte, WORD as usize) };

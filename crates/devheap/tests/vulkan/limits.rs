@@ -118,14 +118,3 @@ fn a_tiny_capacity_is_a_device_that_runs_out_of_memory() {
         assert!(matches!(stream.alloc(1025), Err(Error::OutOfMemory(_))));
     }
 }
-
-#[test]
-fn available_bytes_are_the_budget_within_the_capacity() {
-    let rig = Rig::segments();
-    let _buffer = rig.heap().stream().unwrap().alloc(16 * MIB).unwrap();
-    assert_eq!(rig.available_bytes(), Ok(Some(48 * MIB)));
-
-    let disguise = Disguise { heap_size: Some(1 << 50), ..Disguise::default() };
-    let boastful = Rig::new(Setup { disguise, ..Setup::default() }, VulkanDevice::builder());
-    assert!((1..1 << 48).contains(&boastful.available_bytes().unwrap().unwrap()));
-}

@@ -4,6 +4,7 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod adoption;
+mod budget;
 mod export;
 mod failures;
 mod limits;

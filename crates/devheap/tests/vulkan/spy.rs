@@ -2,13 +2,15 @@
 //!
 //! Lavapipe's memory is all coherent. The disguise makes it as incoherent as Vulkan allows: the host maps a
 //! separate copy, and bytes cross only in a flush or an invalidation.
+//!
+//! Like RADV, it never refuses an allocation that the heap has no room for. It notes the excess.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{mem, slice};
+use std::{mem, slice, thread};
 
 use devheap::vulkan::TimelinePoint;
 use devheap::vulkan::ash::{self, vk};
@@ -18,11 +20,23 @@ static SPIES: Mutex<Vec<Arc<Spy>>> = Mutex::new(Vec::new());
 #[derive(Clone, Copy, Default)]
 pub struct Disguise {
     pub heap_size: Option<u64>,
+    /// Answers `VK_EXT_memory_budget` for a heap of `heap_size`.
+    pub budget: Option<BudgetReport>,
     pub max_allocations: Option<u32>,
     /// Makes the memory non-coherent.
     pub atom: Option<u64>,
     pub timestamp_bits: Option<u32>,
     pub timestamp_period: Option<f32>,
+}
+
+#[derive(Clone, Copy)]
+pub enum BudgetReport {
+    /// As RADV: the usage is this process's, and the budget is that plus what nobody uses.
+    Whole,
+    /// Some drivers leave the usage at 0.
+    WithoutUsage,
+    /// Others leave everything at 0.
+    Empty,
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +55,8 @@ pub struct Notes {
     pub peak_count: usize,
     pub peak_bytes: u64,
     pub largest: u64,
+    /// The most by which an allocation left the heap overfull.
+    pub overcommitted: u64,
     pub flushed: Vec<Range<u64>>,
     pub last_bind: Option<TimelinePoint>,
     /// What the last submission waited for.
@@ -64,6 +80,8 @@ pub struct Spy {
     pub calls: AtomicU64,
     pub command_pools: AtomicU64,
     pub query_pools: AtomicU64,
+    /// Bytes of the heap that other processes hold.
+    pub held_by_others: AtomicU64,
     /// Makes the next allocation report a lost device.
     pub is_lost: AtomicBool,
     /// Makes every semaphore read as the largest value, with no error.
@@ -87,6 +105,7 @@ impl Spy {
             calls: 0.into(),
             command_pools: 0.into(),
             query_pools: 0.into(),
+            held_by_others: 0.into(),
             is_lost: false.into(),
             is_silently_lost: false.into(),
         });
@@ -108,6 +127,7 @@ impl Spy {
         let load = |name: &CStr, real: vk::PFN_vkVoidFunction| match name.to_bytes() {
             b"vkGetPhysicalDeviceProperties" => properties as *const c_void,
             b"vkGetPhysicalDeviceMemoryProperties" => memory_properties as _,
+            b"vkGetPhysicalDeviceMemoryProperties2" => memory_budget as _,
             b"vkGetPhysicalDeviceQueueFamilyProperties" => families as _,
             b"vkCreateQueryPool" => create_query_pool as _,
             b"vkAllocateMemory" => allocate as _,
@@ -202,6 +222,26 @@ unsafe extern "system" fn memory_properties(
     unsafe { out.write(memory) };
 }
 
+unsafe extern "system" fn memory_budget(
+    physical: vk::PhysicalDevice,
+    out: *mut vk::PhysicalDeviceMemoryProperties2<'_>,
+) {
+    let spy = Spy::find(|spy| spy.physical == physical);
+    unsafe { spy.instance.get_physical_device_memory_properties2(physical, &mut *out) };
+    let (Some(report), Some(heap_size)) = (spy.disguise.budget, spy.disguise.heap_size) else { return };
+    let answer = unsafe { &mut *(*out).p_next.cast::<vk::PhysicalDeviceMemoryBudgetPropertiesEXT>() };
+    assert_eq!(answer.s_type, vk::StructureType::PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
+    let own = spy.notes().live_bytes();
+    let free = heap_size.saturating_sub(own + spy.held_by_others.load(SeqCst));
+    (answer.heap_budget[0], answer.heap_usage[0]) = match report {
+        BudgetReport::Whole => (own + free, own),
+        BudgetReport::WithoutUsage => (own + free, 0),
+        BudgetReport::Empty => (0, 0),
+    };
+    // Gives another thread the chance to get the same answer.
+    thread::yield_now();
+}
+
 unsafe extern "system" fn allocate(
     device: vk::Device,
     info: *const vk::MemoryAllocateInfo<'_>,
@@ -221,6 +261,9 @@ unsafe extern "system" fn allocate(
     notes.peak_count = notes.peak_count.max(notes.live.len());
     notes.peak_bytes = notes.peak_bytes.max(notes.live_bytes());
     notes.largest = notes.largest.max(size);
+    let used = notes.live_bytes() + spy.held_by_others.load(SeqCst);
+    let excess = spy.disguise.heap_size.map_or(0, |heap_size| used.saturating_sub(heap_size));
+    notes.overcommitted = notes.overcommitted.max(excess);
     code
 }
 
