@@ -9,17 +9,22 @@ use xshell::{Shell, cmd};
 
 /// Installs lavapipe and the validation layer if need be, and points the shell's later commands at them.
 pub fn use_lavapipe(sh: &Shell) -> Result<()> {
-    install(sh, "ci/vulkan.sh").context("cannot set up lavapipe")
+    install(sh, "ci/vulkan.sh", &["lavapipe"]).context("cannot set up lavapipe")
+}
+
+/// The same with SwiftShader in lavapipe's place.
+pub fn use_swiftshader(sh: &Shell) -> Result<()> {
+    install(sh, "ci/vulkan.sh", &["swiftshader"]).context("cannot set up SwiftShader")
 }
 
 /// The same for the browser that shows the HTML report.
 pub fn use_chromium(sh: &Shell) -> Result<()> {
-    install(sh, "ci/chromium.sh").context("cannot set up Chromium")
+    install(sh, "ci/chromium.sh", &[]).context("cannot set up Chromium")
 }
 
-fn install(sh: &Shell, script: &str) -> Result<()> {
+fn install(sh: &Shell, script: &str, arguments: &[&str]) -> Result<()> {
     let installer = sh.current_dir().join(script);
-    let variables = cmd!(sh, "{installer}").read()?;
+    let variables = cmd!(sh, "{installer} {arguments...}").read()?;
     for (name, value) in variables.lines().filter_map(|line| line.split_once('=')) {
         sh.set_var(name, value);
     }

@@ -57,13 +57,18 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if let Some(versions) = &options.pytorch {
         return pytorch::test(sh, versions);
     }
-    if options.backend.is_none_or(|backend| backend == Backend::Vulkan) {
+    let includes_vulkan = options.backend.is_none_or(|backend| backend == Backend::Vulkan);
+    if includes_vulkan {
         drivers::use_lavapipe(sh)?;
     }
     match options.backend {
-        Some(backend) => one_backend(sh, backend),
-        None => everything(sh),
+        Some(backend) => one_backend(sh, backend)?,
+        None => everything(sh)?,
     }
+    if includes_vulkan {
+        on_swiftshader(sh)?;
+    }
+    Ok(())
 }
 
 fn everything(sh: &Shell) -> Result<()> {
@@ -84,6 +89,16 @@ fn one_backend(sh: &Shell, backend: Backend) -> Result<()> {
     cmd!(sh, "cargo test --locked --workspace --test {name}").run()?;
     examples(sh, &[backend])?;
     cmd!(sh, "cargo test --locked --workspace --test cli -- --include-ignored backends::{name}").run()?;
+    Ok(())
+}
+
+/// The Vulkan tests again on a second driver, less those for what it lacks: sparse binding and a memory budget.
+fn on_swiftshader(sh: &Shell) -> Result<()> {
+    drivers::use_swiftshader(sh)?;
+    cmd!(sh, "cargo test --locked --workspace --test vulkan -- --skip sparse:: --skip budget::").run()?;
+    examples(sh, &[Backend::Vulkan])?;
+    cmd!(sh, "cargo test --locked --workspace --test cli -- --include-ignored backends::vulkan_segments")
+        .run()?;
     Ok(())
 }
 

@@ -16,7 +16,8 @@ const CUT_ROWS: usize = 2500;
 enum Driver {
     BuiltIn,
     Standin(Library),
-    Lavapipe,
+    /// Lavapipe or SwiftShader, as the environment says.
+    Vulkan,
 }
 
 fn with_standin(job: &Job, library: Library, line: &str) -> Command {
@@ -42,7 +43,7 @@ fn keeps_its_bytes(driver: Driver, options: &str, virtual_memory: bool, rows: us
         Driver::Standin(library) => json_of(&mut with_standin(&job, library, &line), 0),
         // Once a submission has waited for a sparse bind, the layer's synchronization checks take quadratic
         // time, which is many minutes for the whole trace. That one run has only its other checks.
-        Driver::Lavapipe => under_validation(&job, &line, !virtual_memory || rows == CUT_ROWS),
+        Driver::Vulkan => under_validation(&job, &line, !virtual_memory || rows == CUT_ROWS),
     };
     assert_eq!((number(&report, "streams"), number(&report, "hazards")), (3, 0));
     assert_eq!(number(&report, "ops"), trace.ops());
@@ -57,7 +58,7 @@ fn offloads_its_bytes(driver: Driver, backend: &str, virtual_memory: bool) {
         Driver::BuiltIn => json_of(&mut job.command(&line), 0),
         Driver::Standin(library) => json_of(&mut with_standin(&job, library, &line), 0),
         // As above, sparse buffers go without the layer's synchronization checks.
-        Driver::Lavapipe => under_validation(&job, &line, !virtual_memory),
+        Driver::Vulkan => under_validation(&job, &line, !virtual_memory),
     };
     let peak = number(&report, "peak_live_bytes");
     assert_eq!(number(&report, "hazards"), 0);
@@ -116,8 +117,8 @@ verified_commands! {
     xpu_xre4: Driver::Standin(Library::Xre4), "--backend xpu", virtual_memory = false, run on "xpu";
     xpu_xre5: Driver::Standin(Library::Xre5), "--backend xpu:1", virtual_memory = false, run on "xpu:1";
     // Lavapipe has sparse addresses only for a small capacity.
-    vulkan_sparse: Driver::Lavapipe, "--backend vulkan --capacity 512MiB", virtual_memory = true, run on "vulkan";
-    vulkan_segments: Driver::Lavapipe, "--backend vulkan --no-virtual-memory", virtual_memory = false, run on "vulkan --no-virtual-memory";
+    vulkan_sparse: Driver::Vulkan, "--backend vulkan --capacity 512MiB", virtual_memory = true, run on "vulkan";
+    vulkan_segments: Driver::Vulkan, "--backend vulkan --no-virtual-memory", virtual_memory = false, run on "vulkan --no-virtual-memory";
 }
 
 const STANDINS: [(Library, &str); 3] =

@@ -10,9 +10,9 @@ use devheap::vulkan::ash::vk;
 use devheap::vulkan::{
     BufferSlice, Queue, VulkanBufferExt, VulkanDeviceBuilder, VulkanHeapExt, VulkanJobExt, VulkanStreamExt,
 };
-use devheap::{Error, Heap, StreamOptions};
+use devheap::{Error, Heap};
 
-use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, read, segments, sparse};
+use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, read, segments, sparse, sparse_or_not};
 
 fn refusal(setup: Setup, builder: VulkanDeviceBuilder, queues: impl FnOnce(&Queue) -> Vec<Queue>) -> String {
     let gpu = Gpu::new(setup);
@@ -54,7 +54,7 @@ fn an_unsuitable_device_is_refused_with_the_reason() {
 
 #[test]
 fn a_device_without_addresses_still_serves_buffers() {
-    for is_sparse in [false, true] {
+    for is_sparse in sparse_or_not() {
         let rig = Rig::new(Setup { addresses: false, sparse: is_sparse, ..Setup::default() }, sparse());
         let stream = rig.heap().stream().unwrap();
         let mut buffers = [100, 100, 3 * MIB, 3 * MIB].map(|len| stream.alloc(len).unwrap());
@@ -66,7 +66,7 @@ fn a_device_without_addresses_still_serves_buffers() {
 
 #[test]
 fn a_views_slice_is_its_part_of_the_buffer() {
-    let rig = Rig::sparse();
+    let rig = Rig::new(Setup::default(), sparse());
     let stream = rig.heap().stream().unwrap();
     let [_before, buffer, empty] = [100, 1000, 0].map(|len| stream.alloc(len).unwrap());
     let whole = buffer.vulkan_slice().unwrap();
@@ -173,27 +173,6 @@ fn the_caller_goes_on_using_the_queue_under_the_shared_lock() {
     assert_filled(&stream, &buffer, 255);
     drop((stream, buffer));
     assert_eq!(Arc::strong_count(&gpu), 1);
-}
-
-/// Lavapipe has one queue, so it is lent three times.
-#[test]
-fn a_stream_can_be_put_on_any_queue_but_the_one_kept_for_binds() {
-    let gpu = Gpu::new(Setup::default());
-    let heap =
-        Heap::builder(gpu.adopt(sparse(), &[(); 3].map(|()| gpu.queue.clone())).unwrap()).build().unwrap();
-    let streams = [0, 1].map(|queue| heap.vulkan_stream_on(queue, StreamOptions::new()).unwrap());
-    for queue in [2, 3] {
-        assert!(
-            heap.vulkan_stream_on(queue, StreamOptions::new()).unwrap_err().to_string().contains("[0, 1]")
-        );
-    }
-    let mut buffer = streams[0].alloc(3 * MIB).unwrap();
-    streams[0].fill(&mut buffer, 4).unwrap();
-    assert_filled(&streams[1], &buffer, 4);
-    drop(buffer);
-    heap.synchronize().unwrap();
-    assert_eq!(heap.trim(), Ok(4 * MIB));
-    assert!(gpu.spy.notes().live_bytes() < MIB);
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn another_device_imports_an_exported_segment_and_sees_its_bytes() {
             .push_next(&mut import);
         let device = &importer.gpu.device;
         let memory = device.allocate_memory(&info, None).unwrap();
-        // All of lavapipe's memory is host-visible.
+        // All of a software driver's memory is host-visible.
         let start = device.map_memory(memory, 0, MIB, vk::MemoryMapFlags::empty()).unwrap();
         assert!(std::slice::from_raw_parts(start.cast::<u8>(), MIB as usize).iter().all(|&byte| byte == 7));
         device.free_memory(memory, None);

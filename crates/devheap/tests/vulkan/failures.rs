@@ -54,7 +54,7 @@ fn a_semaphore_that_jumps_to_its_largest_value_is_a_lost_device_and_no_progress(
 
 #[test]
 fn a_forked_child_gets_errors_and_leaves_the_parent_unharmed() {
-    let rig = Rig::sparse();
+    let rig = Rig::new(Setup::default(), sparse());
     let heap = rig.heap();
     let stream = heap.stream().unwrap();
     let mut inherited = Some(stream.alloc(4 * MIB).unwrap());

@@ -1,10 +1,10 @@
 //! The limits that Vulkan leaves to the application, as seen from the driver's side.
 
-use devheap::backend::{BackendError, DeviceBackend};
+use devheap::backend::DeviceBackend;
 use devheap::vulkan::VulkanDevice;
 use devheap::{Error, Heap};
 
-use crate::rig::{MIB, Rig, Setup, assert_filled, read, segments, sparse};
+use crate::rig::{MIB, Rig, Setup, assert_filled, read, sparse, sparse_or_not};
 use crate::spy::Disguise;
 
 fn small_card(max_allocations: u32, is_sparse: bool) -> Rig {
@@ -21,7 +21,7 @@ fn small_card(max_allocations: u32, is_sparse: bool) -> Rig {
 
 #[test]
 fn many_small_buffers_keep_to_the_count_the_heap_and_the_atoms() {
-    for is_sparse in [false, true] {
+    for is_sparse in sparse_or_not() {
         let rig = small_card(4096, is_sparse);
         let heap = rig.heap();
         let stream = heap.stream().unwrap();
@@ -51,7 +51,7 @@ fn many_small_buffers_keep_to_the_count_the_heap_and_the_atoms() {
 
 #[test]
 fn few_allocations_still_fill_the_device_while_pinned_memory_has_used_up_its_own() {
-    for is_sparse in [false, true] {
+    for is_sparse in sparse_or_not() {
         let rig = small_card(32, is_sparse);
         let heap = Heap::builder(rig.backend.clone()).budget(240 * MIB).build().unwrap();
         let stream = heap.stream().unwrap();
@@ -79,34 +79,6 @@ fn pinned_memory_counts_against_a_heap_that_it_shares_with_the_device() {
     heap.synchronize().unwrap();
     heap.trim().unwrap();
     assert_eq!(heap.pinned(8 * MIB).unwrap().len() as u64, 8 * MIB);
-}
-
-#[test]
-fn only_pages_can_hold_a_buffer_above_the_largest_allocation() {
-    for (builder, fits) in [(segments(), false), (sparse(), true)] {
-        let rig = Rig::new(Setup::default(), builder.max_allocation_size(4 * MIB));
-        let heap = rig.heap();
-        assert_eq!(heap.stream().unwrap().alloc(5 * MIB).is_ok(), fits);
-        assert_eq!(heap.pinned(5 * MIB).unwrap_err(), Error::OutOfHostMemory(5 * MIB));
-        assert!(rig.gpu.spy.notes().largest <= 4 * MIB);
-    }
-}
-
-#[test]
-fn sparse_addresses_that_cannot_cover_the_capacity_give_segments() {
-    let disguise = Disguise { heap_size: Some(1024 * MIB), ..Disguise::default() };
-    assert!(
-        Rig::new(Setup { disguise, ..Setup::default() }, VulkanDevice::builder()).virtual_memory().is_none()
-    );
-
-    let rig = Rig::sparse();
-    let paging = rig.virtual_memory().unwrap();
-    unsafe {
-        let all = paging.reserve_range(paging.max_range_size()).unwrap();
-        assert_eq!(paging.reserve_range(2 * MIB), Err(BackendError::OutOfMemory));
-        paging.release_range(all).unwrap();
-        paging.reserve_range(2 * MIB).unwrap();
-    }
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! The Vulkan backend on lavapipe, under synchronization validation. `ci/vulkan.sh` prints the environment.
+//! The Vulkan backend under synchronization validation, on lavapipe or SwiftShader. `ci/vulkan.sh` prints the
+//! environment. The modules named `sparse` and `budget` need what only lavapipe has.
 
 // Nearly every line here is a raw Vulkan call, and the validation layer judges them all.
 #![allow(clippy::undocumented_unsafe_blocks)]
@@ -11,6 +12,7 @@ mod limits;
 mod ordering;
 mod own_device;
 mod rig;
+mod sparse;
 mod spy;
 mod timestamps;
 mod transfers;

@@ -1,4 +1,4 @@
-//! Reuse and mapping while work is still queued.
+//! Reuse while work is still queued.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -7,7 +7,7 @@ use devheap::backend::{DeviceBackend, Priority};
 use devheap::vulkan::ash::vk;
 use devheap::vulkan::{VulkanBufferExt, VulkanJobExt};
 
-use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, sparse};
+use crate::rig::{MIB, Rig, assert_filled};
 
 /// The canary: without it, a layer that checks nothing would pass every other test.
 #[test]
@@ -39,7 +39,7 @@ fn validation_reports_two_submissions_that_nothing_orders() {
 
 #[test]
 fn a_block_is_reused_on_its_stream_behind_the_work_that_used_it() {
-    for rig in [Rig::segments(), Rig::sparse()] {
+    for rig in Rig::of_each_kind() {
         let stream = rig.heap().stream().unwrap();
         let gate = rig.hold(&stream);
         let (mut first, mut kept) = (stream.alloc(4096).unwrap(), stream.alloc(4096).unwrap());
@@ -83,55 +83,6 @@ fn a_block_passes_to_another_stream_of_the_same_queue_behind_a_wait() {
 }
 
 #[test]
-fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
-    let rig = Rig::sparse();
-    let heap = rig.heap();
-    let (blocked, other) = (heap.stream().unwrap(), heap.stream().unwrap());
-    let held = || rig.gpu.spy.notes().live_bytes();
-    let at_first = held();
-    drop(other.alloc(8 * MIB).unwrap());
-    other.synchronize().unwrap();
-
-    let gate = rig.hold(&blocked);
-    assert_eq!(heap.trim().unwrap(), 8 * MIB);
-    assert_eq!(held(), at_first + 8 * MIB, "the pages stay until their unbinding has run");
-    let mut buffer = other.alloc(2 * MIB).unwrap();
-    other.fill(&mut buffer, 3).unwrap();
-    drop(gate);
-    assert_filled(&other, &buffer, 3);
-    assert_eq!(held(), at_first + 2 * MIB + rig.usage().pinned_bytes);
-}
-
-#[test]
-fn pages_are_released_while_the_queue_kept_for_binds_is_blocked() {
-    let gpu = Gpu::new(Setup::default());
-    let backend = gpu.adopt(sparse(), &[gpu.queue.clone(), gpu.queue.clone()]).unwrap();
-    let heap = Heap::builder(backend).build().unwrap();
-    let (blocked, other) = (heap.stream().unwrap(), heap.stream().unwrap());
-    let at_first = gpu.spy.notes().live_bytes();
-    drop(other.alloc(8 * MIB).unwrap());
-    other.synchronize().unwrap();
-
-    let gate = gpu.hold(&blocked);
-    assert_eq!(heap.trim().unwrap(), 8 * MIB);
-    assert_eq!(gpu.spy.notes().live_bytes(), at_first + 8 * MIB);
-    drop(gate);
-    blocked.synchronize().unwrap();
-    assert_eq!(gpu.spy.notes().live_bytes(), at_first);
-}
-
-/// Lavapipe runs its queue in order, and the layer does not follow sparse buffers, so neither would notice.
-#[test]
-fn work_waits_for_a_bind_that_has_not_been_made_yet() {
-    let rig = Rig::sparse();
-    let stream = rig.heap().stream().unwrap();
-    let _gate = rig.hold(&stream);
-    stream.fill(&mut stream.alloc(MIB).unwrap(), 1).unwrap();
-    let notes = rig.gpu.spy.notes();
-    assert!(notes.last_waits.contains(&notes.last_bind.unwrap()));
-}
-
-#[test]
 fn a_marker_passes_only_when_its_stream_is_let_go() {
     let rig = Rig::segments();
     let stream = rig.heap().stream().unwrap();
@@ -162,7 +113,7 @@ fn command_buffers_and_streams_are_recycled() {
 
 #[test]
 fn random_work_on_three_streams_keeps_every_byte() {
-    for rig in [Rig::segments(), Rig::sparse()] {
+    for rig in Rig::of_each_kind() {
         let heap = Heap::builder(rig.backend.clone()).budget(24 * MIB).build().unwrap();
         let streams = [(); 3].map(|()| heap.stream().unwrap());
         let (mut random, mut live) = (fastrand::Rng::with_seed(7), Vec::new());

@@ -6,8 +6,9 @@ use std::{env, thread};
 use devheap::Heap;
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::vulkan::VulkanDevice;
+use devheap::vulkan::ash::vk;
 
-use crate::rig::{MIB, assert_filled, entry, sparse};
+use crate::rig::{MIB, assert_filled, driver, entry, sparse, sparse_or_not};
 
 #[path = "../../examples/vulkan_compute/main.rs"]
 mod example;
@@ -71,9 +72,10 @@ fn an_opened_device_works_and_destroys_all_that_it_made() {
         let missing = VulkanDevice::open(count).unwrap_err();
         assert!(matches!(&missing, BackendError::Unavailable(text) if text.contains("no Vulkan device")));
 
-        for (builder, has_pages) in [(sparse(), true), (sparse().virtual_memory(false), false)] {
-            let device = builder.open(count - 1).unwrap();
-            assert!(device.info().is_emulated && device.info().driver_version.contains("Mesa"));
+        for has_pages in sparse_or_not() {
+            let device = sparse().virtual_memory(has_pages).open(count - 1).unwrap();
+            let maker = if driver() == vk::DriverId::GOOGLE_SWIFTSHADER { "SwiftShader" } else { "Mesa" };
+            assert!(device.info().is_emulated && device.info().driver_version.contains(maker));
             assert_eq!(device.virtual_memory().is_some(), has_pages);
             let stream = Heap::builder(device).build().unwrap().stream().unwrap();
             let mut buffer = stream.alloc(3 * MIB + 1).unwrap();

@@ -18,13 +18,43 @@ const ADVICE: &str = "the Vulkan tests need lavapipe and a recent validation lay
 
 /// Loads the libraries once, or fails with advice.
 pub fn entry() -> &'static ash::Entry {
-    static ENTRY: LazyLock<Result<ash::Entry, String>> = LazyLock::new(|| {
+    &loaded().0
+}
+
+/// The driver of the software device that the tests use.
+pub fn driver() -> vk::DriverId {
+    loaded().1
+}
+
+/// Whether to use sparse binding, in each way that the driver allows.
+pub fn sparse_or_not() -> impl Iterator<Item = bool> {
+    [false, true].into_iter().filter(|&is_sparse| !is_sparse || has_sparse_binding())
+}
+
+/// This goes by the driver's name, so that a lavapipe without sparse binding fails the tests and skips none.
+fn has_sparse_binding() -> bool {
+    driver() != vk::DriverId::GOOGLE_SWIFTSHADER
+}
+
+fn loaded() -> &'static (ash::Entry, vk::DriverId) {
+    static LOADED: LazyLock<Result<(ash::Entry, vk::DriverId), String>> = LazyLock::new(|| {
         let entry = unsafe { ash::Entry::load() }.map_err(|error| error.to_string())?;
         // An instance that is never destroyed keeps the driver and the layer loaded between tests.
-        validated_instance(&entry).map_err(|code| format!("{code:?}"))?;
-        Ok(entry)
+        let instance = validated_instance(&entry).map_err(|code| format!("{code:?}"))?;
+        let mut driver = vk::PhysicalDeviceDriverProperties::default();
+        let mut chain = vk::PhysicalDeviceProperties2::default().push_next(&mut driver);
+        unsafe { instance.get_physical_device_properties2(software_device(&instance), &mut chain) };
+        Ok((entry, driver.driver_id))
     });
-    ENTRY.as_ref().expect(ADVICE)
+    LOADED.as_ref().expect(ADVICE)
+}
+
+fn software_device(instance: &ash::Instance) -> vk::PhysicalDevice {
+    let is_software = |&device: &_| {
+        unsafe { instance.get_physical_device_properties(device) }.device_type == vk::PhysicalDeviceType::CPU
+    };
+    let all = unsafe { instance.enumerate_physical_devices() }.expect(ADVICE);
+    all.into_iter().find(is_software).expect(ADVICE)
 }
 
 fn validated_instance(entry: &ash::Entry) -> ash::prelude::VkResult<ash::Instance> {
@@ -68,7 +98,8 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { timelines: true, addresses: true, sparse: true, exports: false, disguise: Disguise::default() }
+        let sparse = has_sparse_binding();
+        Self { timelines: true, addresses: true, sparse, exports: false, disguise: Disguise::default() }
     }
 }
 
@@ -115,15 +146,7 @@ impl Gpu {
         unsafe {
             let debug = ash::ext::debug_utils::Instance::new(entry(), &instance);
             let messenger = debug.create_debug_utils_messenger(&info, None).unwrap();
-            let is_software = |&device: &_| {
-                instance.get_physical_device_properties(device).device_type == vk::PhysicalDeviceType::CPU
-            };
-            let physical = instance
-                .enumerate_physical_devices()
-                .expect(ADVICE)
-                .into_iter()
-                .find(is_software)
-                .expect(ADVICE);
+            let physical = software_device(&instance);
             let device =
                 setup.with_create_info(|info| instance.create_device(physical, info, None)).expect(ADVICE);
             let queue = Queue::new(device.get_device_queue(0, 0), 0);
@@ -146,7 +169,7 @@ impl Gpu {
         })
     }
 
-    /// Holds the stream, and on lavapipe's one queue all later work too.
+    /// Holds the stream, and on the driver's one queue all later work too.
     pub fn hold(&self, stream: &Stream) -> Gate<'_> {
         let gate = self.gate();
         unsafe { stream.vulkan_wait_for(gate.point) }.unwrap();
@@ -211,6 +234,11 @@ impl Rig {
 
     pub fn segments() -> Self {
         Self::new(Setup::default(), segments())
+    }
+
+    /// One with segments, and one with sparse binding if the driver has it.
+    pub fn of_each_kind() -> impl Iterator<Item = Self> {
+        sparse_or_not().map(|is_sparse| if is_sparse { Self::sparse() } else { Self::segments() })
     }
 
     pub fn non_coherent() -> Self {

@@ -1,6 +1,6 @@
-//! Function pointers between the backend and lavapipe, which show it another device and note what it asks for.
+//! Function pointers between the backend and the driver, which show it another device and note what it asks for.
 //!
-//! Lavapipe's memory is all coherent. The disguise makes it as incoherent as Vulkan allows: the host maps a
+//! A software driver's memory is all coherent. The disguise makes it as incoherent as Vulkan allows: the host maps a
 //! separate copy, and bytes cross only in a flush or an invalidation.
 //!
 //! Like RADV, it never refuses an allocation that the heap has no room for. It notes the excess.
