@@ -1,6 +1,7 @@
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use devheap_trace::History;
@@ -20,7 +21,7 @@ pub(crate) fn read<T, E: Display>(
     limit: u64,
     parse: impl FnOnce(&mut dyn Read) -> Result<T, E>,
 ) -> Result<T> {
-    if path == Path::new("-") {
+    if is_standard_input(path) {
         return parse(&mut io::stdin().lock()).map_err(|error| Failure::in_file(path, error));
     }
     let file = File::open(path).map_err(|error| Failure::in_file(path, error))?;
@@ -31,4 +32,17 @@ pub(crate) fn read<T, E: Display>(
     }
     parse(&mut terminal::progress("Reading", len).wrap_read(file))
         .map_err(|error| Failure::in_file(path, error))
+}
+
+/// Describes the file that [`read`] would read.
+pub(crate) fn metadata(path: &Path) -> io::Result<Metadata> {
+    if is_standard_input(path) {
+        File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()
+    } else {
+        fs::metadata(path)
+    }
+}
+
+fn is_standard_input(path: &Path) -> bool {
+    path == Path::new("-")
 }

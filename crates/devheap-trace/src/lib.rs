@@ -21,6 +21,7 @@
 
 pub mod buffers;
 mod builder;
+pub mod destination;
 mod error;
 pub mod graph;
 mod history;

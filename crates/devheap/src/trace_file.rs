@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use devheap_alloc::{Error, Event, Heap, Recording, Sink};
+use devheap_trace::destination::Destination;
 use devheap_trace::{self as trace, TraceWriter};
 
 /// Starts recording the heap to a trace file, which is gzipped if its name ends in `.gz`.
@@ -44,32 +45,40 @@ pub enum RecordError {
     Heap(#[from] Error),
 }
 
-/// A [`Sink`] that streams to a trace file, in constant memory.
+/// A [`Sink`] that streams to a trace file, in constant memory. If the process is killed, the file reads up to the last
+/// batch of events that was written, gzipped or not.
 #[derive(Debug)]
 pub struct TraceFile(Stage);
 
 #[derive(Debug)]
 enum Stage {
-    Opened { file: File, is_gzipped: bool },
+    Opened { file: File, is_gzipped: bool, should_empty: bool },
     Writing(TraceWriter<File>),
     Ended,
 }
 
 impl TraceFile {
     /// Opens or creates the file, which is gzipped if its name ends in `.gz`. What it held is replaced at the
-    /// first write, so a recording that the heap refuses loses nothing.
+    /// first write, so a recording that the heap refuses loses nothing. A file that the process was given open, such as
+    /// `/dev/stdout`, is added to instead.
     pub fn create(path: impl AsRef<Path>) -> io::Result<Self> {
         let is_gzipped = path.as_ref().extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"));
-        let file = File::options().write(true).create(true).truncate(false).open(path)?;
-        Ok(Self(Stage::Opened { file, is_gzipped }))
+        let (should_empty, file) = match Destination::of(path.as_ref())? {
+            Destination::Inherited(file) => (false, file),
+            Destination::Path(_) => {
+                let file = File::options().write(true).create(true).truncate(false).open(path)?;
+                // A pipe has nothing to replace.
+                (file.metadata()?.is_file(), file)
+            }
+        };
+        Ok(Self(Stage::Opened { file, is_gzipped, should_empty }))
     }
 
     /// The file has ended unless the writer is put back, so no row ever follows one that failed.
     fn take_writer(&mut self) -> io::Result<TraceWriter<File>> {
         match std::mem::replace(&mut self.0, Stage::Ended) {
-            Stage::Opened { file, is_gzipped } => {
-                // A pipe has nothing to replace.
-                if file.metadata()?.is_file() {
+            Stage::Opened { file, is_gzipped, should_empty } => {
+                if should_empty {
                     file.set_len(0)?;
                 }
                 if is_gzipped { TraceWriter::gzipped(file) } else { TraceWriter::plain(file) }
