@@ -38,7 +38,7 @@ pub(crate) fn command(args: &RunArgs, json: bool, out: &mut dyn Write) -> Result
     }
 
     let peak_live_bytes = graph.peak_live_bytes();
-    let rig = Rig::new(args, peak_live_bytes)?;
+    let rig = Rig::new(args, &graph, peak_live_bytes)?;
     rig.check_bytes_fit(args, &graph, peak_live_bytes)?;
     let report = Report {
         args,

@@ -2,12 +2,16 @@ use devheap::Heap;
 use devheap::sim::SimDevice;
 use devheap_trace::graph::OpGraph;
 
-use crate::args::RunArgs;
+use super::job::len_of;
+use crate::args::{Budget, RunArgs};
 use crate::device::{self, Device, MAX_SIMULATED_CAPACITY, check_host_memory};
 use crate::status::Result;
 
 /// What a device is opened in multiples of, before it can tell its own page size.
 const USUAL_PAGE_BYTES: u64 = 2 << 20;
+
+/// What the executor pads each tensor to a multiple of, on every backend that the command can open.
+const TENSOR_ALIGNMENT: u64 = 256;
 
 /// A freshly opened device, with an empty heap that holds the budget.
 pub(super) struct Rig {
@@ -18,8 +22,8 @@ pub(super) struct Rig {
 }
 
 impl Rig {
-    pub(super) fn new(args: &RunArgs, peak_live_bytes: u64) -> Result<Self> {
-        let wanted = args.budget.map(|budget| budget.bytes(peak_live_bytes).min(MAX_SIMULATED_CAPACITY));
+    pub(super) fn new(args: &RunArgs, graph: &OpGraph, peak_live_bytes: u64) -> Result<Self> {
+        let wanted = args.budget.map(|it| bytes_of(it, graph, peak_live_bytes).min(MAX_SIMULATED_CAPACITY));
         let in_pages = |page: u64| wanted.map(|bytes| bytes.max(1).next_multiple_of(page));
         let simulator = SimDevice::builder().link_speed(args.link_speed).contents(args.verify);
         let device = device::open(args.backend, in_pages(USUAL_PAGE_BYTES), simulator)?;
@@ -51,5 +55,16 @@ impl Rig {
         let needed = copies + on_device.min(self.budget);
         let work = "the run keeps real bytes in host memory";
         check_host_memory(work, needed, copies.max(packed) + on_device, args.scale.get())
+    }
+}
+
+/// The peak counts the tensors' own bytes, but whoever asks for all of it or more means room for their padding too.
+fn bytes_of(budget: Budget, graph: &OpGraph, peak_live_bytes: u64) -> u64 {
+    let bytes = budget.bytes(peak_live_bytes);
+    match budget {
+        Budget::ShareOfPeak(1.0..) => {
+            bytes.max(graph.peak_of(|tensor| len_of(tensor).next_multiple_of(TENSOR_ALIGNMENT)))
+        }
+        _ => bytes,
     }
 }

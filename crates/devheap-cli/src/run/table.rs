@@ -61,10 +61,12 @@ impl Report<'_> {
     }
 
     pub(super) fn budget_remark(&self) -> String {
-        if self.args.budget.is_some() {
-            self.share_of_peak(self.budget_bytes)
-        } else {
-            "the whole device".into()
+        match self.args.budget {
+            None => "the whole device".into(),
+            Some(asked) if self.budget_bytes > asked.bytes(self.peak_live_bytes) => {
+                "the peak, with each tensor's padding".into()
+            }
+            Some(_) => self.share_of_peak(self.budget_bytes),
         }
     }
 

@@ -156,3 +156,26 @@ fn times_that_are_not_the_graphs_say_so() {
         assert_eq!(job.run(options, 0).0.contains("Times are not the graph's"), warns, "{options}");
     }
 }
+
+#[test]
+fn the_whole_peak_is_budget_enough_however_much_of_it_is_padding() {
+    let graph = |sizes: [u64; 3]| {
+        let tensors = sizes.iter().zip(["parameter", "input", "output"]).zip(0..);
+        let tensors = tensors.map(|((size, kind), id)| json!({ "id": id, "size": size, "kind": kind }));
+        let ops = [json!({ "reads": [0, 1], "writes": [2], "micros": 3 })];
+        Job::with_graph(&json!({ "tensors": Vec::from_iter(tensors), "ops": ops }))
+    };
+    // The first is the manual's.
+    for (sizes, padded) in [([4096, 1024, 4], 5376), ([1, 257, 1], 1024), ([0, 0, 0], 768)] {
+        for options in ["100%", "101%", "100% --backend host --verify"] {
+            let report = graph(sizes).run_json(&format!("--budget {options}"), 0);
+            assert_eq!(number(&report, "budget_bytes"), padded, "{sizes:?} in {options}");
+            assert_eq!(number(&report, "peak_live_bytes"), sizes.iter().sum::<u64>());
+        }
+    }
+    let job = graph([4096, 1024, 4]);
+    assert!(job.run("--budget 100%", 0).0.contains("the peak, with each tensor's padding"));
+    assert_eq!(number(&job.run_json("--budget 200%", 0), "budget_bytes"), 2 * 5124);
+    // Without room for their padding, a weight would have to leave and come back in every step.
+    assert_eq!(number(&Job::with_graph(&layers()).run_json("--budget 100%", 0), "uploaded_bytes"), 5000);
+}

@@ -114,6 +114,11 @@ impl OpGraph {
 
     /// The largest sum of the sizes of the tensors that live at one op. It takes a pass over the graph.
     pub fn peak_live_bytes(&self) -> u64 {
+        self.peak_of(|tensor| tensor.size)
+    }
+
+    /// As [`Self::peak_live_bytes`], where each tensor takes `bytes_of` it, such as its size with padding.
+    pub fn peak_of(&self, bytes_of: impl Fn(&Tensor) -> u64) -> u64 {
         let mut uses = vec![None; self.tensors.len()];
         for (index, op) in self.ops.iter().enumerate() {
             for &tensor in op.reads.iter().chain(&op.writes) {
@@ -130,8 +135,8 @@ impl OpGraph {
                 (Kind::Temporary, Some(uses)) => uses,
                 (Kind::Output, Some((first, _))) => (first, end),
             };
-            born[first] += tensor.size;
-            dying[last] += tensor.size;
+            born[first] += bytes_of(tensor);
+            dying[last] += bytes_of(tensor);
         }
         let (mut live, mut peak) = (0, 0);
         for (born, dying) in born.into_iter().zip(dying) {
