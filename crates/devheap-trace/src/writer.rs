@@ -44,7 +44,10 @@ impl<W: Write> TraceWriter<W> {
     fn start(out: Encoder<W>) -> io::Result<Self> {
         let out = BufWriter::new(out);
         let mut writer = Self { out, line: String::new(), lines_left: MAX_ROWS, bytes_left: MAX_TEXT_BYTES };
-        writer.write_line(HEADER).map(|()| writer)
+        writer.write_line(HEADER)?;
+        // A flush near its start is what tells a reader that a gzip file with no end is a recording, and not a bad copy.
+        writer.flush()?;
+        Ok(writer)
     }
 
     /// Appends an event. Once the file has as many lines or as much text as can be [read](crate::limits), this
@@ -53,7 +56,8 @@ impl<W: Write> TraceWriter<W> {
         self.write_line(event)
     }
 
-    /// Hands on what is buffered. A plain file can then be read, even if it is never finished.
+    /// Hands on what is buffered. [`History::read`](crate::History::read) can then read the events so far, even if the
+    /// file is never finished.
     pub fn flush(&mut self) -> io::Result<()> {
         self.out.flush()
     }

@@ -25,7 +25,14 @@ pub(crate) fn command(args: &PackArgs, json: bool, out: &mut dyn Write) -> Resul
     let problem = problem::of(list.entries()).map_err(|cause| Failure::in_file(&args.file, cause))?;
     let may_fit = args.capacity.is_none_or(|capacity| problem.lower_bound() <= capacity);
     let packing = may_fit.then(|| pack(&problem, &options(args, start)));
-    let report = Report { args, entries: list.entries(), problem: &problem, packing, time: start.elapsed() };
+    let report = Report {
+        args,
+        entries: list.entries(),
+        ignored_columns: list.ignored_columns(),
+        problem: &problem,
+        packing,
+        time: start.elapsed(),
+    };
 
     let trouble = report.trouble();
     let answer = report.packing.as_ref().filter(|_| trouble.is_none());
@@ -33,7 +40,7 @@ pub(crate) fn command(args: &PackArgs, json: bool, out: &mut dyn Write) -> Resul
         .map(|(file, packing)| file.draft(|out| list.write(&packing.offsets, out)))
         .transpose()?;
     if json {
-        trouble.iter().for_each(terminal::complain);
+        report.ignored_note().iter().chain(&trouble).for_each(terminal::complain);
         terminal::print_json(out, &report.to_json())?;
     } else {
         terminal::print(out, &report)?;

@@ -15,6 +15,7 @@ use crate::terminal::{Table, counted, file_name, size};
 pub(super) struct Report<'a> {
     pub(super) args: &'a PackArgs,
     pub(super) entries: &'a [Entry],
+    pub(super) ignored_columns: &'a [String],
     pub(super) problem: &'a Problem,
     /// There is none if the capacity is below the lower bound.
     pub(super) packing: Option<Packing>,
@@ -45,6 +46,13 @@ impl Report<'_> {
                 if self.args.effort.is_some() { "--effort" } else { "--time-limit" },
             )),
         }
+    }
+
+    /// Names the columns that had no part in the answer, if there are any.
+    pub(super) fn ignored_note(&self) -> Option<String> {
+        let names = Vec::from_iter(self.ignored_columns.iter().map(|name| format!("{name:?}")));
+        let count = counted(names.len() as u64, "column");
+        (!names.is_empty()).then(|| format!("Ignored {count}: {}", names.join(", ")))
     }
 
     pub(super) fn to_json(&self) -> Value {
@@ -101,6 +109,7 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let buffers = counted(self.entries.len() as u64, "buffer");
         writeln!(f, "{}: {buffers}, {:.2} s", file_name(&self.args.file), self.time.as_secs_f64())?;
+        self.ignored_note().iter().try_for_each(|note| writeln!(f, "{note}"))?;
         let mut table = Table::default();
         let mut row = |label, bytes, remark: &str| {
             table.row(label, format!("{bytes} bytes"), format!("{:>11}  {remark}", size(bytes)));

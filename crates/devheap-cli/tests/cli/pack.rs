@@ -114,3 +114,27 @@ fn a_bad_option_is_named() {
     }
     assert_says(&job.output("pack list.csv --output list.csv", 2).1, &["is the input too"]);
 }
+
+#[test]
+fn a_constraint_counts_under_any_name_that_can_only_mean_it() {
+    for name in ["align", "Alignment (bytes)"] {
+        let job = job(&format!("id,lower,upper,size,{name}\na,0,2,1000,256\nb,0,2,100,256\n"));
+        let report = job.object("pack list.csv", 0);
+        assert_eq!((number(&report, "height_bytes"), &report["optimal"]), (1124, &json!(true)), "{name}");
+    }
+    let job = job("id,lower,upper,size,fixed_offset\na,0,2,8,100\nb,0,2,100,\n");
+    job.output("pack list.csv --output out.csv", 0);
+    let answer = fs::read_to_string(job.path("out.csv")).unwrap();
+    assert_eq!(answer, "id,lower,upper,size,offset\na,0,2,8,100\nb,0,2,100,0\n");
+}
+
+#[test]
+fn a_column_is_never_ignored_in_silence() {
+    let near = job("id,lower,upper,size,Alignment (KiB)\na,0,2,8,4\n");
+    assert_says(&near.output("pack list.csv", 2).1, &["line 1", "\"Alignment (KiB)\" is nearly `alignment`"]);
+    let other = job("id,dtype,lower,upper,size,\x1b[2J\na,f32,0,2,8,\n");
+    let note = r#"Ignored 2 columns: "dtype", "\u{1b}[2J""#;
+    assert_says(&other.output("pack list.csv", 0).0, &[note]);
+    assert_says(&other.output("pack list.csv --json", 0).1, &[note]);
+    assert!(!job(SPREAD_OUT).output("pack list.csv", 0).0.contains("Ignored"));
+}

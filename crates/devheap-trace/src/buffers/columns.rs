@@ -3,15 +3,16 @@
 use std::io::BufRead;
 
 use super::{Entry, Flaw, Gap};
+use crate::ReadError;
 use crate::error::{Excerpt, NumberFlaw, Problem};
-use crate::table::{Column, Layout, Names, Row, Table, signed_number, whole_number};
+use crate::table::{Column, Layout, Names, Row, Table, names, signed_number, whole_number};
 
 /// Under this name, a lifetime's last moment belongs to it, and so does a gap's.
 const INCLUSIVE_UPPER: &str = "end";
 
 const REQUIRED: [Names; 4] =
     [&["id", "buffer", "buffer_id"], &["lower", "start", "begin"], &["upper", INCLUSIVE_UPPER], &["size"]];
-const OPTIONAL: [Names; 4] = [&["alignment"], &["offset"], &["hint"], &["gaps"]];
+const OPTIONAL: [Names; 4] = [&["alignment", "align"], &["offset", "fixed_offset"], &["hint"], &["gaps"]];
 
 pub(super) const LAYOUT: Layout = Layout {
     noun: "a list of buffers",
@@ -33,10 +34,13 @@ pub(super) struct Columns {
 }
 
 impl Columns {
-    pub(super) fn of(table: &Table<impl BufRead>) -> Self {
+    pub(super) fn of(table: &Table<impl BufRead>) -> Result<Self, ReadError> {
+        if let Some(flaw) = table.ignored_names().find_map(|name| misnamed_constraint(table, name)) {
+            return Err(table.header_error(flaw));
+        }
         let [id, lower, upper, size] = REQUIRED.map(|names| table.column(names));
         let [alignment, offset, hint, gaps] = OPTIONAL.map(|names| table.column(names));
-        Self { id, lower, upper, size, alignment, offset, hint, gaps }
+        Ok(Self { id, lower, upper, size, alignment, offset, hint, gaps })
     }
 
     pub(super) fn entry(&self, row: &Row) -> Result<Entry, Problem> {
@@ -73,6 +77,22 @@ impl Columns {
         let gap = Gap { time: start?..self.exclusive(end?)?, bytes: low?..high? };
         (start <= end && low <= high).then_some(gap)
     }
+}
+
+/// Whether a column that would be ignored may be meant as an optional one. Without it, the answer would be to another
+/// problem than the user's, and would still be called optimal.
+fn misnamed_constraint(table: &Table<impl BufRead>, name: &[u8]) -> Option<Flaw> {
+    OPTIONAL.into_iter().find_map(|names| {
+        let (is_near, is_respelt) = (names::resembles(name, names), names::respelt(name, names).is_some());
+        if !is_near && !is_respelt {
+            return None;
+        }
+        let (found, column) = (Excerpt::new(name), table.column(names));
+        match column.index {
+            None => Some(Flaw::NearColumn { found, known: column.name }),
+            Some(_) => is_respelt.then_some(Flaw::SecondColumn { found, known: column.name }),
+        }
+    })
 }
 
 /// An empty cell or a negative number stands for none.

@@ -14,7 +14,7 @@
 mod columns;
 
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::ops::Range;
 
 use csv::ByteRecord;
@@ -37,6 +37,7 @@ pub struct BufferList {
     cells: ByteRecord,
     width: usize,
     offset_column: usize,
+    ignored_columns: Vec<String>,
 }
 
 /// One row of the list.
@@ -73,6 +74,13 @@ pub struct Gap {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Flaw {
+    #[error(
+        "column {found} is nearly `{known}`; call it that if it means the same, in the same unit, or give it a name \
+         unlike that to have it ignored"
+    )]
+    NearColumn { found: Excerpt, known: &'static str },
+    #[error("column {found} is a second `{known}`; rename or remove one")]
+    SecondColumn { found: Excerpt, known: &'static str },
     #[error("repeated id {id}: line {first_line} has it too")]
     RepeatedId { id: Excerpt, first_line: u64 },
     #[error("buffer {id} ends at {end}, before it starts at {start}")]
@@ -90,8 +98,8 @@ impl BufferList {
     /// [trace](crate::Trace::read).
     pub fn read(file: impl Read) -> Result<Self, ReadError> {
         let table = Table::open(text_of(file).map_err(ReadError::new)?, &[&LAYOUT])?;
-        let columns = Columns::of(&table);
-        let mut list = Self::with_header(table.names().collect(), columns.offset.index);
+        let columns = Columns::of(&table)?;
+        let mut list = Self::with_header(&table, columns.offset.index);
         let (mut line_of_id, mut gaps, mut sizes) = (HashMap::new(), 0, 0u64);
         table.for_each_row(|row| {
             let (entry, id) = (columns.entry(row)?, row.text(columns.id)?);
@@ -116,6 +124,11 @@ impl BufferList {
         &self.entries
     }
 
+    /// The names of the columns that say nothing to the packer, as the file has them.
+    pub fn ignored_columns(&self) -> &[String] {
+        &self.ignored_columns
+    }
+
     /// Writes the file's columns and rows again, with one of `offsets` in each row's `offset` column.
     pub fn write(&self, offsets: &[u64], out: impl Write) -> io::Result<()> {
         if offsets.len() != self.entries.len() {
@@ -134,12 +147,15 @@ impl BufferList {
         out.flush()
     }
 
-    fn with_header(mut cells: ByteRecord, offset_column: Option<usize>) -> Self {
+    fn with_header(table: &Table<impl BufRead>, offset_column: Option<usize>) -> Self {
+        let mut cells = ByteRecord::from_iter(table.names());
         let offset_column = offset_column.unwrap_or_else(|| {
             cells.push_field(b"");
             cells.len() - 1
         });
-        Self { entries: Vec::new(), width: cells.len(), cells, offset_column }
+        let ignored_columns =
+            table.ignored_names().map(|name| String::from_utf8_lossy(name).into()).collect();
+        Self { entries: Vec::new(), width: cells.len(), cells, offset_column, ignored_columns }
     }
 
     fn check_limits(&self, gaps: usize) -> Result<(), Flaw> {

@@ -1,6 +1,7 @@
 //! From a file's bytes to a history: decompress, tell the format by the contents, and hand over to its reader.
 
 mod foreign;
+mod last_row;
 mod rmm;
 mod trace;
 
@@ -10,7 +11,7 @@ pub(crate) use self::foreign::Foreign;
 use crate::error::Problem;
 use crate::table::Table;
 use crate::text::{decoded, decompressed, peek};
-use crate::{Format, History, ReadError, snapshot};
+use crate::{History, ReadError, snapshot};
 
 /// Enough of a file to tell what it is.
 const START_BYTES: usize = 1024;
@@ -54,14 +55,5 @@ fn csv(text: impl Read, device: Option<usize>) -> Result<History, ReadError> {
         let noun = if is_log { rmm::LAYOUT.noun } else { trace::LAYOUT.noun };
         return Err(ReadError::new(Problem::NoSuchDevice { device, noun }));
     }
-    if is_log {
-        rmm::read(table)
-    } else {
-        Ok(History {
-            format: Format::Trace,
-            trace: trace::read(table)?,
-            recorded: None,
-            warnings: Vec::new(),
-        })
-    }
+    if is_log { rmm::read(table) } else { trace::history(table) }
 }

@@ -41,6 +41,11 @@ impl Row<'_> {
         self.cells.iter().map(bare)
     }
 
+    /// How many cells it has, empty ones included.
+    pub(crate) fn width(&self) -> usize {
+        self.cells.len()
+    }
+
     /// How many cells hold a whole number.
     pub(crate) fn numbers(&self) -> usize {
         self.cells().filter(|cell| whole_number(cell).is_ok()).count()

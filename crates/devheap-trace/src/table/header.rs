@@ -4,6 +4,7 @@ use csv::ByteRecord;
 
 use super::cells::{Row, bare};
 use super::lines::Lines;
+use super::names::{self, Names};
 use crate::ReadError;
 use crate::error::{Excerpt, Problem};
 use crate::limits::MAX_TITLE_LINES;
@@ -12,9 +13,6 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 
 /// A line that names fewer of a layout's columns is no attempt at its header.
 const FEWEST_NAMES_IN_A_HEADER: usize = 2;
-
-/// What a header may call a column, in any case. The usual name comes first.
-pub(crate) type Names = &'static [&'static str];
 
 /// The columns of a format. A file may have them in any order, and others beside them.
 pub(crate) struct Layout {
@@ -41,6 +39,7 @@ pub(crate) struct Column {
 /// How a file's rows are laid out.
 pub(super) struct Header {
     pub(super) layout: &'static Layout,
+    pub(super) line: u64,
     pub(super) delimiter: u8,
     /// How many columns there are, up to the last that has a name.
     pub(super) width: usize,
@@ -84,9 +83,9 @@ impl Header {
                 break;
             }
             for (layout, (delimiter, cells)) in readings() {
-                let header = Self::new(layout, *delimiter, cells.clone());
+                let header = Self::new(layout, line, *delimiter, cells.clone());
                 let Err(problem) = header.check() else { return Ok(header) };
-                let named = layout.columns().filter(|names| header.column(names).index.is_some()).count();
+                let named = layout.columns().filter(|names| header.has_exactly(names)).count();
                 if nearest.as_ref().is_none_or(|(most, _)| named > *most) {
                     let problem =
                         if named < FEWEST_NAMES_IN_A_HEADER { no_header(layouts, &text) } else { problem };
@@ -110,9 +109,9 @@ impl Header {
         self.cells.iter().map(bare).eq(row.iter().map(bare))
     }
 
-    fn new(layout: &'static Layout, delimiter: u8, cells: ByteRecord) -> Self {
+    fn new(layout: &'static Layout, line: u64, delimiter: u8, cells: ByteRecord) -> Self {
         let width = cells.len() - cells.iter().rev().take_while(|cell| bare(cell).is_empty()).count();
-        Self { layout, delimiter, width, cells }
+        Self { layout, line, delimiter, width, cells }
     }
 
     fn check(&self) -> Result<(), Problem> {
@@ -130,16 +129,22 @@ impl Header {
         })
     }
 
+    fn has_exactly(&self, names: Names) -> bool {
+        self.names().any(|cell| names::exact(cell, names).is_some())
+    }
+
+    /// Another spelling counts only where no column has the very name, so `size` may stand beside `Size (bytes)`.
     fn columns_called(&self, names: Names) -> impl Iterator<Item = Column> {
-        self.cells.iter().enumerate().filter_map(move |(index, cell)| {
-            let name = names.iter().find(|name| bare(cell).eq_ignore_ascii_case(name.as_bytes()))?;
+        let name_of = if self.has_exactly(names) { names::exact } else { names::respelt };
+        self.names().enumerate().filter_map(move |(index, cell)| {
+            let name = name_of(cell, names)?;
             Some(Column { name, is_last: index + 1 == self.width, index: Some(index) })
         })
     }
 }
 
 impl Layout {
-    fn columns(&self) -> impl Iterator<Item = Names> {
+    pub(super) fn columns(&self) -> impl Iterator<Item = Names> {
         self.required.iter().chain(self.optional).copied()
     }
 }

@@ -6,6 +6,7 @@
 mod cells;
 mod header;
 mod lines;
+pub(crate) mod names;
 
 use std::io::BufRead;
 
@@ -13,8 +14,9 @@ use csv::ByteRecord;
 
 pub(crate) use self::cells::{Row, keyword, signed_number, whole_number};
 use self::header::Header;
-pub(crate) use self::header::{Column, Layout, Names};
+pub(crate) use self::header::{Column, Layout};
 use self::lines::Lines;
+pub(crate) use self::names::Names;
 use crate::ReadError;
 use crate::error::Problem;
 
@@ -37,6 +39,12 @@ impl<R: BufRead> Table<R> {
         self.header.layout.header == layout.header
     }
 
+    /// Whether the header is spelt just as its layout usually is.
+    pub(crate) fn has_usual_header(&self) -> bool {
+        let usual = self.header.layout.header.split(',').map(str::as_bytes);
+        self.header.delimiter == b',' && self.names().eq(usual)
+    }
+
     /// The column that has one of these names. If the file has none, all its cells are empty.
     pub(crate) fn column(&self, names: Names) -> Column {
         self.header.column(names)
@@ -45,6 +53,19 @@ impl<R: BufRead> Table<R> {
     /// What the header calls each of its columns.
     pub(crate) fn names(&self) -> impl Iterator<Item = &[u8]> {
         self.header.names()
+    }
+
+    /// What the header calls the columns that the layout has no use for. Those with no name are left out.
+    pub(crate) fn ignored_names(&self) -> impl Iterator<Item = &[u8]> {
+        let used = Vec::from_iter(self.header.layout.columns().filter_map(|names| self.column(names).index));
+        let ignored =
+            self.names().enumerate().filter(move |(at, name)| !used.contains(at) && !name.is_empty());
+        ignored.map(|(_, name)| name)
+    }
+
+    /// An error that names the header's line.
+    pub(crate) fn header_error(&self, problem: impl Into<Problem>) -> ReadError {
+        ReadError::at(self.header.line, problem)
     }
 
     /// Gives `read` each row in turn, and names the line of the first that fails.

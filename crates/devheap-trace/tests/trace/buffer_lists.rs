@@ -27,6 +27,8 @@ fn every_name_of_a_column_reads_the_same() {
     for file in [
         "buffer,start,upper,size\na,-2,5,64",
         "Size;END;Begin;Buffer_Id\r\n64;4;-2.0;\"a\"\r\n",
+        "Buffer ID,lower,upper,Size (bytes)\na,-2,5,64",
+        "id,lower,upper,size_bytes,size,size_kib\na,-2,5,7,64,0",
         "id,lower,upper,size,alignment,offset,hint,gaps\na,-2,5,0x40,,,,\n",
         "id,lower,upper,size,alignment,offset,hint,gaps\na,-2,5,64,1,-1,-1.0\n",
     ] {
@@ -99,6 +101,9 @@ fn a_row_of_totals_is_not_taken_for_a_buffer() {
 fn a_header_that_could_be_misread_is_refused() {
     for (file, cause) in [
         ("id,lower,upper,end,size\n", "both `upper` and `end`"),
+        ("id,lower,upper,size,align,alignment\n", "both `align` and `alignment`"),
+        ("id,lower,upper,size,offset,Offset (bytes)\n", "\"Offset (bytes)\" is a second `offset`"),
+        ("id,lower,upper,Size (KiB)\na,0,1,1\n", "no `size` column"),
         ("id,start,start,upper,size\n", "two `start` columns"),
         ("id,lower,size\na,0,1\n", "no `upper` column"),
         ("a,-3,-1,8\nid,lower,upper,size\n", "expected the header of a list of buffers"),
@@ -106,6 +111,54 @@ fn a_header_that_could_be_misread_is_refused() {
         let error = refusal(file.as_bytes());
         assert!(error.starts_with("line 1: ") && error.contains(cause), "{error}");
     }
+}
+
+fn with_column(name: &str) -> String {
+    format!("id,lower,upper,size,{name}\na,0,1,8,64\n")
+}
+
+#[test]
+fn a_constraint_is_read_under_a_name_that_can_only_mean_it() {
+    for (usual, names) in [
+        ("alignment", &["align", "ALIGN", "Alignment (bytes)", "alignment_bytes", "Align [B]"][..]),
+        (
+            "offset",
+            &["fixed_offset", "Fixed Offset", "fixedOffset", "fixed-offset (bytes)", "offset in bytes"],
+        ),
+        ("hint", &["Hint (bytes)"]),
+    ] {
+        for name in names {
+            assert_eq!(entries(&with_column(name)), entries(&with_column(usual)), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_column_that_is_nearly_a_constraint_is_refused() {
+    for (usual, names) in [
+        (
+            "alignment",
+            &["alignmnet", "algin", "aligned", "min_alignment", "Alignment (bits)", "log2align"][..],
+        ),
+        ("offset", &["offsets", "ofset", "pinnedOffset", "Offset (KiB)", "offset (us)"]),
+        ("hint", &["hints", "placement hint"]),
+        ("gaps", &["gap", "idle_gaps"]),
+    ] {
+        for name in names {
+            let error = refusal(with_column(name).as_bytes());
+            assert!(error.starts_with(&format!("line 1: column {name:?} is nearly `{usual}`")), "{error}");
+        }
+    }
+}
+
+#[test]
+fn other_columns_are_ignored_and_named() {
+    let names = ["assignment", "onset", "maps", "int", "size_mb", "Unnamed: 0", "file_offset"];
+    let file =
+        format!(",id,lower,upper,size,offset,{}\n0,a,0,1,8,,{}\n", names.join(","), ["64"; 7].join(","));
+    let list = BufferList::read(file.as_bytes()).unwrap();
+    assert_eq!(list.ignored_columns(), names);
+    assert_eq!(list.entries(), entries("id,lower,upper,size\na,0,1,8\n"));
 }
 
 /// A file that never ends, whose rows have distinct ids and otherwise the same cells.

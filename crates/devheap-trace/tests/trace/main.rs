@@ -2,6 +2,7 @@
 
 mod buffer_lists;
 mod building;
+mod cut_recordings;
 mod formats;
 mod graphs;
 mod mutations;

@@ -77,6 +77,14 @@ fn columns_are_found_by_name_and_others_are_ignored() {
 }
 
 #[test]
+fn a_name_may_have_its_unit_but_the_very_name_comes_first() {
+    assert_reads_the_same(CLEAN.replace("size", "Size (bytes)"));
+    assert_reads_the_same(
+        "action,id,size_bytes,size,stream\nalloc,1,7,4096,0\nrecord,1,,,16\nstep\nfree,1\n",
+    );
+}
+
+#[test]
 fn cells_that_an_action_does_not_use_may_be_absent_or_filled() {
     assert_reads_the_same("action,id,size,stream\nalloc,1,4096,0\nrecord,1,NA,16\nstep\nfree,1,4096,0\n");
 }

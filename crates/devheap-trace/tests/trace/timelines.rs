@@ -7,6 +7,7 @@ fn a_timeline_reads_the_same_however_it_was_saved() {
     for text in [
         "event,id,start,end,offset\nop,0,1.250,3.000,\nresident,7,0.082,3.000,256\n",
         "\u{feff}My run\r\n\r\nEvent;ID;Start;End;Offset\r\nOP;0;1,250;3;\r\n;;;;\r\nResident;7;0,082;3;256",
+        "Event,ID,Start (µs),end_us,Offset (bytes)\nop,0,1.25,3,\nresident,7,0.082,3,256\n",
         ",end,start,id,event,offset\n0,3.0,1.25,0,op,\n1,3.0,8.2E-02,7,resident,256.0\n",
     ] {
         assert!(Timeline::starts_with(text.as_bytes()), "{text}");

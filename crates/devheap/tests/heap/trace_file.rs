@@ -136,3 +136,26 @@ fn a_job_that_is_killed_early_does_not_leave_the_previous_trace() {
     let _recording = devheap::record_to_file(&rig, &path).unwrap();
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "action,id,size,stream\n");
 }
+
+#[test]
+fn a_recording_that_is_never_finished_reads_up_to_its_last_batch() {
+    let (rig, folder) = (Rig::new(device()), tempfile::tempdir().unwrap());
+    let [stream] = rig.streams();
+    for (name, warnings) in [("run.csv", 0), ("run.csv.gz", 1)] {
+        let path = folder.path().join(name);
+        let _unfinished = record_to_file(&rig, &path).unwrap();
+        (0..5000).for_each(|_| drop(stream.alloc(KIB).unwrap()));
+        let history = devheap_trace::History::read(File::open(path).unwrap(), None).unwrap();
+        assert_eq!((history.trace.ops(), history.warnings.len()), (2 * 4096, warnings), "{name}");
+    }
+}
+
+#[test]
+fn a_recording_adds_to_a_file_that_the_process_was_given_open() {
+    use std::os::fd::AsRawFd;
+
+    let (rig, log) = (Rig::new(device()), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&log, "earlier\n").unwrap();
+    record_to_file(&rig, format!("/dev/fd/{}", log.as_raw_fd())).unwrap().finish().unwrap();
+    assert_eq!(fs::read_to_string(&log).unwrap(), "earlier\naction,id,size,stream\n");
+}
