@@ -5,7 +5,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 
-use crate::promises::{check_buffers, check_graph, check_history, check_trace};
+use crate::promises::{check_buffers, check_graph, check_history, check_timeline, check_trace};
 
 const MUTANTS_OF_A_SEED: usize = 1000;
 
@@ -62,4 +62,9 @@ fn a_mangled_graph_is_refused_or_valid() {
 #[test]
 fn a_mangled_list_of_buffers_is_refused_or_valid() {
     try_mutants("buffers", check_buffers);
+}
+
+#[test]
+fn a_mangled_timeline_is_refused_or_valid() {
+    try_mutants("timeline", check_timeline);
 }

@@ -6,9 +6,12 @@ use std::fmt::Display;
 
 use devheap_trace::buffers::BufferList;
 use devheap_trace::graph::OpGraph;
+use devheap_trace::timeline::{Activity, Span, Timeline};
 use devheap_trace::{Format, History, Recorded, Row, Trace};
 
 pub fn check_trace(file: &[u8]) -> bool {
+    // This reads recordings that were cut short too.
+    check_history(file, None);
     Trace::read(file).map(|trace| survives_writing(&trace)).map_err(is_printable).is_ok()
 }
 
@@ -53,6 +56,35 @@ pub fn check_buffers(file: &[u8]) -> bool {
         }
     }
     true
+}
+
+pub fn check_timeline(file: &[u8]) -> bool {
+    let is_announced = Timeline::starts_with(file);
+    let Ok(timeline) = Timeline::read(file).map_err(is_printable) else { return false };
+    assert!(is_announced, "a timeline would be taken for a trace");
+    let spans = timeline.spans();
+    assert!(spans.is_sorted_by_key(|span| span.start) && spans.iter().all(|span| span.start <= span.end));
+
+    let rows = String::from_iter(spans.iter().map(row_of));
+    let again = Timeline::read(format!("event,id,start,end,offset\n{rows}").as_bytes()).unwrap();
+    assert_eq!(again.spans().len(), spans.len());
+    // Past eleven days, a float of microseconds no longer holds every nanosecond.
+    if spans.iter().all(|span| span.end.as_secs() < 1_000_000) {
+        assert_eq!(String::from_iter(again.spans().iter().map(row_of)), rows);
+    }
+    true
+}
+
+fn row_of(span: &Span) -> String {
+    let event = match span.activity {
+        Activity::Op => "op",
+        Activity::Upload => "upload",
+        Activity::Download => "download",
+        _ => "resident",
+    };
+    let [start, end] = [span.start, span.end].map(|time| format!("{}e-3", time.as_nanos()));
+    let offset = span.offset.map(|offset| offset.to_string()).unwrap_or_default();
+    format!("{event},{},{start},{end},{offset}\n", span.id)
 }
 
 fn is_printable(message: impl Display) {
