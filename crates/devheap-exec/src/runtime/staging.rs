@@ -59,9 +59,16 @@ impl Staging {
         spares.tickets.push_back(ticket);
     }
 
-    /// Gives the heap back the lengths that a whole step had no use for.
+    /// Gives the heap back the lengths that a whole step had no use for, as their copies end. Until then the heap could
+    /// not reuse them, and a later step can.
     pub fn end_step(&mut self) {
-        self.0.retain(|_, spares| std::mem::take(&mut spares.was_used));
+        self.0.retain(|_, spares| {
+            if std::mem::take(&mut spares.was_used) {
+                return true;
+            }
+            spares.tickets.retain(|ticket| matches!(ticket.is_done(), Ok(false)));
+            !spares.tickets.is_empty()
+        });
         self.0.values_mut().for_each(|spares| spares.host_takes = 0);
     }
 

@@ -10,4 +10,5 @@ mod random;
 #[allow(dead_code)]
 mod rig;
 mod scheduler;
+mod staging;
 mod work;
