@@ -75,6 +75,13 @@ impl Streams {
         self.all[stream].tail.clone()
     }
 
+    /// All the work that `device` has been given and has not finished.
+    pub fn unfinished_on(&self, device: usize) -> Clock {
+        let busy =
+            self.all.iter().enumerate().filter(|(_, it)| it.device == device && it.finished < it.queued);
+        Clock(busy.map(|(id, stream)| (id, stream.queued)).collect())
+    }
+
     /// Makes later work on `stream` wait for `earlier`.
     pub fn order(&mut self, stream: StreamId, earlier: &Clock) {
         let mut tail = std::mem::take(&mut self.all[stream].tail);

@@ -11,13 +11,10 @@ use devheap_standin_core::{
 use crate::GENERATION;
 
 const INVALID_DEVICE: i32 = -701;
-const UNINIT: i32 = -702;
 const NOMEM: i32 = -705;
 const NOCPUMEM: i32 = -706;
 const INVALID_PARAM: i32 = -707;
 const NOSUPPORT: i32 = -712;
-const ABNORMAL: i32 = -713;
-const KEXCEPTION: i32 = -714;
 const HOSTMEM_ALREADY_REGISTERED: i32 = -816;
 const UNKNOWN: i32 = -999;
 
@@ -41,6 +38,11 @@ pub(crate) struct Generation {
     pub(crate) model: u64,
     /// Known of KL2's kernel driver only. Otherwise a wait covers the last record alone.
     pub(crate) host_wait_covers_every_record: bool,
+    /// The lasting answers that [`Vendor`] names.
+    pub(crate) forked: i32,
+    pub(crate) shut_down: i32,
+    pub(crate) lost: i32,
+    pub(crate) faulted: i32,
 }
 
 pub(crate) static DRIVER: LazyLock<Driver<Xpu>> = LazyLock::new(Driver::default);
@@ -58,10 +60,20 @@ pub(crate) struct Event {
     pub(crate) awaited_by_host: Clock,
 }
 
+/// Freed memory that cannot be allocated again until the work that was queued at the time has ended.
+///
+/// The vendor does not say why Paddle waits and then repeats a failed allocation. This is the worst reason.
+struct LateFree {
+    device: usize,
+    len: u64,
+    after: Clock,
+}
+
 pub(crate) struct Xpu {
     streams: Handles<StreamId>,
     default_streams: [Option<StreamId>; DEVICES],
     events: Handles<Event>,
+    late_frees: Vec<LateFree>,
 }
 
 impl Default for Xpu {
@@ -70,6 +82,7 @@ impl Default for Xpu {
             streams: Handles::new("stream", 0x51, INVALID_PARAM),
             default_streams: [None; DEVICES],
             events: Handles::new("event", 0x52, INVALID_PARAM),
+            late_frees: Vec::new(),
         }
     }
 }
@@ -77,11 +90,11 @@ impl Default for Xpu {
 impl Vendor for Xpu {
     const LIBRARY: u64 = GENERATION.version.0 as u64;
     const INVALID_ARGUMENT: i32 = INVALID_PARAM;
-    const FORKED: i32 = UNINIT;
+    const FORKED: i32 = GENERATION.forked;
     const NOT_PERMITTED: i32 = NOSUPPORT;
-    const SHUT_DOWN: i32 = UNINIT;
-    const LOST: i32 = ABNORMAL;
-    const FAULTED: i32 = KEXCEPTION;
+    const SHUT_DOWN: i32 = GENERATION.shut_down;
+    const LOST: i32 = GENERATION.lost;
+    const FAULTED: i32 = GENERATION.faulted;
 
     fn queue(machine: &mut Machine<Self>, handle: u64, work: Work) -> Outcome {
         let stream = stream_on_any_device(machine, handle)?;
@@ -144,6 +157,13 @@ pub(crate) fn copy(to: u64, from: u64, len: u64, kind: i32) -> Outcome<Work> {
     Ok(unsafe { Work::copy(to, from, len) })
 }
 
+fn allocatable_bytes(machine: &mut Machine<Xpu>, device: usize) -> u64 {
+    let Machine { vendor, streams, .. } = machine;
+    vendor.late_frees.retain(|free| !streams.has_finished(&free.after));
+    let late = vendor.late_frees.iter().filter(|free| free.device == device).map(|free| free.len).sum();
+    machine.free_bytes(device).saturating_sub(late)
+}
+
 fn version(major: Out<u32>, minor: Out<u32>) -> Outcome {
     major.set(GENERATION.version.0)?;
     minor.set(GENERATION.version.1)
@@ -192,15 +212,19 @@ entry_points! {
             _ => return Err(format!("{kind} is not a memory kind").into()),
         };
         let device = CURRENT_DEVICE.get();
+        let largest = largest.min(allocatable_bytes(call, device));
         let charge = call.charge(device, len).filter(|_| len <= largest).ok_or(Failure::Code(NOMEM))?;
         let address = call.memory.allocate(device, len, ALIGNMENT, Origin::Plain { owner: 0 }, Some(charge));
         out.set(address.ok_or(Failure::Code(NOMEM))?)
     }
 
     fn xpu_free(call, address: u64) {
-        require_current(call.memory.allocation(address)?.device, "memory")?;
+        let (device, len) = call.memory.allocation(address).map(|it| (it.device, it.len))?;
+        require_current(device, "memory")?;
         call.check_idle(address)?;
         call.memory.free(address);
+        let after = call.streams.unfinished_on(device);
+        call.vendor.late_frees.push(LateFree { device, len, after });
         Ok(())
     }
 

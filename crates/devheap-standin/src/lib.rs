@@ -21,7 +21,7 @@
 //! `virtual_memory=false`, `simulator=true` and `fail_call=SKIP:CODE`.
 //!
 //! # Codes
-//! | State | CUDA | XPU |
+//! | State | CUDA, and negated on XRE5 | XRE4 |
 //! |---|---|---|
 //! | Torn down | `DEINITIALIZED` 4 | `UNINIT` -702 (our choice: the vendor names none) |
 //! | Device lost | `LAUNCH_FAILED` 719 | `ABNORMAL` -713 |

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use devheap_backend::{BackendError, ForkWatch, Result};
 use libloading::Library;
 
-use crate::code::Code;
+use crate::code::{Code, Failure, Generation};
 
 /// XRE5, XRE4, and the link that only some installations have.
 const LIBRARIES: [&str; 3] = ["libxpurt.so.2", "libxpurt.so.1", "libxpurt.so"];
@@ -63,6 +63,7 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Code,)*
             $(pub $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> Code>,)*
             pub is_standin: bool,
+            pub generation: Generation,
         }
 
         impl Api {
@@ -73,6 +74,8 @@ macro_rules! functions {
                         $($name: *library.get(stringify!($name)).or(Err(concat!("no ", stringify!($name))))?,)*
                         $($extra: library.get(stringify!($extra)).ok().map(|symbol| *symbol),)*
                         is_standin: library.get::<*const ()>("devheap_standin").is_ok(),
+                        // Until the runtime has been asked.
+                        generation: Generation::Xre4,
                     })
                 }
             }
@@ -121,7 +124,7 @@ impl Api {
                 Ok(api) => {
                     LOADED_BY.get_or_init(ForkWatch::new);
                     log::debug!("loaded the XPU runtime from {name}");
-                    return Ok(api);
+                    return api.with_generation();
                 }
                 Err(reason) => reasons.push(reason),
             }
@@ -141,14 +144,27 @@ impl Api {
         api
     }
 
+    fn with_generation(self) -> Result<Self> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it writes two integers.
+        self.ensure_started(unsafe { (self.xpu_get_runtime_version)(&mut major, &mut minor) })?;
+        Ok(Self { generation: if major < 5 { Generation::Xre4 } else { Generation::Xre5 }, ..self })
+    }
+
     pub fn device_count(&self) -> Result<usize> {
         let mut count = 0;
         // SAFETY: it writes one integer.
-        match unsafe { (self.xpu_device_count)(&mut count) } {
-            Code::SUCCESS => Ok(count.max(0) as usize),
-            code => {
-                Err(BackendError::Unavailable(format!("the XPU runtime (libxpurt) did not start: {code}")))
-            }
-        }
+        self.ensure_started(unsafe { (self.xpu_device_count)(&mut count) })?;
+        Ok(count.max(0) as usize)
+    }
+
+    /// What one of this runtime's return values means. `None` for success.
+    pub fn failure(&self, code: Code) -> Option<Failure> {
+        code.failure(self.generation)
+    }
+
+    fn ensure_started(&self, code: Code) -> Result<()> {
+        let Some(failure) = self.failure(code) else { return Ok(()) };
+        Err(BackendError::Unavailable(format!("the XPU runtime (libxpurt) did not start: {failure}")))
     }
 }

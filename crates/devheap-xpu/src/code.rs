@@ -1,4 +1,9 @@
 //! What the runtime's return values mean. The vendor's `xpu_strerror` is inline, so no library exports it.
+//!
+//! XRE4 returns the vendor's own codes, from 701 up, and the system's error numbers below those. XRE5 sits on a
+//! driver that is modelled on CUDA's. It translates some of that driver's codes into the vendor's, such as 705 for
+//! out of memory, and passes others on, such as 600 for "not ready" and 801 for "not supported". The two sets
+//! overlap, so a number means nothing without the runtime's generation.
 
 use std::ffi::c_int;
 use std::{fmt, io};
@@ -11,11 +16,27 @@ use devheap_backend::BackendError;
 #[must_use]
 pub struct Code(c_int);
 
+/// Whose numbers a runtime returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Generation {
+    Xre4,
+    Xre5,
+}
+
+/// A code other than success, and the generation that gives it its meaning.
+#[derive(Clone, Copy, Debug)]
+pub struct Failure {
+    code: c_int,
+    generation: Generation,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// This call failed, and the next may not.
     Failed,
     OutOfMemory,
+    /// The work that a query asked about has not ended.
+    NotReady,
     /// A signal ended a wait early.
     Interrupted,
     /// Either a kernel ran for too long, or the driver gave up one round of waiting.
@@ -24,12 +45,15 @@ pub enum Kind {
     ShutDown,
 }
 
+/// A magnitude, its name, its kind and its meaning.
+type Entry = (u32, &'static str, Kind, &'static str);
+
 const EINTR: u32 = 4;
 const ENOMEM: u32 = 12;
-/// Smaller magnitudes are the system's own error numbers.
+/// On XRE4, smaller magnitudes are the system's own error numbers.
 const FIRST_VENDOR_CODE: u32 = 700;
 
-const CODES: &[(u32, &str, Kind, &str)] = &[
+const VENDOR_CODES: &[Entry] = &[
     (701, "INVALID_DEVICE", Kind::Failed, "no such device"),
     // The runtime has no call that starts it, so once it has answered, this means that it has been torn down.
     (702, "UNINIT", Kind::ShutDown, "the runtime is not running"),
@@ -69,42 +93,91 @@ const CODES: &[(u32, &str, Kind, &str)] = &[
     (816, "HOSTMEM_ALREADY_REGISTERED", Kind::Failed, "the memory is pinned already"),
 ];
 
+/// CUDA's codes, which XRE5 is read by first. A number that is also the vendor's is here only if CUDA means a fault
+/// by it, or the vendor's meaning would give a healthy device up.
+const CUDA_CODES: &[Entry] = &[
+    (1, "INVALID_VALUE", Kind::Failed, "an argument was refused"),
+    (2, "OUT_OF_MEMORY", Kind::OutOfMemory, "out of memory"),
+    (3, "NOT_INITIALIZED", Kind::Failed, "the driver has not started"),
+    (4, "DEINITIALIZED", Kind::ShutDown, "the driver is shutting down"),
+    (100, "NO_DEVICE", Kind::Failed, "no device is present"),
+    (101, "INVALID_DEVICE", Kind::Failed, "no such device"),
+    (201, "INVALID_CONTEXT", Kind::Failed, "the thread has no usable context"),
+    (214, "ECC_UNCORRECTABLE", Kind::Lost, "device memory is corrupt"),
+    (400, "INVALID_HANDLE", Kind::Failed, "the stream or event does not exist"),
+    (600, "NOT_READY", Kind::NotReady, "the work has not ended"),
+    (700, "ILLEGAL_ADDRESS", Kind::Lost, "a kernel used an illegal address"),
+    (702, "LAUNCH_TIMEOUT", Kind::Lost, "a kernel ran for too long"),
+    (709, "CONTEXT_IS_DESTROYED", Kind::Lost, "the device's context was destroyed"),
+    (710, "ASSERT", Kind::Lost, "a kernel's assertion failed"),
+    (716, "MISALIGNED_ADDRESS", Kind::Lost, "a kernel used a misaligned address"),
+    (717, "INVALID_ADDRESS_SPACE", Kind::Lost, "a kernel used an address of the wrong kind"),
+    (719, "LAUNCH_FAILED", Kind::Lost, "a kernel faulted"),
+    (801, "NOT_SUPPORTED", Kind::Failed, "this device cannot do that"),
+    (802, "SYSTEM_NOT_READY", Kind::Failed, "the system is not ready to run work"),
+    (803, "SYSTEM_DRIVER_MISMATCH", Kind::Failed, "the runtime does not match the driver"),
+    (900, "STREAM_CAPTURE_UNSUPPORTED", Kind::Failed, "a stream is capturing a graph"),
+    (999, "UNKNOWN", Kind::Failed, "the driver gave no reason"),
+];
+
+/// XRE5's driver gives these, which have no public name, for a card that hung and was reset.
+const XRE5_HANGS: [u32; 2] = [299, 721];
+
 impl Code {
-    pub const SUCCESS: Self = Self(0);
-
-    fn entry(self) -> Option<&'static (u32, &'static str, Kind, &'static str)> {
-        CODES.iter().find(|entry| entry.0 == self.0.unsigned_abs())
-    }
-
     /// `None` for success.
-    pub fn kind(self) -> Option<Kind> {
-        match self.0.unsigned_abs() {
-            0 => None,
-            EINTR => Some(Kind::Interrupted),
-            ENOMEM => Some(Kind::OutOfMemory),
-            _ => Some(self.entry().map_or(Kind::Failed, |entry| entry.2)),
-        }
-    }
-
-    pub fn check(self, call: &'static str) -> Result<(), BackendError> {
-        let Some(kind) = self.kind() else { return Ok(()) };
-        Err(match kind {
-            Kind::Failed | Kind::Interrupted => BackendError::Failed { call, reason: self.to_string() },
-            Kind::OutOfMemory => BackendError::OutOfMemory,
-            Kind::TimedOut | Kind::Lost => BackendError::Lost(format!("{call} gave {self}")),
-            Kind::ShutDown => BackendError::ShutDown,
-        })
+    pub fn failure(self, generation: Generation) -> Option<Failure> {
+        (self.0 != 0).then_some(Failure { code: self.0, generation })
     }
 }
 
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.entry() {
-            Some((_, name, _, meaning)) => write!(f, "XPUERR_{name} ({}): {meaning}", self.0),
-            None if self.0.unsigned_abs() < FIRST_VENDOR_CODE => {
-                io::Error::from_raw_os_error(self.0.abs()).fmt(f)
+impl Failure {
+    pub fn kind(self) -> Kind {
+        match (self.entry(), self.system_error()) {
+            (Some((_, entry)), _) => entry.2,
+            (None, Some(EINTR)) => Kind::Interrupted,
+            (None, Some(ENOMEM)) => Kind::OutOfMemory,
+            (None, _) if self.is_hang() => Kind::Lost,
+            (None, _) => Kind::Failed,
+        }
+    }
+
+    pub fn to_error(self, call: &'static str) -> BackendError {
+        match self.kind() {
+            Kind::Failed | Kind::NotReady | Kind::Interrupted => {
+                BackendError::Failed { call, reason: self.to_string() }
             }
-            None => write!(f, "the unknown code {}", self.0),
+            Kind::OutOfMemory => BackendError::OutOfMemory,
+            Kind::TimedOut | Kind::Lost => BackendError::Lost(format!("{call} gave {self}")),
+            Kind::ShutDown => BackendError::ShutDown,
+        }
+    }
+
+    /// The prefix of the code's name, and its entry.
+    fn entry(self) -> Option<(&'static str, &'static Entry)> {
+        let find = |table: &'static [Entry]| table.iter().find(|entry| entry.0 == self.code.unsigned_abs());
+        let cuda = find(CUDA_CODES).filter(|_| self.generation == Generation::Xre5);
+        cuda.map(|entry| ("CUDA_ERROR_", entry)).or_else(|| Some(("XPUERR_", find(VENDOR_CODES)?)))
+    }
+
+    fn is_hang(self) -> bool {
+        self.generation == Generation::Xre5 && XRE5_HANGS.contains(&self.code.unsigned_abs())
+    }
+
+    fn system_error(self) -> Option<u32> {
+        let magnitude = self.code.unsigned_abs();
+        (self.generation == Generation::Xre4 && magnitude < FIRST_VENDOR_CODE).then_some(magnitude)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.entry(), self.system_error()) {
+            (Some((prefix, (_, name, _, meaning))), _) => {
+                write!(f, "{prefix}{name} ({}): {meaning}", self.code)
+            }
+            (None, Some(number)) => io::Error::from_raw_os_error(number as i32).fmt(f),
+            (None, None) if self.is_hang() => write!(f, "the code {}: the device hung", self.code),
+            (None, None) => write!(f, "the unknown code {}", self.code),
         }
     }
 }

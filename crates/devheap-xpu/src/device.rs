@@ -1,6 +1,8 @@
 use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use devheap_backend::{
@@ -16,6 +18,10 @@ use crate::streams::Streams;
 use crate::transfer::{self, Seeds, Transfer};
 use crate::{RawStream, info, memory};
 
+/// How long a refused allocation waits for the device. A stream may be blocked until the caller goes on, as a
+/// collective is until every rank has joined it, so the wait must end by itself.
+const LONGEST_WAIT_FOR_MEMORY: Duration = Duration::from_secs(1);
+
 /// One open XPU.
 ///
 /// Dropping it waits for its queued work and ends its threads. Once the device is lost, the runtime has shut
@@ -26,6 +32,8 @@ pub struct XpuDevice {
     meter: Meter,
     streams: Streams,
     seeds: Seeds,
+    /// Whether a refused allocation has waited for the device since a segment last came or went.
+    has_waited_for_memory: AtomicBool,
 }
 
 impl XpuDevice {
@@ -44,7 +52,8 @@ impl XpuDevice {
         }
         let runtime = Arc::new(Runtime::new(api, ordinal as c_int));
         let (info, streams) = (info::describe(&runtime)?, Streams::new(runtime.clone()));
-        Ok(Arc::new(Self { runtime, info, meter: Meter::default(), streams, seeds: Seeds::default() }))
+        let (meter, seeds, has_waited_for_memory) = Default::default();
+        Ok(Arc::new(Self { runtime, info, meter, streams, seeds, has_waited_for_memory }))
     }
 
     /// The runtime's number for this device.
@@ -77,6 +86,16 @@ impl XpuDevice {
         self.streams.add(|| Ok(unsafe { Stream::adopt(&self.runtime, Pointer(raw)) }))
     }
 
+    /// Lets queued work end, since the runtime may get memory back only then, and says whether it waited.
+    ///
+    /// A heap that is refused asks many times as it recovers. Only the first of those waits.
+    fn wait_for_memory(&self) -> Result<bool> {
+        if self.has_waited_for_memory.swap(true, Relaxed) {
+            return Ok(false);
+        }
+        self.streams.wait_for_all(Deadline::after(Some(LONGEST_WAIT_FOR_MEMORY))).map(|()| true)
+    }
+
     /// # Safety
     ///
     /// As [`transfer::run`].
@@ -106,13 +125,17 @@ unsafe impl DeviceBackend for XpuDevice {
     }
 
     unsafe fn allocate_segment(&self, size: u64) -> Result<Region> {
-        memory::allocate_segment(&self.runtime, size).inspect(|_| self.meter.allocated(size))
+        let segment = memory::allocate_segment(&self.runtime, size, || self.wait_for_memory())?;
+        self.meter.allocated(size);
+        self.has_waited_for_memory.store(false, Relaxed);
+        Ok(segment)
     }
 
     unsafe fn release_segment(&self, segment: Region) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { memory::release_segment(&self.runtime, segment) }?;
         self.meter.released_segment(segment.size);
+        self.has_waited_for_memory.store(false, Relaxed);
         Ok(())
     }
 

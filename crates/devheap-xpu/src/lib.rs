@@ -10,6 +10,8 @@
 //! | A fill | is a small upload, doubled by copies on the device | the same |
 //! | A stream is idle | never known | never known |
 //!
+//! Only the meaning of an error code depends on the version that the runtime reports.
+//!
 //! Any thread may call, and keeps its current device. Use this crate through the `devheap` facade, with its `xpu`
 //! feature.
 

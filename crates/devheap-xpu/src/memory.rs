@@ -10,11 +10,21 @@ use crate::runtime::{Runtime, call, clean_up};
 pub const ALIGNMENT: u64 = 256;
 
 /// The handle is the runtime's pointer, which lies below the address if that had to be aligned.
-pub fn allocate_segment(runtime: &Runtime, size: u64) -> Result<Region> {
-    let allocate = |size| {
+///
+/// After a refusal, `before_retry` says whether to ask once more.
+pub fn allocate_segment(
+    runtime: &Runtime,
+    size: u64,
+    before_retry: impl Fn() -> Result<bool>,
+) -> Result<Region> {
+    let ask = |size| {
         let mut base = Pointer::default();
         // SAFETY: it writes one pointer.
         unsafe { call!(runtime, xpu_malloc(&mut base, size, MAIN_MEMORY)) }.map(|()| base)
+    };
+    let allocate = |size| match ask(size) {
+        Err(BackendError::OutOfMemory) if before_retry()? => ask(size),
+        outcome => outcome,
     };
     // SAFETY: it is given only what `allocate` has just returned.
     let free = |base| unsafe { call!(runtime, xpu_free(base)) };

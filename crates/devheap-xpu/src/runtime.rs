@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use devheap_backend::{BackendError, ForkWatch, Result};
 
 use crate::api::Api;
-use crate::code::{Code, Kind};
+use crate::code::{Code, Failure, Kind};
 
 /// `xpu_current_device` adds this to the id of a device in the vendor's simulator.
 const SIMULATOR_OFFSET: c_int = 64;
@@ -76,7 +76,7 @@ impl Runtime {
             self.ensure_alive()?;
             let start = Instant::now();
             let code = wait(&self.api);
-            match code.kind() {
+            match self.kind(code) {
                 Some(Kind::Interrupted) => {}
                 Some(Kind::TimedOut) if start.elapsed() >= SHORTEST_ROUND_OF_WAITING => early_timeouts = 0,
                 Some(Kind::TimedOut) if early_timeouts < MAX_EARLY_TIMEOUTS => early_timeouts += 1,
@@ -85,14 +85,14 @@ impl Runtime {
         }
     }
 
-    /// Asks whether work has ended. No code for "not yet" is documented, so any that is not fatal means that.
+    /// Asks whether work has ended. Only one code means "not yet": a fault that read so would be waited for in vain.
     pub fn query(&self, name: &'static str, query: impl FnOnce() -> Code) -> Result<bool> {
         let _selected = self.select()?;
         self.ensure_alive()?;
         let code = query();
-        match code.kind() {
-            None | Some(Kind::Lost | Kind::ShutDown) => self.check(name, code).map(|()| true),
-            Some(_) => Ok(false),
+        match self.kind(code) {
+            Some(Kind::NotReady) => Ok(false),
+            _ => self.check(name, code).map(|()| true),
         }
     }
 
@@ -143,8 +143,14 @@ impl Runtime {
         }
     }
 
+    fn kind(&self, code: Code) -> Option<Kind> {
+        self.api.failure(code).map(Failure::kind)
+    }
+
     fn check(&self, name: &'static str, code: Code) -> Result<()> {
-        code.check(name).map_err(|error| if error.is_fatal() { self.give_up(error) } else { error })
+        let Some(failure) = self.api.failure(code) else { return Ok(()) };
+        let error = failure.to_error(name);
+        Err(if error.is_fatal() { self.give_up(error) } else { error })
     }
 }
 

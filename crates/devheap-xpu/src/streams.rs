@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle};
 
+use crate::api::Pointer;
 use crate::latch::Deadline;
 use crate::lock;
 use crate::marker::Marker;
@@ -92,6 +93,23 @@ impl Streams {
     pub fn release_marker(&self, marker: MarkerHandle) -> Result<()> {
         let marker = self.registry()?.markers.remove(&marker);
         marker.map(drop).ok_or_else(|| unknown_handle("releasing a marker"))
+    }
+
+    /// Waits until the work that is queued now has ended, on every stream and the default one, or for the deadline.
+    pub fn wait_for_all(&self, deadline: Deadline) -> Result<()> {
+        // Releasing the default stream at once leaves a marker on it, among the draining streams.
+        // SAFETY: it always exists.
+        self.release(self.add(|| Ok(unsafe { Stream::adopt(&self.runtime, Pointer::default()) }))?)?;
+        let markers: Vec<_> = {
+            // Under the lock, so that no stream is released, and then destroyed, on the way.
+            let registry = self.registry()?;
+            let live = registry.streams.iter().filter(|(handle, _)| !registry.disowned.contains(handle));
+            let draining = registry.draining.iter().map(|draining| Ok(draining.last.clone()));
+            live.map(|(_, stream)| stream.record_marker()).chain(draining).collect::<Result<_>>()?
+        };
+        markers.iter().try_for_each(|marker| marker.wait(deadline).map(drop))?;
+        self.close_drained();
+        Ok(())
     }
 
     /// Waits for all queued work and closes every stream. What cannot be proved idle leaks, and its waiter is

@@ -104,3 +104,34 @@ fn a_stream_cannot_wait_for_an_event_that_was_never_recorded_or_is_dead() {
         assert_eq!(call!(xpu_event_wait(event)), -702);
     });
 }
+
+#[test]
+fn xre5_reports_a_fault_and_a_teardown_in_cudas_codes() {
+    isolated(|| {
+        let driver = xre5();
+        let (stream, event) = (get!(xpu_stream_create()), get!(xpu_event_create()));
+        let hold = driver.hold(stream);
+        driver.queue(stream, &[], |memory| memory.fault("a wild store"));
+        ok!(xpu_event_record(event, stream));
+        drop(hold);
+        refused!(xpu_wait(stream), -700, "a wild store");
+        assert_eq!(call!(xpu_event_query(event)), -700);
+        driver.tear_down();
+        assert_eq!(call!(xpu_event_query(event)), -4);
+    });
+}
+
+#[test]
+fn freed_memory_comes_back_once_the_work_queued_before_has_ended() {
+    isolated(|| {
+        let driver = xre4();
+        driver.set_capacity(MIB);
+        let (stream, address, mut out) = (get!(xpu_stream_create()), get!(xpu_malloc(MIB, 0)), 0_u64);
+        let hold = driver.hold(stream);
+        ok!(xpu_free(address));
+        assert_eq!(call!(xpu_malloc(&raw mut out, MIB, 0)), -705);
+        drop(hold);
+        ok!(xpu_wait(stream));
+        get!(xpu_malloc(MIB, 0));
+    });
+}

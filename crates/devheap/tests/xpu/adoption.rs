@@ -38,7 +38,7 @@ fn an_adopted_stream_is_left_alone_after_a_failed_hand_back(rig: Rig) {
     // SAFETY: it is this device's, and is destroyed after the result has been dropped.
     let stream = unsafe { heap.adopt_xpu_stream(raw, StreamOptions::new()) }.unwrap();
     // The heap's last marker is recorded, and the backend's own is not.
-    (1..10).for_each(|skip| rig.driver.fail_call_to("xpu_event_record", skip, -716));
+    (1..10).for_each(|skip| rig.driver.fail_call_to("xpu_event_record", skip, -712));
     drop(stream);
     rig.driver.cancel_failures();
     rig.drain_and_destroy(raw);
