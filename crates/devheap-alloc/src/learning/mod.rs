@@ -38,6 +38,12 @@ impl Heap {
             log::debug!("a step's mark left its chores undone: {error}");
         }
     }
+
+    /// The most requests that a planned step can have, if learning has given up on a step that had more.
+    #[doc(hidden)]
+    pub fn exceeded_step_limit(&self) -> Result<Option<usize>> {
+        Ok(self.shared.lock()?.has_seen_too_long_a_step().then_some(watch::MAX_REQUESTS))
+    }
 }
 
 impl Shared {

@@ -10,7 +10,7 @@ use super::script::Script;
 use crate::state::{ArenaId, Slot};
 
 /// A longer step is not planned.
-const MAX_REQUESTS: usize = 100_000;
+pub(super) const MAX_REQUESTS: usize = 100_000;
 
 /// A step repeats the one before it if at most this fraction of its requests, and of their bytes, is new.
 const NEW_SHARE: u128 = 32;

@@ -33,6 +33,7 @@ pub(super) struct Learner {
     /// The steps to let pass after the next failure. It doubles, so work that never repeats soon pays nothing.
     next_rest: u32,
     at_last_mark: Requests,
+    has_seen_too_long_a_step: bool,
 }
 
 /// Counts of requests.
@@ -78,7 +79,7 @@ pub(crate) enum Chore {
 impl Learner {
     pub fn new(learns: bool) -> Self {
         let phase = if learns { Phase::Resting { steps_left: 0 } } else { Phase::Off };
-        Self { phase, next_rest: 0, at_last_mark: Requests::default() }
+        Self { phase, next_rest: 0, at_last_mark: Requests::default(), has_seen_too_long_a_step: false }
     }
 
     pub fn is_watching(&self) -> bool {
@@ -189,10 +190,15 @@ impl State {
         }
     }
 
+    pub fn has_seen_too_long_a_step(&self) -> bool {
+        self.learner.has_seen_too_long_a_step
+    }
+
     pub(super) fn watch_alloc(&mut self, lease: &Lease, size: u64) {
         let Phase::Watching(watch) = &mut self.learner.phase else { return };
         watch.peak_reserved = watch.peak_reserved.max(self.stats.reserved_bytes);
         if !watch.note_alloc((lease.arena, lease.block.id()), lease.home, size) {
+            self.learner.has_seen_too_long_a_step = true;
             self.rest();
         }
     }

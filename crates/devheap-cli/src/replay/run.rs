@@ -21,6 +21,8 @@ pub(super) struct Run {
     pub(super) last_step: Option<Costs>,
     /// The heap's own counters.
     pub(super) stats: Stats,
+    /// The most requests in a step that the heap plans, if a step had more.
+    pub(super) exceeded_step_limit: Option<usize>,
     pub(super) findings: Findings,
     pub(super) out_of_memory: Option<Refusal>,
 }
@@ -200,6 +202,7 @@ impl Player<'_> {
             costs,
             last_step: self.last_step,
             stats,
+            exceeded_step_limit: self.rig.heap.exceeded_step_limit()?,
             findings,
             out_of_memory,
         })

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use devheap_trace::{Format, History, Recorded};
+use devheap_trace::{Format, History, Recorded, Row};
 use indicatif::HumanCount;
 
 use super::peak;
@@ -12,6 +12,9 @@ use crate::origin;
 use crate::terminal::{Table, counted, escaped, file_name, size};
 
 const SOURCE_LINES_SHOWN: usize = 5;
+
+/// The heap watches from the end of the first step, and then needs two that are alike.
+const STEPS_TO_LEARN: u64 = 3;
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -112,18 +115,30 @@ impl Report<'_> {
         let last_waits = in_last_step(run.last_step.map(|costs| costs.host_waits));
         table.row("Host waits", HumanCount(run.costs.host_waits), last_waits);
         if self.args.learn {
-            let seconds = run.stats.planning_time.as_secs_f64();
-            let remark = match run.stats.plans {
-                0 if run.stats.planning_time.is_zero() => "no step repeated the one before".into(),
-                0 => "a plan would have needed more memory than best fit".into(),
-                _ => format!("{seconds:.2} s of planning"),
-            };
-            table.row("Plans", HumanCount(run.stats.plans), remark);
+            table.row("Plans", HumanCount(run.stats.plans), self.about_plans());
             table.row("  hits", HumanCount(run.costs.plan_hits), "");
             let last_misses = in_last_step(run.last_step.map(|costs| costs.plan_misses));
             table.row("  misses", HumanCount(run.costs.plan_misses), last_misses);
         }
         run.findings.add_row(table, self.args.verify, self.device.simulated);
+    }
+
+    /// What planning took, or why there is no plan.
+    fn about_plans(&self) -> String {
+        let (run, rows) = (&self.run, self.history.trace.rows());
+        let replayed = &rows[..run.out_of_memory.as_ref().map_or(rows.len(), |refusal| refusal.row)];
+        let steps = replayed.iter().filter(|&&row| row == Row::Step).count() as u64;
+        if run.stats.plans > 0 {
+            format!("{:.2} s of planning", run.stats.planning_time.as_secs_f64())
+        } else if !run.stats.planning_time.is_zero() {
+            "a plan would have needed more memory than best fit".into()
+        } else if let Some(limit) = run.exceeded_step_limit {
+            format!("a step is past the limit of {}", counted(limit as u64, "request"))
+        } else if steps < STEPS_TO_LEARN {
+            format!("learning takes {STEPS_TO_LEARN} steps, and the replay had {steps}")
+        } else {
+            "no step that the heap watched repeated the one before".into()
+        }
     }
 
     fn requested_rows(&self, table: &mut Table) {

@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use crate::{Job, MIB, number};
+use crate::{Job, MIB, assert_says, number};
 
 /// Four blocks of 16 MiB, of which two that do not touch are freed for one of 32 MiB.
 const FRAGMENTING: &str = "alloc,0,16777216,0 alloc,1,16777216,0 alloc,2,16777216,0 alloc,3,16777216,0 \
@@ -174,4 +174,18 @@ fn only_planned_steps_are_timed_once_there_is_a_plan() {
     assert_eq!((number(&report, "plan_hits"), number(&report, "warm_driver_calls")), (3, 0));
     assert!(job.replay("--learn --time", 0).0.contains("planned steps"));
     assert!(report["ns_per_op"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn learning_says_why_it_made_no_plan() {
+    let step = |size: u64, requests: usize| format!("alloc,0,{size},0 free,0,, ").repeat(requests) + "step ";
+    let cases = [
+        (step(1, 1) + &step(4096, 100_001).repeat(2), "past the limit of 100,000 requests"),
+        (step(4096, 1).repeat(2), "takes 3 steps, and the replay had 2"),
+        (step(4096, 1).repeat(3), "s of planning"),
+        ((1..=4).map(|it| step(it * MIB, 1)).collect(), "repeated the one before"),
+    ];
+    for (rows, cause) in cases {
+        assert_says(&Job::new(&rows).replay("--learn", 0).0, &[cause]);
+    }
 }
