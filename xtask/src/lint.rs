@@ -1,4 +1,4 @@
-//! Static checks of the Rust and the Python in the repository.
+//! Static checks of the Rust, the Python and the JavaScript in the repository.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,8 @@ pub fn run(sh: &Shell) -> Result<()> {
     crate::licences::check(sh)?;
     rust(sh)?;
     crate::programs::lint(sh)?;
-    python(sh)
+    python(sh)?;
+    javascript(sh)
 }
 
 fn rust(sh: &Shell) -> Result<()> {
@@ -22,8 +23,7 @@ fn rust(sh: &Shell) -> Result<()> {
 }
 
 fn python(sh: &Shell) -> Result<()> {
-    let listing = cmd!(sh, "git ls-files -z --cached --others --exclude-standard *.py *.pyi").read()?;
-    let files: &Vec<_> = &listing.split_terminator('\0').filter(|file| sh.path_exists(file)).collect();
+    let files = &files(sh, &["*.py", "*.pyi"])?;
     if files.is_empty() {
         return Ok(());
     }
@@ -37,6 +37,20 @@ fn python(sh: &Shell) -> Result<()> {
         cmd!(sh, "{mypy} --strict --cache-dir target/mypy {sources...}").run()?;
     }
     Ok(())
+}
+
+fn javascript(sh: &Shell) -> Result<()> {
+    let files = files(sh, &["*.js", "*.cjs", "*.mjs"])?;
+    let installer = sh.current_dir().join("ci/eslint.sh");
+    let packages = PathBuf::from(cmd!(sh, "{installer}").read().context("cannot install ESLint")?);
+    let eslint = packages.join(".bin/eslint");
+    Ok(cmd!(sh, "{eslint} --max-warnings 0 {files...}").env("NODE_PATH", &packages).run()?)
+}
+
+/// The files that match, are not ignored and exist, whether committed or not.
+fn files(sh: &Shell, patterns: &[&str]) -> Result<Vec<String>> {
+    let listing = cmd!(sh, "git ls-files -z --cached --others --exclude-standard {patterns...}").read()?;
+    Ok(listing.split_terminator('\0').filter(|file| sh.path_exists(file)).map(String::from).collect())
 }
 
 fn is_test(file: &Path) -> bool {
