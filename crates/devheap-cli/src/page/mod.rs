@@ -19,7 +19,7 @@ pub(crate) use self::stacks::Stacks;
 
 const STYLE: &str = include_str!("web/page.css");
 
-/// What every page is made of, in one scope, and then the page's own files.
+/// What every page is made of, in one scope, and then the page's own files. `eslint.config.cjs` reads these lists.
 macro_rules! script {
     ($($file:literal),*) => {
         concat!(
@@ -29,6 +29,7 @@ macro_rules! script {
             include_str!("web/axis.js"),
             include_str!("web/chart.js"),
             include_str!("web/bytes_chart.js"),
+            include_str!("web/navigation.js"),
             $(include_str!($file)),*
         )
     };

@@ -4,6 +4,7 @@ mod job;
 mod page;
 mod report;
 mod rig;
+mod stalls;
 mod steps;
 mod table;
 mod timeline;

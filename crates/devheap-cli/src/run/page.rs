@@ -2,10 +2,13 @@
 
 use std::io::{self, Write};
 
-use devheap::exec::{Activity, ActivityKind, TensorId};
+use devheap::exec::{Activity, ActivityKind};
+use devheap_trace::graph::OpGraph;
 use serde::Serialize;
 
+use super::job::len_of;
 use super::report::Report;
+use super::stalls::{self, Direction, Reason, Wait};
 use super::steps::Run;
 use crate::page::{self, Column, Figure, Script, Series, Summary, Tone};
 use crate::status::Status;
@@ -13,22 +16,23 @@ use crate::terminal::size;
 
 pub(super) fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     let profile = report.outcome.as_ref().map_or(&[][..], |run| &run.profile);
-    let id_of = |tensor: TensorId| report.graph.tensors()[tensor.key() as usize].id;
     let mut data = Data {
         summary: summary(report),
         ran: report.outcome.is_ok(),
         budget: report.budget_bytes,
         op_names: report.graph.ops().iter().map(|op| &*op.name).collect(),
+        tensor_ids: report.graph.tensors().iter().map(|tensor| tensor.id.to_string()).collect(),
         compute: Lane::default(),
         upload: Lane::default(),
         download: Lane::default(),
+        waits: Waits::new(report.graph, &stalls::waits(report.graph, profile)),
         resident: resident(profile),
     };
     for activity in profile {
         match activity.kind {
             ActivityKind::Op(index) => data.compute.push(activity, index as u64),
-            ActivityKind::Upload(tensor) => data.upload.push(activity, id_of(tensor)),
-            ActivityKind::Download(tensor) => data.download.push(activity, id_of(tensor)),
+            ActivityKind::Upload(tensor) => data.upload.push(activity, tensor.key()),
+            ActivityKind::Download(tensor) => data.download.push(activity, tensor.key()),
             _ => {}
         }
     }
@@ -41,9 +45,12 @@ struct Data<'a> {
     ran: bool,
     budget: u64,
     op_names: Vec<&'a str>,
+    /// As text, since a double does not hold every id.
+    tensor_ids: Vec<String>,
     compute: Lane,
     upload: Lane,
     download: Lane,
+    waits: Waits,
     resident: Series,
 }
 
@@ -53,7 +60,7 @@ struct Lane {
     start: Column,
     end: Column,
     bytes: Column,
-    /// An op's index, or a tensor's id.
+    /// The index of an op or a tensor.
     id: Column,
 }
 
@@ -63,6 +70,48 @@ impl Lane {
         self.end.0.push(activity.end.as_nanos() as u64);
         self.bytes.0.push(activity.bytes);
         self.id.0.push(id);
+    }
+}
+
+/// The stalls, cut where their cause changes. The other columns are 0 where `direction` is.
+#[derive(Default, Serialize)]
+struct Waits {
+    start: Column,
+    end: Column,
+    /// Of the copy that is waited for: 1 is up, 2 is down, and 0 says that there is none.
+    direction: Column,
+    tensor: Column,
+    bytes: Column,
+    /// An index into `REASONS` of run.js, and the tensor that it speaks of.
+    reason: Column,
+    other: Column,
+}
+
+impl Waits {
+    fn new(graph: &OpGraph, waits: &[Wait]) -> Self {
+        let mut all = Self::default();
+        for Wait { time, cause } in waits {
+            let [direction, tensor, bytes, reason, other] = cause.map_or([0; 5], |(transfer, reason)| {
+                let direction = if transfer.direction == Direction::Upload { 1 } else { 2 };
+                let (reason, other) = match reason {
+                    Reason::Used => (0, 0),
+                    Reason::Overwritten => (1, 0),
+                    Reason::RoomFor(other) => (2, other as u64),
+                    Reason::AheadOf(other) => (3, other as u64),
+                    Reason::ComesBack => (4, 0),
+                    Reason::EndsStep => (5, 0),
+                };
+                [direction, transfer.tensor as u64, len_of(&graph.tensors()[transfer.tensor]), reason, other]
+            });
+            all.start.0.push(time.start.as_nanos() as u64);
+            all.end.0.push(time.end.as_nanos() as u64);
+            all.direction.0.push(direction);
+            all.tensor.0.push(tensor);
+            all.bytes.0.push(bytes);
+            all.reason.0.push(reason);
+            all.other.0.push(other);
+        }
+        all
     }
 }
 

@@ -3,7 +3,10 @@
 // It first finds which block each pixel shows. Colours, edges and hover all come from that, and a frame costs one
 // pass over the blocks and a few over the pixels, however many blocks there are.
 
+/** An item is a block, with its `index`. */
 class AddressMap extends Chart {
+  hasRows = true;
+
   /**
    * @param {Axis} time
    * @param {Rank} rank
@@ -32,9 +35,14 @@ class AddressMap extends Chart {
     this.redraw();
   }
 
+  /** @param {number} offset */
+  y(offset) {
+    return this.height * (1 - this.vertical.shareOf(offset));
+  }
+
   paint() {
     const { pen, vertical, rank } = this;
-    const y = (offset) => this.height * (1 - (offset - vertical.from) / vertical.span);
+    const y = (offset) => this.y(offset);
     const device = (length) => Math.round(length * devicePixelRatio);
     this.findOwners(device(this.width), device(this.height));
     pen.putImageData(this.image(), device(MARGIN.left), device(MARGIN.top));
@@ -113,15 +121,96 @@ class AddressMap extends Chart {
   }
 
   /**
-   * @param {number} _time
-   * @param {number} across
-   * @param {number} down
-   * @returns {Tip | undefined}
+   * @param {number} x
+   * @param {number} y
+   * @param {number} reach
    */
-  tipAt(_time, across, down) {
+  itemAt(x, y, reach) {
     const { owners, width, height } = this.grid;
-    const i = owners[Math.floor(across * width) * height + Math.floor((1 - down) * height)];
-    if (!(i >= 0)) return undefined;
+    const [column, row] = [(x / this.width) * width, (y / this.height) * height].map(Math.floor);
+    const most = Math.round(reach * devicePixelRatio);
+    let [nearest, distance] = [-1, Infinity];
+    for (let c = Math.max(0, column - most); c <= Math.min(width - 1, column + most); c++) {
+      for (let r = Math.max(0, row - most); r <= Math.min(height - 1, row + most); r++) {
+        const [block, away] = [owners[(c + 1) * height - 1 - r], Math.hypot(c - column, r - row)];
+        if (block >= 0 && away < distance) [nearest, distance] = [block, away];
+      }
+    }
+    return this.item(nearest, this.time.valueAt(x / this.width), this.vertical.valueAt(1 - y / this.height));
+  }
+
+  /**
+   * A block, with its point that is nearest to a time and an offset. Undefined for index -1.
+   * @param {number} index
+   * @param {number} time
+   * @param {number} offset
+   */
+  item(index, time, offset = this.vertical.middle) {
+    if (index < 0) return undefined;
+    const { start, end, low, high } = this.extent(index);
+    return { index, at: [clamp(time, start + 0.5, end - 0.5), clamp(offset, low + 0.5, high - 0.5)] };
+  }
+
+  /** @param {number} index */
+  extent(index) {
+    const { blocks, addresses, replayed_rows } = this.rank;
+    const [start, low] = [blocks.start[index], addresses.offset[index]];
+    return { start, end: Math.min(blocks.end[index], replayed_rows), low, high: low + blocks.size[index] };
+  }
+
+  /**
+   * The newest block that is live then and in view, which at the peak is the one that made it. Or else any.
+   * @param {number} time
+   */
+  itemNear(time) {
+    const { vertical, rank } = this;
+    const { blocks, addresses } = rank;
+    const isShown = (offset, i) =>
+      blocks.size[i] > 0 && offset < vertical.to && offset + blocks.size[i] > vertical.from;
+    const preferences = [
+      (offset, i) => blocks.start[i] <= time && time < blocks.end[i] && isShown(offset, i),
+      (offset, i) => blocks.start[i] < this.time.to && blocks.end[i] > this.time.from && isShown(offset, i),
+      (_, i) => blocks.size[i] > 0,
+    ];
+    const found = preferences.map((isWanted) => addresses.offset.findLastIndex(isWanted));
+    return this.item(found.find((index) => index >= 0) ?? -1, time);
+  }
+
+  /**
+   * Across, the blocks come in the order of their allocation. Up and down, they are those live at the same time.
+   * @param {Item & {index: number}} item
+   * @param {number} across
+   * @param {number} up
+   */
+  neighbour({ index, at: [time] }, across, up) {
+    const [{ start, end, size: sizes }, { offset }] = [this.rank.blocks, this.rank.addresses];
+    if (across) {
+      let next = index + across;
+      while (sizes[next] === 0) next += across;
+      return next < offset.length ? this.item(next, start[next]) : undefined;
+    }
+    let [nearest, distance] = [-1, Infinity];
+    for (let i = 0; i < offset.length && start[i] <= time; i++) {
+      const away = (offset[i] - offset[index]) * up;
+      if (time < end[i] && sizes[i] > 0 && away > 0 && away < distance) [nearest, distance] = [i, away];
+    }
+    return this.item(nearest, time);
+  }
+
+  /**
+   * @param {{index: number}} item
+   * @returns {Box}
+   */
+  box({ index }) {
+    const { start, end, low, high } = this.extent(index);
+    return [this.x(start), this.y(high), this.x(end) - this.x(start), this.y(low) - this.y(high)];
+  }
+
+  /**
+   * @param {{index: number}} item
+   * @returns {Tip}
+   */
+  describe({ index: i }) {
     const { blocks, addresses, stacks, streams, rows } = this.rank;
     const range = lastUpTo(addresses.range_offset, addresses.offset[i]);
     const within = addresses.range_low[range] + addresses.offset[i] - addresses.range_offset[range];

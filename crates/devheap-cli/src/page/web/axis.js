@@ -1,5 +1,8 @@
 // The part of a range that is in view. Charts that share an axis move together.
 
+/** @type {(value: number, least: number, most: number) => number} */
+const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+
 class Axis extends EventTarget {
   /**
    * @param {number} len
@@ -19,8 +22,23 @@ class Axis extends EventTarget {
     return this.from + this.span;
   }
 
-  get isWhole() {
-    return this.span === this.len;
+  get middle() {
+    return this.valueAt(0.5);
+  }
+
+  /** @param {number} share Of the view. */
+  valueAt(share) {
+    return this.from + this.span * share;
+  }
+
+  /** @param {number} value */
+  shareOf(value) {
+    return (value - this.from) / this.span;
+  }
+
+  /** @param {number} value */
+  shows(value) {
+    return value >= this.from && value <= this.to;
   }
 
   /**
@@ -29,7 +47,7 @@ class Axis extends EventTarget {
    */
   view(from, span) {
     this.span = span;
-    this.from = Math.max(0, Math.min(from, this.len - span));
+    this.from = clamp(from, 0, this.len - span);
     this.dispatchEvent(new Event("change"));
   }
 
@@ -39,13 +57,31 @@ class Axis extends EventTarget {
    * @param {number} share
    */
   zoom(factor, share = 0.5) {
-    const span = Math.max(this.closest, Math.min(this.span * factor, this.len));
+    const span = clamp(this.span * factor, this.closest, this.len);
     this.view(this.from + (this.span - span) * share, span);
   }
 
   /** @param {number} share */
   pan(share) {
-    this.view(this.from + this.span * share, this.span);
+    if (share !== 0) this.view(this.valueAt(share), this.span);
+  }
+
+  /**
+   * @param {number} value
+   * @param {number} span
+   */
+  centre(value, span) {
+    span = Math.max(span, this.closest);
+    this.view(value - span / 2, span);
+  }
+
+  /** @param {number} value */
+  reveal(value) {
+    if (!this.shows(value)) this.centre(value, this.span);
+  }
+
+  reset() {
+    this.view(0, this.len);
   }
 
   /**

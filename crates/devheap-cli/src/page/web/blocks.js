@@ -13,6 +13,12 @@ const GROUP_COLORS = 8;
 /** @type {(row: number) => string} */
 const eventName = (row) => `Event ${count(Math.floor(row) + 1)}`;
 
+/** @type {(from: number, to: number) => string} */
+function eventsName(from, to) {
+  const [first, last] = [Math.floor(from) + 1, Math.ceil(to)];
+  return first < last ? `The most in events ${count(first)} – ${count(last)}` : eventName(from);
+}
+
 /** @type {(rank: Rank) => Series} */
 function liveBytes({ rows, blocks }) {
   const [x, y] = [new Float64Array(rows), new Float64Array(rows + 1)];

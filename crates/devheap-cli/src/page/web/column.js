@@ -47,5 +47,12 @@ const largest = (values) => values.reduce((most, value) => Math.max(most, value)
 /** @type {(values: Float64Array) => number} */
 const total = (values) => values.reduce((sum, value) => sum + value, 0);
 
-/** @type {(series: Series, time: number) => number} */
-const valueAt = ({ x, y }, time) => y[lastUpTo(x, time)] ?? 0;
+/**
+ * The index of the highest value from one time until just before another, or -1 before the first.
+ * @type {(series: Series, from: number, to: number) => number}
+ */
+function highestIn({ x, y }, from, to) {
+  let highest = lastUpTo(x, from);
+  for (let i = highest + 1; x[i] < to; i++) if (y[i] > (y[highest] ?? 0)) highest = i;
+  return highest;
+}

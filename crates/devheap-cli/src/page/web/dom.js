@@ -103,18 +103,22 @@ const allFigures = ({ text }) => el("details.all", el("summary", "The report as 
  * @typedef {[string, ...string[][]]} Tip
  */
 
-/** @type {(tip: Tip | undefined, event?: MouseEvent) => void} */
-function showTip(tip, event) {
-  tooltip.hidden = !tip;
-  if (!tip) return;
+/** @type {(tip?: Tip, point?: {clientX: number, clientY: number}) => void} */
+function showTip(tip, point) {
+  const { clientWidth, clientHeight } = document.documentElement;
+  tooltip.hidden = !tip || point.clientY < 0 || point.clientY > clientHeight;
+  if (tooltip.hidden) return;
   const [title, ...rows] = tip;
-  tooltip.replaceChildren(
+  const contents = el(
+    "div",
     el("b", title),
-    ...rows.map(([label, value]) => el("div", el("span", label), el("span", value))),
+    rows.map(([label, value]) => el("div", el("span", label), el("span", value))),
   );
+  // A screen reader speaks every change.
+  if (!contents.isEqualNode(tooltip.firstChild)) tooltip.replaceChildren(contents);
   const beside = (at, extent, room) => Math.max(0, at + 14 + extent > room ? at - 14 - extent : at + 14);
-  tooltip.style.left = `${beside(event.clientX, tooltip.offsetWidth, document.documentElement.clientWidth)}px`;
-  tooltip.style.top = `${beside(event.clientY, tooltip.offsetHeight, innerHeight)}px`;
+  tooltip.style.left = `${beside(point.clientX, tooltip.offsetWidth, clientWidth)}px`;
+  tooltip.style.top = `${beside(point.clientY, tooltip.offsetHeight, clientHeight)}px`;
 }
 
 /**

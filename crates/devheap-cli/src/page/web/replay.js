@@ -22,7 +22,7 @@ function historySections(rank) {
     rank.recorded_reserved && { ...rank.recorded_reserved, label: "PyTorch reserved", color: "recorded" },
     { ...rank.reserved, label: "devheap reserves", color: "ours", until: rank.replayed_rows },
   ].filter(Boolean);
-  const chart = new BytesChart(time, eventName, curves, { label: "Capacity", bytes: rank.capacity }, marks);
+  const chart = new BytesChart(time, eventsName, curves, { label: "Capacity", bytes: rank.capacity }, marks);
   const stopped = rank.replayed_rows < rank.rows;
   const map = new AddressMap(stopped ? new Axis(rank.replayed_rows + 1, 8, count) : time, rank, marks);
   const mapTitle = stopped ? "Addresses, until devheap runs out" : "Addresses over time";
@@ -33,18 +33,22 @@ function historySections(rank) {
   ];
   const mapNote =
     "Where devheap puts each block, coloured as in the table below. Gaps between address ranges are closed, " +
-    "and an address need not have memory behind it. Scroll to zoom (with Shift, time alone), drag to pan, " +
-    "double-click to reset.";
-  return [
+    "and an address need not have memory behind it.";
+  const hasMap = rank.addresses.len > 0;
+  const sections = [
     section(
       "bytes",
       "Memory over time",
       chart.controls(),
       chart.legend,
-      chart.canvas,
+      chart.element,
       el("p.note", timeNote),
     ),
-    rank.addresses.len > 0 && section("map", mapTitle, map.controls(), map.canvas, el("p.note", mapNote)),
+    hasMap && section("map", mapTitle, map.controls(), map.element, el("p.note", mapNote)),
+  ];
+  const charts = new ChartGroup(hasMap ? [chart, map] : [chart], chart, peak + 0.5);
+  return [
+    charts.around(sections, "With [Shift] too, the map zooms time alone."),
     liveSection(rank, peak, map),
     outOfMemorySection(rank, live),
   ];
@@ -88,6 +92,7 @@ async function showRank(packed) {
   rankLinks.forEach((link, rank) => (link.ariaCurrent = String(rank === packed)));
   const rank = await unpack(packed);
   if (rankLinks.get(packed).ariaCurrent === "false") return;
+  Chart.dismiss();
   show([verdict(rank.summary), rankTable, ...historySections(rank), allFigures(rank.summary)]);
 }
 

@@ -11,21 +11,65 @@ const MAX_NAME = 200;
 /** @type {(run: Run, index: number) => string} */
 const opName = ({ op_names, compute }, index) => op_names[compute.id[index]].slice(0, MAX_NAME);
 
+/** What a stall can wait for, by the `direction` of run/page.rs. */
+const AWAITED = ["the host or the driver", "upload", "download"];
+
 /**
- * The times when no op runs, each with the op that follows.
+ * Why a copy holds an op up, by the `reason` of run/page.rs.
+ * @type {((other: string, copy: string) => string)[]}
+ */
+const REASONS = [
+  () => "The op uses it",
+  () => "The op overwrites it",
+  (other) => `It makes room for tensor ${other}`,
+  (other, copy) => `The ${copy} of tensor ${other} is queued behind it`,
+  () => "It has to reach the host before it is uploaded again",
+  () => "It is an output of the step before",
+];
+
+/**
+ * The times when no op runs, cut where their cause changes.
  * @type {(run: Run) => Lane}
  */
 function stalls(run) {
-  const { start, end } = run.compute;
-  const next = Float64Array.from(start.keys()).filter((i) => start[i] > (end[i - 1] ?? 0));
-  return {
-    label: "Stalls",
-    color: "bad",
-    start: next.map((i) => end[i - 1] ?? 0),
-    end: next.map((i) => start[i]),
-    name: () => "Stall",
-    facts: (i) => [["Holds up", opName(run, next[i])]],
+  const { compute, tensor_ids } = run;
+  const { start, end, direction, tensor, bytes, reason, other } = run.waits;
+  const awaited = (i) => AWAITED[direction[i]];
+  const name = (i) =>
+    direction[i]
+      ? `Waits for the ${awaited(i)} of tensor ${tensor_ids[tensor[i]]}`
+      : `Waits for ${awaited(i)}`;
+  const caption = (i) =>
+    direction[i] ? `${direction[i] === 1 ? "Up" : "Down"} ${tensor_ids[tensor[i]]}` : "Host";
+  const facts = (i) => {
+    const next = lastUpTo(compute.start, start[i]) + 1;
+    const whole = compute.start[next] - (compute.end[next - 1] ?? 0);
+    const why = direction[i]
+      ? REASONS[reason[i]](tensor_ids[other[i]], awaited(i))
+      : "No copy that the op depends on is under way";
+    return [
+      whole > end[i] - start[i] && ["Whole stall", duration(whole)],
+      ["Holds up", opName(run, next)],
+      direction[i] > 0 && ["Tensor's size", size(bytes[i])],
+      ["Why", why],
+    ].filter(Boolean);
   };
+  return { label: "Stalls", color: "bad", start, end, name, caption, facts };
+}
+
+/**
+ * Shares the stalled time out among its causes.
+ * @type {(run: Run) => string}
+ */
+function stallSummary({ waits: { start, end, direction } }) {
+  const times = AWAITED.map(() => 0);
+  direction.forEach((each, i) => (times[each] += end[i] - start[i]));
+  const shares = times.map(
+    (time, each) => time > 0 && `${percent(time, total(times))} for ${AWAITED[each]}${each ? "s" : ""}`,
+  );
+  return total(times) > 0
+    ? ` The stalls wait ${new Intl.ListFormat("en-GB").format(shares.filter(Boolean))}.`
+    : "";
 }
 
 /** @type {(run: Run) => Child[]} */
@@ -41,7 +85,7 @@ function timelineSections(run) {
     ...lane,
     label,
     color,
-    name: (i) => `Tensor ${lane.id[i]}`,
+    name: (i) => `Tensor ${run.tensor_ids[lane.id[i]]}`,
     facts: (i) => [["Size", size(lane.bytes[i])]],
   });
   const opFacts = (i) => [
@@ -71,21 +115,25 @@ function timelineSections(run) {
     label: `${label}: ${percent(total(ends.map((at, i) => at - start[i])), end)}`,
   });
   const curve = { ...resident, label: "Resident", color: "live", filled: true };
-  const chart = new BytesChart(time, duration, [curve], { label: "Budget", bytes: run.budget }, marks);
-  const note =
-    "Shares are of the whole run. A stall is time in which no op runs. " +
-    "Scroll to zoom, drag to pan, double-click to reset.";
-  return [
-    section(
-      "lanes",
-      "Work over time",
-      work.controls(),
-      legend(lanes.map(share)),
-      work.canvas,
-      el("p.note", note),
-    ),
-    section("bytes", "Resident bytes", chart.controls(), chart.legend, chart.canvas),
+  const highest = highestIn(resident, 0, end);
+  const peak = (resident.x[highest] + (resident.x[highest + 1] ?? end)) / 2 || 0;
+  const chart = new BytesChart(
+    time,
+    (from, to) => `Around ${time.label(Math.round((from + to) / 2))}`,
+    [curve],
+    { label: "Budget", bytes: run.budget },
+    [...marks, { label: "Peak", color: "text", times: [peak] }],
+  );
+  const note = el(
+    "p.note",
+    "Shares are of the whole run. A stall is time in which no op runs.",
+    stallSummary(run),
+  );
+  const sections = [
+    section("lanes", "Work over time", work.controls(), legend(lanes.map(share)), work.element, note),
+    section("bytes", "Resident bytes", chart.controls(), chart.legend, chart.element),
   ];
+  return [new ChartGroup([work, chart], chart, peak).around(sections)];
 }
 
 unpack(data).then((run) => show([verdict(run.summary), ...timelineSections(run), allFigures(run.summary)]));

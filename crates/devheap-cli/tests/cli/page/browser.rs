@@ -12,6 +12,10 @@ use tempfile::TempDir;
 const FLAGS: &str = "--headless --remote-debugging-pipe --window-size=1200,900 --disable-gpu --disable-quic \
     --no-first-run --disable-background-networking --disable-component-update --disable-sync --disable-dev-shm-usage";
 
+/// Keys that are held, as the protocol counts them.
+pub(super) const CTRL: u8 = 2;
+const SHIFT: u8 = 8;
+
 /// Resolves once the page has drawn all that it has to. The limit only turns a hang into a failure.
 const SETTLED: &str = "(async () => {
     const frame = () => new Promise(requestAnimationFrame);
@@ -102,8 +106,73 @@ impl Browser {
         self.text("#tooltip")
     }
 
-    pub(super) fn scroll(&mut self, selector: &str, place: [f64; 2], pixels: i32) {
-        self.mouse(selector, place, json!({ "type": "mouseWheel", "deltaX": 0, "deltaY": pixels }));
+    pub(super) fn scroll(&mut self, selector: &str, place: [f64; 2], pixels: i32, modifiers: u8) {
+        let event = json!({ "type": "mouseWheel", "deltaX": 0, "deltaY": pixels, "modifiers": modifiers });
+        self.mouse(selector, place, event);
+    }
+
+    /// Presses keys, by their names in the DOM, with spaces between them. Returns the tooltip's text.
+    pub(super) fn press(&mut self, keys: &str) -> String {
+        for key in keys.split(' ') {
+            let (key, modifiers) = key.strip_prefix("Shift+").map_or((key, 0), |key| (key, SHIFT));
+            for kind in ["keyDown", "keyUp"] {
+                self.call(
+                    "Input.dispatchKeyEvent",
+                    json!({ "type": kind, "key": key, "modifiers": modifiers }),
+                );
+            }
+            self.eval(SETTLED);
+        }
+        self.text("#tooltip")
+    }
+
+    /// Presses Tab until an element has the focus.
+    pub(super) fn tab_to(&mut self, selector: &str) {
+        let has_focus = format!("document.activeElement.matches({})", json!(selector));
+        let is_reached = (0..40).any(|_| {
+            self.press("Tab");
+            self.eval(&has_focus) == true
+        });
+        assert!(is_reached, "Tab does not lead to {selector}");
+    }
+
+    /// Returns the tooltip's text.
+    pub(super) fn tap(&mut self, selector: &str, place: [f64; 2]) -> String {
+        self.touch(selector, &[&[place]]);
+        self.text("#tooltip")
+    }
+
+    /// Puts fingers down at the first places, moves them through the others, and lifts them.
+    pub(super) fn touch(&mut self, selector: &str, path: &[&[[f64; 2]]]) {
+        for (index, places) in path.iter().enumerate() {
+            let points = Vec::from_iter(places.iter().enumerate().map(|(id, &place)| {
+                let [x, y] = self.locate(selector, place);
+                json!({ "id": id, "x": x, "y": y })
+            }));
+            let kind = if index == 0 { "touchStart" } else { "touchMove" };
+            self.call("Input.dispatchTouchEvent", json!({ "type": kind, "touchPoints": points }));
+        }
+        self.call("Input.dispatchTouchEvent", json!({ "type": "touchEnd", "touchPoints": [] }));
+        self.eval(SETTLED);
+    }
+
+    /// With a touch screen that is 400 pixels wide.
+    pub(super) fn phone() -> Self {
+        let mut browser = Self::start();
+        let screen = json!({ "width": 400, "height": 800, "deviceScaleFactor": 2, "mobile": true });
+        browser.call("Emulation.setDeviceMetricsOverride", screen);
+        browser.call("Emulation.setTouchEmulationEnabled", json!({ "enabled": true, "maxTouchPoints": 2 }));
+        browser
+    }
+
+    /// Waits for what the browser does in its own time, such as scrolling.
+    pub(super) fn wait_until(&mut self, condition: &str) {
+        self.eval(&format!(
+            "(async () => {{
+                for (const limit = performance.now() + 60e3; !({condition}); await new Promise(requestAnimationFrame))
+                    if (performance.now() > limit) throw new Error('it never happens');
+            }})()"
+        ));
     }
 
     pub(super) fn drag(&mut self, selector: &str, from: [f64; 2], to: [f64; 2]) {
@@ -119,7 +188,14 @@ impl Browser {
         self.eval(SETTLED);
     }
 
-    fn mouse(&mut self, selector: &str, [across, down]: [f64; 2], mut event: Value) {
+    fn mouse(&mut self, selector: &str, place: [f64; 2], mut event: Value) {
+        [event["x"], event["y"]] = self.locate(selector, place).map(Value::from);
+        self.call("Input.dispatchMouseEvent", event);
+        self.eval(SETTLED);
+    }
+
+    /// Brings an element into view, and finds a place of it in the window.
+    fn locate(&mut self, selector: &str, [across, down]: [f64; 2]) -> [f64; 2] {
         let element = format!("document.querySelector({})", json!(selector));
         self.eval(&format!("{element}.scrollIntoView({{ block: 'nearest' }})"));
         self.eval(SETTLED);
@@ -127,9 +203,7 @@ impl Browser {
         let at = |start: &str, len: &str, share: f64| {
             area[start].as_f64().unwrap() + area[len].as_f64().unwrap() * share
         };
-        (event["x"], event["y"]) = (json!(at("x", "width", across)), json!(at("y", "height", down)));
-        self.call("Input.dispatchMouseEvent", event);
-        self.eval(SETTLED);
+        [at("x", "width", across), at("y", "height", down)]
     }
 
     fn call(&mut self, method: &str, params: Value) -> Value {

@@ -1,8 +1,11 @@
 //! `--report`: the file, and with Chromium what a person sees in it.
 
 mod browser;
+mod narrow;
+mod navigation;
 mod replay;
 mod run;
+mod stalls;
 
 use std::fs;
 

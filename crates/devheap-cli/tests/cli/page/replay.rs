@@ -1,5 +1,6 @@
 use std::fs;
 
+use super::browser::CTRL;
 use super::{Browser, HOSTILE, HOSTILE_NAME, HOSTILE_SHOWN};
 use crate::snapshot_file::Recording;
 use crate::snapshots::training;
@@ -52,7 +53,7 @@ fn the_map_zooms_pans_and_names_the_block_under_the_pointer() {
     assert_ne!(browser.picture(MAP), whole);
     browser.drag(MAP, [0.2, 0.5], [0.9, 0.5]);
     assert_eq!(browser.text("#map .range"), "0 – 50");
-    browser.scroll(MAP, [0.5, 0.5], 1000);
+    (0..2).for_each(|_| browser.scroll(MAP, [0.5, 0.5], 100, CTRL));
     assert_eq!(browser.text("#map .range"), "0 – 100");
     assert_eq!(browser.picture(MAP), whole);
 }
@@ -121,6 +122,7 @@ fn a_million_events_show_and_one_spike_among_them_is_found() {
     assert!(fs::metadata(job.path("page.html")).unwrap().len() < 8 * MIB);
     assert_eq!(browser.text("#map .range"), "0 – 1,000,000");
     assert_eq!(browser.texts("#live td:nth-child(2)"), ["32.00 MiB"]);
-    browser.scroll(MAP, [0.5, 0.5], -500);
+    assert_says(&browser.hover("#bytes canvas", [0.533, 0.5]), &["Live32.00 MiB"]);
+    browser.scroll(MAP, [0.5, 0.5], -100, CTRL);
     assert_ne!(browser.text("#map .range"), "0 – 1,000,000");
 }

@@ -19,11 +19,13 @@ fn a_run_shows_its_lanes_its_stalls_and_its_budget() {
     assert_eq!(browser.text(".good h1"), "Fits: the graph runs in 4.00 MiB.");
     assert_says(&browser.hover("#lanes canvas", [0.8, 0.15]), &[HOSTILE_SHOWN, "Takes1 ms"]);
     assert_eq!(browser.hover("#lanes canvas", [0.3, 0.15]), "");
-    assert_says(&browser.hover("#lanes canvas", [0.3, 0.35]), &["Stall", HOSTILE_SHOWN]);
+    assert_says(&browser.hover("#lanes canvas", [0.3, 0.35]), &["upload of tensor 7", HOSTILE_SHOWN]);
     assert_says(&browser.hover("#lanes canvas", [0.3, 0.55]), &["Tensor 7", "1.00 MiB"]);
     assert_says(&browser.hover("#bytes canvas", [0.3, 0.5]), &["Resident1.00 MiB"]);
     assert_says(&browser.hover("#bytes canvas", [0.8, 0.5]), &["Resident2.00 MiB"]);
     assert_says(&browser.text("#bytes .legend"), &["Budget, 4.00 MiB"]);
+    browser.click(".toolbar button:first-child");
+    assert_says(&browser.text("#tooltip"), &["Around 1.548", "Resident2.00 MiB"]);
 
     job.show(&mut browser, "run graph.json --budget 1MiB", 1);
     assert_says(&browser.text(".verdict.bad"), &["Does not fit", "The smallest budget that works"]);
