@@ -20,8 +20,8 @@ function help(wheelHelp) {
   const mouse = `Point at a chart for details. Drag to pan, and scroll with [Ctrl] or [⌘] to zoom. ${wheelHelp}`;
   const touch = "Tap a chart for details. Drag to pan, and pinch to zoom.";
   const keys =
-    "[Tab] leads to a chart. There [←] [→] [↑] [↓] select, or pan with [Shift], [+] and [-] zoom, " +
-    "[P] goes to the peak and [0] resets.";
+    "[Tab] leads to a chart. There [←] [→] [↑] [↓] select, and with [Shift] they pan. " +
+    "[+] and [-] zoom, [P] goes to the peak and [0] resets.";
   const lines = [el("p.mouse", withKeys(mouse)), el("p.touch", touch), el("p", withKeys(keys))];
   return Object.assign(el("div.note", lines), { id: "help" });
 }
