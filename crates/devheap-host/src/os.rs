@@ -104,20 +104,17 @@ pub unsafe fn map_file(address: u64, len: u64, file: &File, offset: u64) -> Resu
     unsafe { mmap(address, len, READ_WRITE, MAP_SHARED | MAP_FIXED, Some((file, offset))) }.map(drop)
 }
 
-/// Puts anonymous memory behind reserved addresses, in huge pages where the system has them.
+/// Puts anonymous memory behind reserved addresses.
 ///
 /// # Safety
 ///
 /// As for [`map_file`].
 pub unsafe fn map_private(address: u64, len: u64) -> Result<()> {
-    let (start, len) = (pointer(address).cast(), len as usize);
     // SAFETY: the caller vouches for the addresses.
-    if unsafe { libc::mprotect(start, len, READ_WRITE) } != 0 {
-        return Err(last_error("mprotect"));
+    match unsafe { libc::mprotect(pointer(address).cast(), len as usize, READ_WRITE) } {
+        0 => Ok(()),
+        _ => Err(last_error("mprotect")),
     }
-    // SAFETY: it is only advice.
-    unsafe { libc::madvise(start, len, libc::MADV_HUGEPAGE) };
-    Ok(())
 }
 
 /// Makes addresses fault again. Unlike `munmap`, it leaves no gap that another thread could be given.

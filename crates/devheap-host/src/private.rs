@@ -20,7 +20,8 @@ const NO_PINNED_MEMORY: BackendError = BackendError::Unsupported("pinned memory 
 /// RAM that behaves as `malloc`'s does: a forked child gets its own copy, and its heap keeps working there.
 ///
 /// It has no thread and no lock. Work on a stream runs at once, on the caller's thread. There is no pinned memory,
-/// and a page loses its contents when it is unmapped.
+/// and a page loses its contents when it is unmapped. Ranges are aligned for huge pages, but asking for those is left to
+/// the caller, who knows which buffers gain by them.
 #[derive(Debug)]
 pub struct PrivateDevice {
     info: DeviceInfo,

@@ -1,5 +1,6 @@
 //! The one heap of host memory, which arrays and CPU tensors share. It is never dropped.
 
+use std::slice;
 use std::sync::{Arc, OnceLock};
 
 use devheap::backend::BackendError;
@@ -7,7 +8,8 @@ use devheap::host::PrivateDevice;
 use devheap::{AllocOptions, Heap, Release, Result, Stream};
 use devheap_raw::AddressBook;
 
-use crate::{installed, system};
+use crate::system::{self, Pages};
+use crate::{installed, untouched};
 
 /// Far more than any RAM: as with `malloc`, only memory that is touched counts.
 const BUDGET: u64 = 1 << 44;
@@ -55,7 +57,7 @@ pub fn get() -> Option<&'static Host> {
 
 impl Host {
     /// Allocates at a multiple of 64 bytes. A length of 0 gets one byte, so that every address is distinct.
-    pub fn alloc(&self, len: usize) -> Result<*mut u8> {
+    pub fn alloc(&self, len: usize, pages: Pages) -> Result<*mut u8> {
         if len >= DOUBTFUL_LEN && len as u64 <= BUDGET && !system::would_commit(len) {
             let reason = format!("the system has no memory for {len} bytes");
             return Err(BackendError::Failed { call: "mmap", reason }.into());
@@ -66,33 +68,42 @@ impl Host {
             }
             len => self.stream.alloc(len as u64),
         };
-        let address = self.book.insert(buffer?);
-        Ok(std::ptr::with_exposed_provenance_mut(address as usize))
+        let start = std::ptr::with_exposed_provenance_mut(self.book.insert(buffer?) as usize);
+        system::advise(start, len, pages);
+        Ok(start)
     }
 
     /// As [`Self::alloc`], with every byte 0.
-    pub fn alloc_zeroed(&self, len: usize) -> Result<*mut u8> {
+    pub fn alloc_zeroed(&self, len: usize, pages: Pages) -> Result<*mut u8> {
+        let start = self.alloc(len, pages)?;
         // SAFETY: the buffer is new, and the device's memory is private and anonymous.
-        self.alloc(len).inspect(|&start| unsafe { system::zero(start, len) })
+        unsafe { untouched::zero(slice::from_raw_parts_mut(start, len)) };
+        Ok(start)
     }
 
     /// Returns a buffer of at least `len` bytes that starts as the old one did, or leaves the old one be.
     ///
     /// It grows by at least an eighth, so that growing in small steps, as NumPy's text parser does, takes
-    /// linear time.
+    /// linear time. As with `realloc`, shrinking never fails.
     ///
     /// # Safety
     ///
     /// No other thread uses the old buffer.
-    pub unsafe fn realloc(&self, old: *mut u8, len: usize) -> Option<*mut u8> {
+    pub unsafe fn realloc(&self, old: *mut u8, len: usize, pages: Pages) -> Option<*mut u8> {
         let old_len = self.len_of(old)?;
         if (old_len - old_len / 8..=old_len).contains(&len) {
             return Some(old);
         }
-        let roomy = if len > old_len { len.max(old_len + old_len / 8) } else { len };
-        let new = self.alloc(roomy).ok()?;
-        // SAFETY: both buffers are live, so they are apart, and both are at least this long.
-        unsafe { new.copy_from_nonoverlapping(old, len.min(old_len)) };
+        let roomy = Some(old_len + old_len / 8).filter(|&roomy| old_len < len && len < roomy);
+        let Some(new) = roomy.into_iter().chain([len]).find_map(|len| self.alloc(len, pages).ok()) else {
+            return (len < old_len).then_some(old);
+        };
+        // SAFETY: both buffers are live, so they are apart, and both are at least this long. The device's memory
+        // is private and anonymous.
+        unsafe {
+            let [from, to] = [old, new].map(|start| slice::from_raw_parts_mut(start, len.min(old_len)));
+            untouched::move_bytes(from, to);
+        }
         self.free(old);
         Some(new)
     }

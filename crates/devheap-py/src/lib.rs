@@ -8,6 +8,7 @@ mod recording;
 mod system;
 mod torch_cpu;
 mod torch_cuda;
+mod untouched;
 
 use pyo3::prelude::*;
 

@@ -1,11 +1,25 @@
 //! What the C library's allocator gets from the kernel, for the host heap.
 
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// From this length on, glibc's `calloc` never reuses memory, so programs count on zeros that cost nothing.
-const ALWAYS_LAZY: usize = 32 << 20;
+/// Which pages a buffer should get where it has none yet.
+#[derive(Clone, Copy, Debug)]
+pub enum Pages {
+    /// Whichever its addresses get. That costs no system call.
+    Any,
+    Huge,
+    /// Not the huge ones that an earlier buffer asked for at the same addresses.
+    Default,
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
 
 /// Whether `malloc` would be granted this much at once, under the system's rule for overcommitting.
 pub fn would_commit(len: usize) -> bool {
@@ -17,30 +31,37 @@ pub fn would_commit(len: usize) -> bool {
     }
 }
 
-/// Zeroes memory. Whole huge pages are dropped, to come back zeroed when they are touched, unless
-/// they are few and in RAM already, where writing is faster.
+/// Advises the kernel on every page that holds one of these bytes.
+pub fn advise(start: *mut u8, len: usize, pages: Pages) {
+    // Advice can be reversed but not withdrawn, and the reverse also overrules a system that always uses huge pages.
+    static HAS_ASKED_FOR_HUGE: AtomicBool = AtomicBool::new(false);
+    let advice = match pages {
+        Pages::Huge => {
+            HAS_ASKED_FOR_HUGE.store(true, Relaxed);
+            libc::MADV_HUGEPAGE
+        }
+        Pages::Default if HAS_ASKED_FOR_HUGE.load(Relaxed) => libc::MADV_NOHUGEPAGE,
+        Pages::Default | Pages::Any => return,
+    };
+    let offset = start.addr() % page_size();
+    // SAFETY: it is only advice, and changes no byte.
+    unsafe { libc::madvise(start.wrapping_sub(offset).cast(), offset + len, advice) };
+}
+
+/// Gives whole pages back to the system, and says whether it took them. It refuses locked ones.
 ///
 /// # Safety
 ///
-/// The bytes are the caller's alone, and lie in a private anonymous mapping.
-pub unsafe fn zero(start: *mut u8, len: usize) {
-    let head = (start.addr().next_multiple_of(HUGE_PAGE) - start.addr()).min(len);
-    let whole = (len - head) / HUGE_PAGE * HUGE_PAGE;
-    let pages = start.wrapping_add(head);
-    let is_lazy = whole > 0 && (len >= ALWAYS_LAZY || !is_resident(pages.wrapping_add(whole - HUGE_PAGE)));
-    // SAFETY: all three parts are within the caller's bytes. The kernel refuses to drop locked pages.
-    unsafe {
-        if is_lazy && libc::madvise(pages.cast(), whole, libc::MADV_DONTNEED) == 0 {
-            start.write_bytes(0, head);
-            pages.add(whole).write_bytes(0, len - head - whole);
-        } else {
-            start.write_bytes(0, len);
-        }
-    }
+/// They lie in a private anonymous mapping, so they read as zeros afterwards.
+pub unsafe fn discard(pages: &mut [u8]) -> bool {
+    // SAFETY: the pages are borrowed, and the effect is that of writing zeros to them.
+    unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTNEED) == 0 }
 }
 
-fn is_resident(page: *mut u8) -> bool {
-    let mut flags = 0;
-    // SAFETY: the kernel checks the address, and writes one byte for one page.
-    unsafe { libc::mincore(page.cast(), 1, &mut flags) == 0 && flags & 1 == 1 }
+/// Whether each of these whole pages is in RAM. If the system will not say, all are taken to be.
+pub fn residency(pages: &[u8]) -> Vec<bool> {
+    let mut flags = vec![1; pages.len().div_ceil(page_size())];
+    // SAFETY: it writes one byte for each page.
+    unsafe { libc::mincore(pages.as_ptr().cast_mut().cast(), pages.len(), flags.as_mut_ptr()) };
+    flags.into_iter().map(|flag| flag & 1 == 1).collect()
 }

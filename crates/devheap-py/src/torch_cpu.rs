@@ -9,6 +9,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::host;
+use crate::system::{HUGE_PAGE, Pages};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(torch_cpu_hooks, module)?)
@@ -28,7 +29,9 @@ fn torch_cpu_hooks(learn: bool) -> PyResult<(usize, usize)> {
 ///
 /// `why` is valid for writes of `why_capacity` bytes, and that is at least one.
 unsafe extern "C" fn alloc(len: usize, why: *mut u8, why_capacity: usize) -> *mut u8 {
-    let attempt = || host::get().ok_or("the heap is not open")?.alloc(len).map_err(|error| error.to_string());
+    let pages = if len >= HUGE_PAGE { Pages::Huge } else { Pages::Any };
+    let attempt =
+        || host::get().ok_or("the heap is not open")?.alloc(len, pages).map_err(|error| error.to_string());
     let reason = match catch_unwind(attempt) {
         Ok(Ok(address)) => return address,
         Ok(Err(reason)) => reason,

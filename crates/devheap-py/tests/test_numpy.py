@@ -1,8 +1,10 @@
 """The NEP 49 handler."""
 
 import contextvars
+import os
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,7 +50,7 @@ def test_an_array_made_earlier_keeps_its_allocator(sandbox):
 def test_zeros_are_zero_in_reused_memory_and_spare_their_neighbours(sandbox):
     sandbox.check("""
         devheap.numpy.install()
-        for size in [1, 63, 4097, MIB + 1, 5 * MIB + 77, 70 * MIB + 4001]:
+        for size in [1, 63, 4097, 200_001, MIB + 1, 5 * MIB + 77, 70 * MIB + 4001]:
             left, dirty, right = (np.full(size, 255, np.uint8) for _ in range(3))
             address = dirty.ctypes.data
             del dirty
@@ -67,6 +69,151 @@ def test_large_zeros_take_no_memory_until_they_are_written(sandbox):
         zeros = np.zeros(1024 * MIB, np.uint8)
         zeros[12345] = 1
         assert resident() - before < 32 * MIB
+    """)
+
+
+@pytest.mark.parametrize("size", [1 << 18, 1 << 20, (3 << 20) + 77, 5 << 20, 40 << 20])
+def test_many_untouched_zeros_take_no_memory(sandbox, size):
+    sandbox.check(f"""
+        devheap.numpy.install()
+        for _ in ["new memory", "reused memory"]:
+            before = resident()
+            arrays = [np.zeros({size}, np.uint8) for _ in range(1500 * MIB // {size})]
+            assert resident() - before < 16 * MIB
+            del arrays
+    """)
+
+
+def test_zeros_are_zero_where_only_some_pages_were_written(sandbox):
+    sandbox.check("""
+        devheap.numpy.install()
+        random = np.random.default_rng(1)
+        for size in [200_001, MIB, 5 * MIB + 77, 33 * MIB + 5]:
+            for writes in [1, 2, 30, 1000]:
+                places = np.append(random.integers(0, size, writes), [0, -1][:writes - 1])
+                array = np.zeros(size, np.uint8)
+                array[places.astype(int)] = 1
+                del array
+                assert not np.zeros(size, np.uint8).any()
+    """)
+
+
+def test_a_write_to_small_zeros_commits_one_small_page(sandbox):
+    sandbox.check("""
+        def cost():
+            before = resident()
+            arrays = [np.zeros(MIB, np.uint8) for _ in range(500)]
+            for array in arrays:
+                array[MIB // 2] = 1
+            return resident() - before
+        by_numpy = cost()
+        devheap.numpy.install()
+        assert cost() < by_numpy + 8 * MIB
+    """)
+
+
+def test_resizing_a_large_array_keeps_its_bytes_and_commits_no_more(sandbox):
+    sandbox.check("""
+        def peak():
+            with open("/proc/self/status") as file:
+                return int(file.read().split("VmHWM:")[1].split()[0]) << 10
+        devheap.numpy.install()
+        array = np.zeros(600 * MIB + 5, np.uint8)
+        array[: 200 * MIB] = 3
+        array[[400 * MIB + 1, -1]] = 7
+        before = peak()
+        array.resize(601 * MIB, refcheck=False)
+        assert peak() - before < 32 * MIB
+        assert array[400 * MIB + 1] == array[600 * MIB + 4] == 7
+        assert array[: 200 * MIB].min() == 3 and np.count_nonzero(array) == 200 * MIB + 2
+    """)
+
+
+HUGE_PAGES = """
+        from numpy._core.multiarray import _get_madvise_hugepage, _set_madvise_hugepage
+        def asks_for_huge_pages(array):
+            address = array.ctypes.data + array.nbytes // 2
+            with open("/proc/self/smaps") as file:
+                for first, *rest in map(str.split, file):
+                    if not first.endswith(":"):
+                        start, end = (int(bound, 16) for bound in first.split("-"))
+                    elif first == "VmFlags:" and start <= address < end:
+                        return "hg" in rest
+"""
+needs_huge_pages = pytest.mark.skipif(
+    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="the kernel has none"
+)
+
+
+@needs_huge_pages
+@pytest.mark.parametrize("switch", [0, 1])
+def test_huge_pages_are_asked_for_as_by_numpy(sandbox, switch):
+    sandbox.env["NUMPY_MADVISE_HUGEPAGE"] = str(switch)
+    sandbox.check(f"""{HUGE_PAGES}
+        sizes = [1000, MIB, 4 * MIB - 1, 4 * MIB, 64 * MIB]
+        def make_all():
+            return [make(size, np.uint8) for size in sizes for make in [np.empty, np.zeros]]
+        by_numpy = make_all()
+        devheap.numpy.install()
+        for arrays in [by_numpy, make_all()]:
+            assert list(map(asks_for_huge_pages, arrays)) == [False] * 6 + [{switch} == 1] * 4
+    """)
+
+
+@needs_huge_pages
+def test_the_huge_page_switch_works_at_any_time_and_in_reused_memory(sandbox):
+    sandbox.check(f"""{HUGE_PAGES}
+        devheap.numpy.install()
+        for is_on in [True, False, True, False]:
+            _set_madvise_hugepage(is_on)
+            array = np.empty(16 * MIB, np.uint8)
+            assert asks_for_huge_pages(array) == is_on
+            array.resize(40 * MIB, refcheck=False)
+            assert asks_for_huge_pages(array) == _get_madvise_hugepage() == is_on
+            del array
+    """)
+
+
+def test_other_threads_run_while_zeros_are_made(sandbox):
+    sandbox.check("""
+        devheap.numpy.install()
+        # A thread now gets the GIL only when another lets go of it.
+        sys.setswitchinterval(1000)
+        gate, ran = threading.Lock(), []
+        gate.acquire()
+        threading.Thread(target=lambda: ran.append(gate.acquire())).start()
+        gate.release()
+        for _ in range(100_000):
+            np.zeros(MIB, np.uint8)
+            if ran:
+                break
+        assert ran
+    """)
+
+
+def test_the_program_ends_while_daemon_threads_make_zeros(sandbox):
+    sandbox.check("""
+        started = threading.Semaphore(0)
+        def work():
+            devheap.numpy.install()
+            started.release()
+            while True:
+                np.zeros(8 * MIB, np.uint8)
+        for _ in range(4):
+            threading.Thread(target=work, daemon=True).start()
+            started.acquire()
+    """)
+
+
+def test_tracemalloc_sees_arrays(sandbox):
+    sandbox.check("""
+        import tracemalloc
+        devheap.numpy.install()
+        tracemalloc.start()
+        arrays = np.zeros(5 * MIB, np.uint8), np.empty(MIB, np.uint8)
+        traces = tracemalloc.take_snapshot().traces
+        sizes = [it.size for it in traces if it.domain == np.lib.tracemalloc_domain]
+        assert sorted(sizes) == [MIB, 5 * MIB]
     """)
 
 
