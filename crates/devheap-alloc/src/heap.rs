@@ -142,7 +142,8 @@ impl Heap {
     }
 
     /// Takes over a stream of the backend. Dropping the last clone of the result hands it back: its last
-    /// marker is recorded, and the backend releases the handle.
+    /// marker is recorded, and the backend releases the handle. Unless the options say otherwise, it
+    /// [may block](StreamOptions::may_block).
     ///
     /// # Safety
     ///

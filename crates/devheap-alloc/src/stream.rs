@@ -35,7 +35,8 @@ impl fmt::Display for StreamId {
 #[must_use]
 pub struct StreamOptions {
     pub(crate) priority: Priority,
-    pub(crate) may_block: bool,
+    /// `None` leaves it to where the stream came from.
+    pub(crate) may_block: Option<bool>,
     pub(crate) marker_at_every_free: bool,
     pub(crate) keeps_its_memory: bool,
 }
@@ -54,8 +55,19 @@ impl StreamOptions {
     /// Says that the stream's work may wait for other streams in ways that the heap cannot see, as a
     /// collective does. The heap then never makes another stream wait for it just to reuse memory, which
     /// could deadlock.
+    ///
+    /// By default an adopted stream may block, since the heap cannot see what else is queued on it, and a stream
+    /// that the heap creates does not.
     pub fn may_block(self, may_block: bool) -> Self {
-        Self { may_block, ..self }
+        Self { may_block: Some(may_block), ..self }
+    }
+
+    pub(crate) fn for_adopted_stream(self) -> Self {
+        self.may_block(self.may_block.unwrap_or(true))
+    }
+
+    pub(crate) fn blocks(self) -> bool {
+        self.may_block == Some(true)
     }
 
     /// Keeps what this stream frees for this stream, as PyTorch's allocator does. That protects programs which

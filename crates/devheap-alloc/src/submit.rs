@@ -151,7 +151,7 @@ impl Stream {
     /// Work that may block gets a tick of its own. It must not end up under the marker of what was freed before it,
     /// and whoever needs its results must not be tied to later work, which may be waiting for them.
     fn close_if_it_may_block(&self, state: &mut State) {
-        if state.timelines[self.slot()].options.may_block {
+        if state.timelines[self.slot()].options.blocks() {
             state.timelines[self.slot()].close();
         }
     }

@@ -42,7 +42,8 @@
 #define DEVHEAP_HEAP_LEARN 2
 
 // The stream's work may wait for other streams in ways that the heap cannot see, as a collective does. The
-// heap then never makes another stream wait for it just to reuse memory, which could deadlock.
+// heap then never makes another stream wait for it just to reuse memory, which could deadlock. An adopted
+// stream is taken to be such a one, even without this flag.
 #define DEVHEAP_STREAM_MAY_BLOCK 1
 
 // Record a marker at every free, instead of when one is needed. Frees are slower, and their memory does
@@ -51,6 +52,10 @@
 
 // Run a created stream's work ahead of others', where the device can. An adopted stream keeps its priority.
 #define DEVHEAP_STREAM_HIGH_PRIORITY 4
+
+// An adopted stream's work never waits in ways that the heap cannot see. Other streams may then wait for it on
+// the device to reuse its memory, instead of the host waiting.
+#define DEVHEAP_STREAM_NEVER_BLOCKS 8
 
 // The memory of graphs that never run at the same time. They share it, so a launch may overwrite a block
 // from another of the pool's captures. No one else is lent it.

@@ -66,22 +66,32 @@ impl Object for CStream {
 }
 
 /// The stream's work may wait for other streams in ways that the heap cannot see, as a collective does. The
-/// heap then never makes another stream wait for it just to reuse memory, which could deadlock.
+/// heap then never makes another stream wait for it just to reuse memory, which could deadlock. An adopted
+/// stream is taken to be such a one, even without this flag.
 pub const DEVHEAP_STREAM_MAY_BLOCK: u64 = 1;
 /// Record a marker at every free, instead of when one is needed. Frees are slower, and their memory does
 /// not wait for work that is queued after them.
 pub const DEVHEAP_STREAM_MARKER_AT_EVERY_FREE: u64 = 2;
 /// Run a created stream's work ahead of others', where the device can. An adopted stream keeps its priority.
 pub const DEVHEAP_STREAM_HIGH_PRIORITY: u64 = 4;
+/// An adopted stream's work never waits in ways that the heap cannot see. Other streams may then wait for it on
+/// the device to reuse its memory, instead of the host waiting.
+pub const DEVHEAP_STREAM_NEVER_BLOCKS: u64 = 8;
 
 fn options(flags: u64) -> Outcome<StreamOptions> {
-    let known = DEVHEAP_STREAM_MAY_BLOCK | DEVHEAP_STREAM_MARKER_AT_EVERY_FREE | DEVHEAP_STREAM_HIGH_PRIORITY;
-    ensure_known_flags(flags, known)?;
+    let blocking = DEVHEAP_STREAM_MAY_BLOCK | DEVHEAP_STREAM_NEVER_BLOCKS;
+    ensure_known_flags(flags, blocking | DEVHEAP_STREAM_MARKER_AT_EVERY_FREE | DEVHEAP_STREAM_HIGH_PRIORITY)?;
     let has = |flag| flags & flag != 0;
-    Ok(StreamOptions::new()
-        .may_block(has(DEVHEAP_STREAM_MAY_BLOCK))
+    let options = StreamOptions::new()
         .marker_at_every_free(has(DEVHEAP_STREAM_MARKER_AT_EVERY_FREE))
-        .priority(if has(DEVHEAP_STREAM_HIGH_PRIORITY) { Priority::High } else { Priority::Normal }))
+        .priority(if has(DEVHEAP_STREAM_HIGH_PRIORITY) { Priority::High } else { Priority::Normal });
+    match (has(DEVHEAP_STREAM_MAY_BLOCK), has(DEVHEAP_STREAM_NEVER_BLOCKS)) {
+        (true, true) => {
+            Err(invalid("DEVHEAP_STREAM_MAY_BLOCK and DEVHEAP_STREAM_NEVER_BLOCKS exclude each other"))
+        }
+        (false, false) => Ok(options),
+        (may_block, _) => Ok(options.may_block(may_block)),
+    }
 }
 
 /// Creates a stream that is ordered with no other. `flags` are DEVHEAP_STREAM_ flags, or'ed together.

@@ -92,7 +92,7 @@ impl Timeline {
     pub fn is_safe_to_wait_for(&self, tick: Tick) -> bool {
         let has_marker = self.stream.is_some() && self.capture.is_none()
             || self.markers.back().is_some_and(|&(last, _)| tick <= last);
-        has_marker && !self.options.may_block && self.entangled.is_none_or(|(first, _)| tick < first)
+        has_marker && !self.options.blocks() && self.entangled.is_none_or(|(first, _)| tick < first)
     }
 
     /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
@@ -154,7 +154,7 @@ impl Timeline {
         }
         self.awaited.forget_before(self.passed);
         if self.entangled.take_if(|&mut (_, last)| last <= tick).is_some() {
-            self.absorb_limit = absorb_limit(self.options.may_block);
+            self.absorb_limit = absorb_limit(self.options.blocks());
         }
     }
 
@@ -266,7 +266,7 @@ impl Timelines {
             capture: None,
             may_poll: self.captures == 0,
             usage: Usage::default(),
-            absorb_limit: absorb_limit(options.may_block),
+            absorb_limit: absorb_limit(options.blocks()),
             current: Tick(passed.0 + 1),
             needed: passed,
             passed,

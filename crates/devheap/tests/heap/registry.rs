@@ -3,10 +3,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Weak};
+use std::time::Duration;
 
 use devheap::backend::{BackendError, DeviceBackend, Priority, StreamHandle};
 use devheap::sim::{Call, SimDevice};
-use devheap::{BackendKind, DeviceName, Error, Heap, Registry, RegistryError};
+use devheap::{BackendKind, DeviceName, Error, Heap, Registry, RegistryError, StreamOptions};
 
 use crate::rig::*;
 
@@ -24,6 +25,21 @@ fn registry() -> (Registry, Arc<SimDevice>, [usize; 2]) {
 fn destroy(device: &SimDevice, raw: usize) {
     // SAFETY: the test created the stream, and the simulator reports it if it is still adopted.
     unsafe { device.release_stream(StreamHandle(raw as u64)) }.unwrap();
+}
+
+#[test]
+fn no_stream_waits_for_an_adopted_one_to_reuse_memory_unless_it_is_said_never_to_block() {
+    for (options, waits) in [(StreamOptions::new(), 0), (StreamOptions::new().may_block(false), 1)] {
+        let rig = Rig::with(device().capacity(8 * MIB), |heap| heap.wait_limit(Duration::from_millis(5)));
+        let handle = rig.device.create_stream(Priority::Normal).unwrap();
+        // SAFETY: the handle is new, and the heap's to release.
+        let adopted = unsafe { rig.adopt_stream(handle, options) }.unwrap();
+        // As a collective that waits for the other stream's next kernel.
+        let _stall = rig.device.stall(handle);
+        drop(filled(&adopted, 8 * MIB, 1));
+        let reused = rig.stream().unwrap().alloc(8 * MIB);
+        assert_eq!((rig.stats().stream_waits, reused.is_ok()), (waits, waits > 0));
+    }
 }
 
 #[test]
@@ -119,7 +135,8 @@ fn a_missing_device_or_a_refused_stream_leaves_no_entry() {
 fn a_stream_that_was_handed_back_may_be_destroyed_and_its_work_stays_protected() {
     let (registry, device, [raw, other]) = registry();
     // SAFETY: each stream is destroyed only after it is handed back.
-    let stream = |raw| unsafe { registry.stream(SIM, raw) }.unwrap();
+    let stream =
+        |raw| unsafe { registry.stream_with(SIM, raw, StreamOptions::new().may_block(false)) }.unwrap();
     let (stall, first_id) = (device.stall(StreamHandle(raw as u64)), stream(raw).id());
     let buffer = filled(&stream(raw), 8 * MIB, 1);
     registry.hand_back(SIM, raw).unwrap();
