@@ -157,7 +157,7 @@ impl HeapBuilder {
             granularity,
             largest_region: largest_region - largest_region % granularity,
             segment_granularity: info.segment_granularity,
-            largest_segment: info.max_segment_size,
+            largest_segment: info.max_segment_size - info.max_segment_size % info.segment_granularity,
             strategy: self.strategy,
             initial_reservation,
             growth_unit: self.growth_unit,

@@ -105,6 +105,10 @@ impl Driver {
         leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }
 
+    pub fn available_bytes(&self) -> Result<Option<u64>> {
+        self.call(|backend| backend.available_bytes())
+    }
+
     pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {
         let handle = self.call(|backend| backend.create_stream(priority))?;
         Ok(DeviceStream { driver: self.clone(), handle })

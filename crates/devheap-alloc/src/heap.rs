@@ -128,7 +128,7 @@ impl Heap {
     /// The longest buffer that the device's limits allow, whatever the budget.
     pub fn largest_buffer(&self) -> u64 {
         let settings = &self.shared.settings;
-        if settings.is_dedicated() { settings.largest_segment } else { settings.largest_region }
+        settings.largest_segment.max(if settings.is_dedicated() { 0 } else { settings.largest_region })
     }
 
     /// Creates a stream.
@@ -152,7 +152,7 @@ impl Heap {
     #[allow(unsafe_code)]
     pub unsafe fn adopt_stream(&self, handle: StreamHandle, options: StreamOptions) -> Result<Stream> {
         // SAFETY: the caller's promise.
-        Stream::new(self, unsafe { self.shared.driver.adopt_stream(handle) }, options)
+        Stream::new(self, unsafe { self.shared.driver.adopt_stream(handle) }, options.for_adopted_stream())
     }
 
     /// Allocates `len` bytes of pinned host memory, for uploads and downloads.

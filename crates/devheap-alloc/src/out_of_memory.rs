@@ -63,6 +63,8 @@ pub enum Cause {
     PoolLimit,
     /// Freed memory might have served, but none can be waited for or moved during a graph capture.
     Capturing,
+    /// There is memory for it, but the driver or the process has no addresses left, as under `ulimit -v`.
+    OutOfAddresses,
 }
 
 /// Freed memory that waits for one stream.
@@ -100,6 +102,11 @@ impl OutOfMemory {
                 "The driver refused to go beyond {}: something else is using the device.",
                 ByteSize(self.reserved_bytes)
             ),
+            Cause::OutOfAddresses => {
+                "There is memory for it, but no address space: raise the process's limit \
+                (ulimit -v), or lower the most that growable buffers may grow to."
+                    .into()
+            }
             Cause::PoolLimit => {
                 "Its pool is at its limit: free some of the pool's buffers, or raise it.".into()
             }

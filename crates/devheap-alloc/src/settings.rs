@@ -47,26 +47,43 @@ impl Settings {
             .ok_or(BackendError::Unsupported("growing a buffer without virtual memory").into())
     }
 
+    /// Whether the request is served from mapped pages, as long as there are addresses for them.
+    pub fn is_paged(&self, request: &Request) -> bool {
+        self.page_size.is_some() && !matches!(request.place, Place::Dedicated { .. })
+    }
+
+    /// What the segments that blocks share are multiples of.
+    pub fn segment_unit(&self) -> u64 {
+        self.granularity.max(self.segment_granularity)
+    }
+
     /// The size of a new region that holds the request wherever the driver puts it.
     pub fn region_size(&self, request: &Request) -> Option<u64> {
         request
             .size
             .checked_add(request.alignment - self.alignment)?
-            .checked_next_multiple_of(self.limits(request).0)
+            .checked_next_multiple_of(self.granularity_for(request))
+    }
+
+    /// As [`Self::region_size`], for a segment. `None` if no segment can hold the request.
+    pub fn segment_size(&self, request: &Request) -> Option<u64> {
+        let size = self.region_size(request)?.checked_next_multiple_of(self.segment_granularity)?;
+        (size <= self.largest_segment && !request.place.needs_a_range()).then_some(size)
     }
 
     pub fn can_ever_fit(&self, request: &Request) -> bool {
-        let (granularity, largest) = self.limits(request);
-        request.size.checked_next_multiple_of(granularity).is_some_and(|least| least <= self.budget)
-            && self.region_size(request).is_some_and(|size| size <= largest)
-            && !matches!(request.place, Place::NewRange(size) if size > largest)
+        let least = request.size.checked_next_multiple_of(self.granularity_for(request));
+        let fits_a_range = self.is_paged(request)
+            && self.region_size(request).is_some_and(|size| size <= self.largest_region)
+            && !matches!(request.place, Place::NewRange(size) if size > self.largest_region);
+        least.is_some_and(|least| least <= self.budget)
+            && (fits_a_range || self.segment_size(request).is_some())
     }
 
-    /// The granularity and the largest size of the request's kind of region.
-    fn limits(&self, request: &Request) -> (u64, u64) {
+    fn granularity_for(&self, request: &Request) -> u64 {
         match request.place {
-            Place::Dedicated { .. } => (self.segment_granularity, self.largest_segment),
-            _ => (self.granularity, self.largest_region),
+            Place::Dedicated { .. } => self.segment_granularity,
+            _ => self.granularity,
         }
     }
 }

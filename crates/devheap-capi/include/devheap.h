@@ -35,6 +35,9 @@
 // Freed memory cannot be waited for or moved during a capture.
 #define DEVHEAP_CAUSE_CAPTURING 5
 
+// There is memory for it, but the driver or the process has no addresses left, as under `ulimit -v`.
+#define DEVHEAP_CAUSE_OUT_OF_ADDRESSES 6
+
 // Grow by whole segments, even where the device can map pages.
 #define DEVHEAP_HEAP_NO_VIRTUAL_MEMORY 1
 

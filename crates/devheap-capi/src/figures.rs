@@ -95,6 +95,8 @@ pub const DEVHEAP_CAUSE_DRIVER_REFUSED: u64 = 3;
 pub const DEVHEAP_CAUSE_PENDING_WORK: u64 = 4;
 /// Freed memory cannot be waited for or moved during a capture.
 pub const DEVHEAP_CAUSE_CAPTURING: u64 = 5;
+/// There is memory for it, but the driver or the process has no addresses left, as under `ulimit -v`.
+pub const DEVHEAP_CAUSE_OUT_OF_ADDRESSES: u64 = 6;
 
 /// Why a request did not fit. The fields from live_bytes to free_bytes add up to the budget.
 #[repr(C)]
@@ -139,6 +141,7 @@ impl OutOfMemory {
                 Cause::DriverRefused => DEVHEAP_CAUSE_DRIVER_REFUSED,
                 Cause::PendingWork => DEVHEAP_CAUSE_PENDING_WORK,
                 Cause::Capturing => DEVHEAP_CAUSE_CAPTURING,
+                Cause::OutOfAddresses => DEVHEAP_CAUSE_OUT_OF_ADDRESSES,
                 _ => DEVHEAP_CAUSE_OTHER,
             },
             requested_bytes: error.requested_bytes,

@@ -15,7 +15,7 @@ use crate::context::{Context, Entered, twice};
 use crate::lock;
 
 /// Far more than any device has memory, and far less than the addresses that it shares with the host.
-const MAX_RANGE_SIZE: u64 = 1 << 40;
+const MAX_RANGE_SIZE: u64 = 1 << 43;
 
 #[derive(Debug)]
 pub(crate) struct Paging {

@@ -19,6 +19,8 @@ pub(crate) struct Settings {
     pub page_size: u64,
     pub virtual_memory: bool,
     pub max_range_size: u64,
+    pub range_addresses: u64,
+    pub addresses: u64,
     pub max_segment_size: u64,
     pub max_segments: u64,
     pub idle_queries: bool,
@@ -40,6 +42,8 @@ impl Default for Settings {
             page_size: 2 << 20,
             virtual_memory: true,
             max_range_size: 1 << 48,
+            range_addresses: u64::MAX,
+            addresses: u64::MAX,
             max_segment_size: u64::MAX,
             max_segments: u64::MAX,
             idle_queries: true,
@@ -91,6 +95,16 @@ impl SimDeviceBuilder {
     /// The largest range, rounded down to whole pages and at least one. The default is 256 TiB.
     pub fn max_range_size(self, max_range_size: u64) -> Self {
         Self(Settings { max_range_size, ..self.0 })
+    }
+
+    /// How many addresses all ranges and segments may have together, as under `ulimit -v`. By default there is no limit.
+    pub fn addresses(self, addresses: u64) -> Self {
+        Self(Settings { addresses, ..self.0 })
+    }
+
+    /// How many addresses all ranges may have together, as with Vulkan's sparse buffers. By default there is no limit.
+    pub fn range_addresses(self, range_addresses: u64) -> Self {
+        Self(Settings { range_addresses, ..self.0 })
     }
 
     /// The largest segment, rounded down to whole pages and at least one. By default there is no limit.

@@ -27,6 +27,8 @@ pub(crate) struct Memory {
     /// The same addresses with neighbours joined, so that one look-up checks a span of any length.
     backed: IntervalMap<()>,
     addresses: Addresses,
+    /// The sizes of all ranges.
+    range_addresses: u64,
     last_handle: u64,
     settings: Settings,
 }
@@ -41,7 +43,8 @@ impl Memory {
             pages: HashMap::new(),
             backings: BTreeMap::new(),
             backed: IntervalMap::default(),
-            addresses: Addresses::new(),
+            addresses: Addresses::new(settings.addresses),
+            range_addresses: 0,
             last_handle: 0,
             settings,
         }
@@ -95,7 +98,11 @@ impl Memory {
     pub fn reserve_range(&mut self, size: u64) -> Checked<Region> {
         self.check_virtual_memory()?;
         self.check_size(size, self.settings.max_range_size)?;
+        if size > self.settings.range_addresses - self.range_addresses {
+            return Err(BackendError::OutOfMemory.into());
+        }
         let range = self.new_region(size)?;
+        self.range_addresses += size;
         self.ranges.insert(range.handle, range);
         Ok(range)
     }
@@ -106,6 +113,7 @@ impl Memory {
         }
         self.check_unmapped(&bytes_of(range))?;
         self.ranges.remove(&range.handle);
+        self.range_addresses -= range.size;
         self.addresses.give_back(range.address, range.size);
         Ok(())
     }

@@ -211,6 +211,7 @@ impl Recovery {
             Grown::Served(lease) => return Some(lease),
             Grown::OverBudget => self.cause = Cause::Full,
             Grown::Refused => self.cause = Cause::DriverRefused,
+            Grown::NoAddresses => self.cause = Cause::OutOfAddresses,
         }
         None
     }

@@ -96,8 +96,6 @@ pub(super) enum Tenure {
 #[derive(Debug)]
 pub(super) struct Arena {
     pub tenure: Tenure,
-    /// Whether its regions are ranges, and not segments.
-    pub is_paged: bool,
     pub fit: BestFit,
     /// By [`RangeId`].
     memory: Vec<Option<Memory>>,
@@ -106,8 +104,8 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub fn new(tenure: Tenure, is_paged: bool) -> Self {
-        Self { tenure, is_paged, fit: BestFit::new(), memory: Vec::new(), reserved: 0 }
+    pub fn new(tenure: Tenure) -> Self {
+        Self { tenure, fit: BestFit::new(), memory: Vec::new(), reserved: 0 }
     }
 
     pub fn gives_up_idle_memory(&self) -> bool {
@@ -163,11 +161,29 @@ impl Arena {
         }
     }
 
-    /// Whether a range is the one in which this stream grows. Streams share theirs only when there are many.
+    /// Whether a region is a range, and not a segment.
+    pub fn is_paged(&self, range: RangeId) -> bool {
+        matches!(self.memory_of(range), Memory::Range(..))
+    }
+
+    /// Whether a range is one in which this stream grows.
     pub fn is_range_of(&self, range: RangeId, slot: Slot) -> bool {
+        matches!(self.memory_of(range), &Memory::Range(_, owner) if self.share_ranges(owner, slot))
+    }
+
+    /// The bytes that are mapped in the ranges in which this stream grows.
+    pub fn mapped_for(&self, slot: Slot) -> u64 {
+        let mapped = |memory: &Memory| match memory {
+            Memory::Range(range, owner) if self.share_ranges(*owner, slot) => range.mapped_bytes(),
+            _ => 0,
+        };
+        self.memory().map(mapped).sum()
+    }
+
+    /// Streams share the ranges of ordinary requests only when there are many.
+    fn share_ranges(&self, one: Slot, other: Slot) -> bool {
         const GROWERS: u16 = 16;
-        self.tenure != Tenure::Shared
-            || matches!(self.memory[range.index()], Some(Memory::Range(_, owner)) if owner.0 % GROWERS == slot.0 % GROWERS)
+        self.tenure != Tenure::Shared || one.0 % GROWERS == other.0 % GROWERS
     }
 
     pub fn memory(&self) -> impl Iterator<Item = &Memory> {

@@ -68,7 +68,7 @@ impl State {
                 let (arena, page) = (&self.arenas[id.index()], self.settings.granularity);
                 let region = arena.region(extent.range);
                 let (start, end) = (extent.offset - region.address, extent.end() - region.address);
-                let span = if arena.is_paged {
+                let span = if arena.is_paged(extent.range) {
                     (start / page * page, end.next_multiple_of(page))
                 } else {
                     (0, region.size)
@@ -118,7 +118,7 @@ impl State {
                     let base = arena.region(extent.range).address;
                     let pages =
                         ((extent.end() - base) / page).saturating_sub((extent.offset - base).div_ceil(page));
-                    let free = if arena.is_paged { pages * page } else { extent.size };
+                    let free = if arena.is_paged(extent.range) { pages * page } else { extent.size };
                     figures.free_bytes += free;
                     figures.stranded_bytes += extent.size - free;
                     figures.largest_hole_bytes = extent.size.max(figures.largest_hole_bytes);

@@ -13,6 +13,8 @@ pub(crate) enum Grown {
     OverBudget,
     /// The budget had room, but the driver did not.
     Refused,
+    /// The driver had no addresses for a range, and no segment either.
+    NoAddresses,
 }
 
 /// Tells the driver's "out of memory", which recovery can deal with, from its other errors.
@@ -28,9 +30,25 @@ impl State {
     pub fn grow(&mut self, request: &Request) -> Result<Grown> {
         match request.place {
             Place::Dedicated { exportable, .. } => self.grow_dedicated(request, exportable),
-            _ if self.settings.page_size.is_some() => self.grow_by_pages(request, false),
-            _ => self.grow_by_segment(request),
+            _ if self.settings.page_size.is_none() => self.grow_by_segment(request),
+            _ => match self.grow_by_pages(request, false)? {
+                Grown::NoAddresses => self.grow_without_a_range(request),
+                grown => Ok(grown),
+            },
         }
+    }
+
+    /// A segment takes no more addresses than it has memory, and on some devices takes them from elsewhere.
+    fn grow_without_a_range(&mut self, request: &Request) -> Result<Grown> {
+        let size = self.settings.segment_size(request).filter(|_| !self.settings.is_fixed());
+        let Some(size) = size else { return Ok(Grown::NoAddresses) };
+        self.release_spare_pages();
+        Ok(match self.grow_by_segment(request)? {
+            Grown::Refused if self.driver.available_bytes()?.is_none_or(|free| size <= free) => {
+                Grown::NoAddresses
+            }
+            grown => grown,
+        })
     }
 
     /// As [`Self::grow`], making room with idle memory that is in the wrong place.
@@ -45,8 +63,11 @@ impl State {
         } else {
             self.drain()?;
         }
-        if self.arenas[request.arena().index()].is_paged {
-            return self.grow_by_pages(request, true);
+        if self.settings.is_paged(request) {
+            match self.move_pages(request)? {
+                Grown::NoAddresses => {}
+                grown => return Ok(grown),
+            }
         }
         // As much idle memory goes as the budget needs, and all of it if the driver still refuses.
         let short = self.settings.region_size(request).unwrap_or(u64::MAX).saturating_sub(self.headroom());
@@ -55,12 +76,29 @@ impl State {
         }
         unless_refused(self.release_idle(short, Arena::gives_up_idle_memory))?;
         match self.grow(request)? {
-            Grown::Refused => {
+            Grown::Refused | Grown::NoAddresses => {
                 unless_refused(self.release_idle(u64::MAX, Arena::gives_up_idle_memory))?;
                 self.grow(request)
             }
             grown => Ok(grown),
         }
+    }
+
+    /// Grows by pages, with the memory and the addresses of all that is idle.
+    fn move_pages(&mut self, request: &Request) -> Result<Grown> {
+        let mut grown = self.grow_by_pages(request, true)?;
+        if matches!(grown, Grown::NoAddresses) {
+            self.release_idle_ranges()?;
+            grown = self.grow_by_pages(request, true)?;
+        }
+        // These stood in for ranges while there were no addresses.
+        if !matches!(grown, Grown::Served(_))
+            && !self.settings.is_fixed()
+            && self.release_segments(self.idle_segments(Arena::gives_up_idle_memory), u64::MAX) > 0
+        {
+            grown = self.grow_by_pages(request, true)?;
+        }
+        Ok(grown)
     }
 
     /// Gives an arena `size` more bytes of idle memory, and says whether there were that many.
@@ -70,6 +108,10 @@ impl State {
             self.poll_all()?;
         }
         if self.settings.page_size.is_some() {
+            if !self.is_capturing() && !self.settings.is_fixed() {
+                let short = size.saturating_sub(self.headroom());
+                self.release_segments(self.idle_segments(Arena::gives_up_idle_memory), short);
+            }
             return self.reserve_pages(arena, size);
         }
         self.release_idle(size.saturating_sub(self.headroom()), Arena::gives_up_idle_memory)?;
@@ -82,9 +124,7 @@ impl State {
         self.shrink_cache(0);
         self.poll_all()?;
         self.release_idle(u64::MAX, Arena::gives_up_idle_memory)?;
-        if !self.is_capturing() {
-            self.release_empty_ranges();
-        }
+        self.release_empty_ranges();
         Ok(before - self.stats.reserved_bytes)
     }
 

@@ -22,6 +22,7 @@ mod pending;
 mod planned;
 mod pools;
 mod progress;
+mod ranges;
 mod request;
 mod runs;
 mod segments;
@@ -109,7 +110,6 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(driver: Arc<Driver>, settings: Settings) -> Self {
-        let is_paged = settings.page_size.is_some();
         let limits =
             if let Strategy::Lru(limits, _) = settings.strategy { limits } else { LruLimits::blocks(0) };
         Self {
@@ -117,11 +117,11 @@ impl State {
             settings,
             timelines: Timelines::default(),
             arenas: vec![
-                Arena::new(Tenure::Shared, is_paged),
-                Arena::new(Tenure::Shared, is_paged),
-                Arena::new(Tenure::Draining, false),
-                Arena::new(Tenure::Draining, true),
-                Arena::new(Tenure::Draining, is_paged),
+                Arena::new(Tenure::Shared),
+                Arena::new(Tenure::Shared),
+                Arena::new(Tenure::Draining),
+                Arena::new(Tenure::Draining),
+                Arena::new(Tenure::Draining),
             ],
             bands: Vec::new(),
             learner: Learner::new(settings.learns),

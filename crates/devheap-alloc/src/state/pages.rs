@@ -1,9 +1,9 @@
-//! Ranges of addresses, and the pages that are allocated, mapped into them, unmapped and released.
+//! Pages: allocating them, mapping them into ranges, unmapping and releasing them.
 
 use devheap_backend::Result;
-use devheap_core::{Extent, ExtentId, RangeId};
+use devheap_core::{ExtentId, RangeId};
 
-use super::arena::{Arena, ArenaId, IDLE, Memory, Tenure, UNMAPPED, plain};
+use super::arena::{Arena, ArenaId, IDLE, Tenure, UNMAPPED, plain};
 use super::growth::unless_refused;
 use super::{Slot, State};
 
@@ -36,7 +36,10 @@ impl State {
         unless_refused(self.unmap_up_to(idle, short.next_multiple_of(self.page_size())))?;
         let mut left = size;
         while left > 0 {
-            let Some(gap) = self.add_range(arena, Slot(0), self.page_size())? else { return Ok(false) };
+            let Some(gap) = self.add_range(arena, Slot(0), left.min(self.settings.largest_region))? else {
+                self.release_spare_pages();
+                return self.reserve_segments(arena, left);
+            };
             let size = left.min(gap.size);
             if self.allocate_spare_pages(size)? > 0 {
                 return Ok(false);
@@ -48,29 +51,6 @@ impl State {
             left -= size;
         }
         Ok(true)
-    }
-
-    /// Reserves addresses: plenty if the driver has them, since they cost no memory, and at least `least`.
-    pub(super) fn add_range(&mut self, arena: ArenaId, slot: Slot, least: u64) -> Result<Option<Extent>> {
-        let budget = self.settings.budget;
-        let plenty = match arena {
-            ArenaId::SMALL => budget / 8,
-            ArenaId::GROWABLE => least,
-            _ => budget.saturating_mul(2),
-        };
-        let mut size = plenty.min(self.settings.largest_region);
-        loop {
-            size = (size - size % self.page_size()).max(least);
-            if let Some(range) = unless_refused(self.driver.reserve_range(size))? {
-                let arena = &mut self.arenas[arena.index()];
-                let hole = arena.add(Memory::Range(range, slot), plain(UNMAPPED));
-                return Ok(arena.fit.extent(hole));
-            }
-            if size == least {
-                return Ok(None);
-            }
-            size /= 2;
-        }
     }
 
     /// Allocates pages until `size` bytes are spare, and returns by how much it fell short.
@@ -93,10 +73,8 @@ impl State {
             arena.tenure == Tenure::Pool && spared.is_some_and(|spared| spared.arena == id)
         };
         let arenas = self.arena_ids().zip(&self.arenas);
-        for (id, arena) in
-            arenas.filter(|&(id, arena)| arena.is_paged && (chosen(arena) || is_own(id, arena)))
-        {
-            for hole in arena.fit.holes(IDLE, page) {
+        for (id, arena) in arenas.filter(|&(id, arena)| chosen(arena) || is_own(id, arena)) {
+            for hole in arena.fit.holes(IDLE, page).filter(|hole| arena.is_paged(hole.range)) {
                 let base = arena.region(hole.range).address;
                 let (mut low, mut high) = (hole.offset, hole.end());
                 if let Some(Spared { offset, size, .. }) =
@@ -168,23 +146,6 @@ impl State {
         self.release_spare_pages();
         unmapped?.into_iter().for_each(|(arena, gap)| self.release_range_if_empty(arena, gap));
         Ok(())
-    }
-
-    /// Also finds the ranges that moves or failed requests have left empty.
-    pub(super) fn release_empty_ranges(&mut self) {
-        for id in self.arena_ids() {
-            let gaps: Vec<_> = self.arenas[id.index()].fit.holes(UNMAPPED, 0).map(|gap| gap.id).collect();
-            gaps.into_iter().for_each(|gap| self.release_range_if_empty(id, gap));
-        }
-    }
-
-    pub(super) fn release_range_if_empty(&mut self, arena: ArenaId, gap: ExtentId) {
-        let arena = &mut self.arenas[arena.index()];
-        let whole =
-            arena.fit.extent(gap).filter(|gap| gap.class == Some(UNMAPPED) && arena.fills_its_region(gap));
-        if let Some(Memory::Range(range, _)) = whole.map(|whole| arena.remove(&whole)) {
-            self.driver.release_range(range);
-        }
     }
 
     /// A fixed reservation keeps them, and none can go during a capture.

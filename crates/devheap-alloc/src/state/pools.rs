@@ -72,7 +72,7 @@ impl State {
             )
             .into());
         }
-        let arena = Arena::new(tenure, self.settings.page_size.is_some());
+        let arena = Arena::new(tenure);
         let is_empty = |arena: &Arena| arena.tenure == Tenure::Draining && arena.fit.total_bytes() == 0;
         if let Some(id) =
             self.arena_ids().skip(ArenaId::BUILT_IN).find(|id| is_empty(&self.arenas[id.index()]))

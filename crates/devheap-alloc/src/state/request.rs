@@ -54,6 +54,13 @@ pub(crate) enum Place {
     After(ExtentId),
 }
 
+impl Place {
+    /// Whether its block can grow, which one in a segment cannot.
+    pub fn needs_a_range(self) -> bool {
+        matches!(self, Self::NewRange(_) | Self::After(_))
+    }
+}
+
 impl Request {
     /// The arena that grows for it.
     pub fn arena(&self) -> ArenaId {

@@ -1,4 +1,4 @@
-//! Growth by segments, for devices without virtual memory. Holes in different segments never merge.
+//! Growth by segments, for devices without virtual memory or without addresses for it. Holes in different segments never merge.
 
 use devheap_backend::Result;
 use devheap_core::Extent;
@@ -16,9 +16,10 @@ const GROWTH_SHARE: u64 = 16;
 impl State {
     pub(super) fn grow_by_segment(&mut self, request: &Request) -> Result<Grown> {
         let arena = request.arena();
-        let Some(least) = self.settings.region_size(request).filter(|&least| least <= self.headroom()) else {
+        let Some(least) = self.settings.segment_size(request) else { return Ok(Grown::Refused) };
+        if least > self.headroom() {
             return Ok(Grown::OverBudget);
-        };
+        }
         let preferred = self.next_segment_size(arena, request.size).max(least);
         let mut hole = self.add_segment(arena, preferred, false)?;
         if hole.is_none() && preferred > least {
@@ -43,8 +44,8 @@ impl State {
         if left <= self.segment_count {
             size = size.max(self.headroom() / left.max(1));
         }
-        let most = self.headroom().min(settings.largest_region);
-        size.min(most - most % settings.granularity).next_multiple_of(settings.granularity)
+        let (most, unit) = (self.headroom().min(settings.largest_segment), settings.segment_unit());
+        size.min(most - most % unit).next_multiple_of(unit)
     }
 
     pub(super) fn add_segment(
@@ -68,10 +69,10 @@ impl State {
     }
 
     pub(super) fn reserve_segments(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
-        let mut left = size;
+        let mut left = size.next_multiple_of(self.settings.segment_unit());
         while left > 0 {
-            let size = left.min(self.settings.largest_region);
-            if self.add_segment(arena, size, false)?.is_none() {
+            let size = left.min(self.settings.largest_segment);
+            if size > self.headroom() || self.add_segment(arena, size, false)?.is_none() {
                 return Ok(false);
             }
             left -= size;
@@ -101,11 +102,10 @@ impl State {
     /// Smallest first.
     pub(super) fn idle_segments(&self, chosen: fn(&Arena) -> bool) -> Vec<(ArenaId, Extent)> {
         let mut idle = Vec::new();
-        for (id, arena) in
-            self.arena_ids().zip(&self.arenas).filter(|(_, arena)| !arena.is_paged && chosen(arena))
-        {
+        for (id, arena) in self.arena_ids().zip(&self.arenas).filter(|(_, arena)| chosen(arena)) {
+            let is_segment = |hole: &Extent| !arena.is_paged(hole.range) && arena.fills_its_region(hole);
             let holes = arena.fit.holes(IDLE, self.settings.segment_granularity);
-            idle.extend(holes.filter(|hole| arena.fills_its_region(hole)).map(|hole| (id, hole)));
+            idle.extend(holes.filter(is_segment).map(|hole| (id, hole)));
         }
         idle.sort_by_key(|(_, hole)| hole.size);
         idle

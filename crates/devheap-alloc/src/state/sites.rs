@@ -24,7 +24,7 @@ struct Site {
 impl State {
     pub(super) fn grow_by_pages(&mut self, request: &Request, may_move: bool) -> Result<Grown> {
         loop {
-            let Some(mut site) = self.find_site(request, may_move)? else { return Ok(Grown::Refused) };
+            let Some(mut site) = self.find_site(request, may_move)? else { return Ok(Grown::NoAddresses) };
             let mut movable = Vec::new();
             if may_move {
                 let Window { arena, offset, .. } = site.window;

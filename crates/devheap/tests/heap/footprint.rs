@@ -159,7 +159,7 @@ fn trim_gives_back_all_but_the_memory_under_live_blocks() {
 
 #[test]
 fn more_ranges_are_added_when_the_device_limits_their_size() {
-    let rig = Rig::new(device().capacity(64 * MIB).max_range_size(16 * MIB));
+    let rig = Rig::new(device().capacity(64 * MIB).max_range_size(16 * MIB).max_segment_size(16 * MIB));
     let [stream] = rig.streams();
     let _blocks = allocate(&stream, 5, 12 * MIB);
     assert_eq!(rig.device.outstanding().ranges, 5);

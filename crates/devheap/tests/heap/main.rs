@@ -1,5 +1,6 @@
 //! The heap's behaviour, through the facade, on the simulator and on real bytes.
 
+mod addresses;
 mod bad_requests;
 mod export;
 mod footprint;
