@@ -151,6 +151,19 @@ impl Ticket {
         self.len() == 0
     }
 
+    /// The length that its memory was pinned with.
+    #[doc(hidden)]
+    pub fn capacity(&self) -> u64 {
+        self.pinned().capacity()
+    }
+
+    /// Makes it stand for the first `len` bytes of its memory, so that a copy of another length can follow this one
+    /// with no host wait. `len` must be from 1 to its capacity.
+    #[doc(hidden)]
+    pub fn set_len(&mut self, len: u64) {
+        self.pinned.as_mut().expect(HELD).set_len(len);
+    }
+
     /// Whether the copy has ended. It does not block.
     pub fn is_done(&self) -> Result<bool> {
         Ok(self.end.as_ref().map_or(Ok(true), |(_, marker)| marker.has_passed())?)

@@ -33,6 +33,8 @@ pub struct Pinned {
     store: Arc<PinnedStore>,
     /// `None` if it is empty.
     block: Option<PinnedBlock>,
+    /// How many of the block's bytes it stands for.
+    len: u64,
 }
 
 impl Pinned {
@@ -64,7 +66,16 @@ impl Pinned {
     }
 
     pub(crate) fn byte_count(&self) -> usize {
-        self.block.as_ref().map_or(0, |block| block.len as usize)
+        self.len as usize
+    }
+
+    pub(crate) fn capacity(&self) -> u64 {
+        self.block.as_ref().map_or(0, |block| block.len)
+    }
+
+    pub(crate) fn set_len(&mut self, len: u64) {
+        assert!((1..=self.capacity()).contains(&len), "{len} bytes are not part of {self:?}");
+        self.len = len;
     }
 }
 

@@ -98,7 +98,7 @@ impl PinnedStore {
     pub fn allocate(self: &Arc<Self>, len: u64) -> Result<Pinned> {
         self.driver.ensure_alive()?;
         let block = (len > 0).then(|| self.find_block(len)).transpose()?;
-        Ok(Pinned { store: self.clone(), block })
+        Ok(Pinned { store: self.clone(), block, len })
     }
 
     /// Gives back every region that neither a caller nor a copy is using.

@@ -4,13 +4,23 @@ use std::collections::{BTreeMap, VecDeque};
 
 use devheap_alloc::{Heap, Result, Ticket};
 
-/// Blocks whose contents are no longer needed, by length.
+/// Blocks whose contents are no longer needed.
 ///
 /// The heap's pool can reuse a block only once the host has seen its last copy end, and the host runs whole steps
-/// ahead. A ticket can be reused at once, behind that copy. So there are never more blocks of a length than tensors of
-/// that length have been on the host together, and one more for each that the host sets in a step.
+/// ahead. A ticket can be reused at once, behind that copy. So a step that repeats has no more blocks of a length than
+/// tensors of that length are on the host together, and one more for each that the host sets.
+///
+/// When shapes vary, a length that a whole step had no use for is retired, and its blocks serve any length of their size
+/// class: the lengths that round up to the same power of two. If a class has retired blocks and all are too short, the
+/// next is pinned at the full size of the class, which is never too short. So a class holds at most four steps' worth of
+/// blocks, however far ahead the host is, and the host never waits for the sake of this bound.
 #[derive(Debug, Default)]
-pub(super) struct Staging(BTreeMap<u64, Spares>);
+pub(super) struct Staging {
+    /// By length.
+    spares: BTreeMap<u64, Spares>,
+    /// By capacity, oldest first. No queue is empty.
+    retired: BTreeMap<u64, VecDeque<Ticket>>,
+}
 
 #[derive(Debug, Default)]
 struct Spares {
@@ -25,9 +35,9 @@ struct Spares {
 
 impl Staging {
     pub fn take(&mut self, heap: &Heap, len: u64) -> Result<Ticket> {
-        let spares = self.0.entry(len).or_default();
+        let spares = self.spares.entry(len).or_default();
         spares.was_used = true;
-        if let Some(ticket) = spares.tickets.pop_front() {
+        if let Some(ticket) = spares.tickets.pop_front().or_else(|| self.take_from_class(heap, len)) {
             return Ok(ticket);
         }
         let pinned = heap.pinned(len).or_else(|_| {
@@ -40,7 +50,7 @@ impl Staging {
     /// Memory that the host is about to wait for and fill. Two blocks take turns, so that filling the next step's input
     /// does not wait for the step that has just been dispatched.
     pub fn take_for_host(&mut self, heap: &Heap, len: u64) -> Result<Ticket> {
-        let spares = self.0.entry(len).or_default();
+        let spares = self.spares.entry(len).or_default();
         spares.host_takes += 1;
         let is_busy = spares.tickets.front().is_some_and(|oldest| !oldest.is_done().unwrap_or(false));
         if is_busy
@@ -54,25 +64,50 @@ impl Staging {
     }
 
     pub fn put(&mut self, ticket: Ticket) {
-        let spares = self.0.entry(ticket.len()).or_default();
+        let spares = self.spares.entry(ticket.len()).or_default();
         spares.was_used = true;
         spares.tickets.push_back(ticket);
     }
 
-    /// Gives the heap back the lengths that a whole step had no use for, as their copies end. Until then the heap could
-    /// not reuse them, and a later step can.
+    /// Retires the lengths that a whole step had no use for, and gives the heap back the retired blocks that it can reuse.
     pub fn end_step(&mut self) {
-        self.0.retain(|_, spares| {
-            if std::mem::take(&mut spares.was_used) {
-                return true;
+        self.spares.retain(|_, spares| {
+            spares.host_takes = 0;
+            let was_used = std::mem::take(&mut spares.was_used);
+            if !was_used {
+                for ticket in spares.tickets.drain(..) {
+                    self.retired.entry(ticket.capacity()).or_default().push_back(ticket);
+                }
             }
-            spares.tickets.retain(|ticket| matches!(ticket.is_done(), Ok(false)));
-            !spares.tickets.is_empty()
+            was_used
         });
-        self.0.values_mut().for_each(|spares| spares.host_takes = 0);
+        self.retired.retain(|&capacity, tickets| {
+            tickets.retain(|ticket| capacity > 0 && matches!(ticket.is_done(), Ok(false)));
+            !tickets.is_empty()
+        });
     }
 
     pub fn clear(&mut self) {
-        self.0.clear();
+        *self = Self::default();
+    }
+
+    /// A retired block of the length's class, or a full-size one if those are too short. `None` if the class has none.
+    fn take_from_class(&mut self, heap: &Heap, len: u64) -> Option<Ticket> {
+        let full_size = len.checked_next_power_of_two().filter(|_| len > 0)?;
+        let mut ticket = match self.retired.range_mut(len..=full_size).next() {
+            Some((&capacity, tickets)) => {
+                let oldest = tickets.pop_front()?;
+                if tickets.is_empty() {
+                    self.retired.remove(&capacity);
+                }
+                oldest
+            }
+            None => {
+                self.retired.range(full_size / 2 + 1..len).next()?;
+                heap.pinned(full_size).ok()?.into()
+            }
+        };
+        ticket.set_len(len);
+        Some(ticket)
     }
 }

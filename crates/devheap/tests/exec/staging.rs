@@ -50,6 +50,46 @@ fn pinned_far_ahead(rig: &Rig, lens: impl Iterator<Item = u64>) -> u64 {
 }
 
 #[test]
+fn shapes_that_never_repeat_share_blocks_with_no_host_wait() {
+    let mut random = fastrand::Rng::with_seed(3);
+    let rising = Vec::from_iter((0..150).map(|step| 390 * KIB + step * 4099));
+    let falling = Vec::from_iter(rising.iter().rev().copied());
+    let mixed = Vec::from_iter((0..150).map(|_| random.u64(390 * KIB..MIB)));
+    for lens in [rising, falling, mixed] {
+        let pinned = pinned_far_ahead(&Rig::new(device().contents(false)), lens.into_iter());
+        assert!(pinned <= 24 * MIB, "{} MiB are pinned for steps of up to 8", pinned / MIB);
+    }
+}
+
+#[test]
+fn a_block_that_serves_another_length_holds_the_right_bytes() {
+    let rig = Rig::new(device().reorder(5));
+    let mut scheduler = Scheduler::new(&rig, Options::new().budget(8 * KIB)).unwrap();
+    let (mut random, mut checks) = (fastrand::Rng::with_seed(3), Vec::new());
+    scheduler.declare(0, Tensor::temporary(KIB)).unwrap();
+    drop(scheduler.before("first", &[], &[0]).unwrap());
+    scheduler.end_step().unwrap();
+
+    let stall = rig.device.stall(scheduler.default_stream().handle());
+    for _ in 0..40 {
+        let layers = Vec::from_iter((0..6).map(|key| (key, random.u64(2 * KIB..4 * KIB), random.u8(..))));
+        for &(key, len, byte) in &layers {
+            scheduler.declare(key, Tensor::temporary(len)).unwrap();
+            let mut op = scheduler.before("forward", &[], &[key]).unwrap();
+            op.stream().fill(&mut op.write(0).unwrap(), byte).unwrap();
+        }
+        for &(key, len, byte) in &layers {
+            let op = scheduler.before("backward", &[key], &[]).unwrap();
+            let copy = op.stream().download(&op.read(0).unwrap(), rig.pinned(len).unwrap()).unwrap();
+            checks.push((copy, vec![byte; len as usize]));
+        }
+        scheduler.end_step().unwrap();
+    }
+    stall.resume();
+    checks.into_iter().for_each(|(copy, bytes)| assert!(*copy.wait().unwrap() == bytes));
+}
+
+#[test]
 fn shapes_that_come_round_again_reuse_their_blocks_with_no_host_wait() {
     let pinned = |steps| {
         let lens = [512 * KIB, 400 * KIB, 448 * KIB].into_iter().cycle().take(steps);
