@@ -58,6 +58,7 @@ impl Report<'_> {
     pub(super) fn to_json(&self) -> Value {
         json!({
             "buffers": self.entries.len(),
+            "ignored_columns": self.ignored_columns,
             "peak_live_bytes": self.problem.peak_live_bytes(),
             "peak_time": self.problem.peak_time(),
             "lower_bound_bytes": self.problem.lower_bound(),

@@ -136,5 +136,6 @@ fn a_column_is_never_ignored_in_silence() {
     let note = r#"Ignored 2 columns: "dtype", "\u{1b}[2J""#;
     assert_says(&other.output("pack list.csv", 0).0, &[note]);
     assert_says(&other.output("pack list.csv --json", 0).1, &[note]);
+    assert_eq!(other.object("pack list.csv", 0)["ignored_columns"], json!(["dtype", "\x1b[2J"]));
     assert!(!job(SPREAD_OUT).output("pack list.csv", 0).0.contains("Ignored"));
 }

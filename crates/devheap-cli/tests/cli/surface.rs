@@ -61,7 +61,7 @@ const RUNS: [(&str, i32); 15] = [
     ("replay rmm.csv", 0),
     ("run graph.json --budget 8MiB --verify", 0),
     ("run graph.json --budget 4MiB", 1),
-    ("pack buffers.csv --capacity 1MiB", 0),
+    ("pack noted.csv --capacity 1MiB", 0),
     ("pack buffers.csv --capacity 1KiB", 1),
     ("convert job.pickle out.csv", 0),
     ("convert trace.csv out.json", 0),
@@ -88,6 +88,8 @@ fn the_json_keys_are_those_listed() {
         .with_snapshot("blank.pickle", &[training().without_history()]);
     fs::write(job.path("rmm.csv"), "Thread,Time,Action,Pointer,Size,Stream\n7,0,allocate,0x100,4096,0\n")
         .unwrap();
+
+    fs::write(job.path("noted.csv"), "id,lower,upper,size,note\na,0,1,8,\n").unwrap();
 
     let mut lines = BTreeSet::new();
     for (line, status) in RUNS {
