@@ -43,8 +43,7 @@ impl VulkanDeviceBuilder {
         Self { max_allocation_size: bytes, ..self }
     }
 
-    /// Whether to offer virtual memory where the device can, which is the default. That takes sparse buffers,
-    /// and sparse addresses for three times the capacity.
+    /// Whether to offer virtual memory where the device can, which is the default. That takes sparse buffers.
     pub fn virtual_memory(self, allowed: bool) -> Self {
         Self { virtual_memory: allowed, ..self }
     }

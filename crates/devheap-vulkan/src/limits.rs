@@ -16,9 +16,6 @@ pub(crate) const ALIGNMENT: u64 = 256;
 
 const SMALLEST_PAGE: u64 = 2 << 20;
 
-/// A heap reserves addresses for twice its budget, and more for its small blocks.
-const ADDRESSES_PER_BYTE: u64 = 3;
-
 /// The device's limits, lowered by the builder's.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
@@ -27,18 +24,22 @@ pub(crate) struct Limits {
     pub host_allocations: u64,
     pub max_allocation_size: u64,
     pub max_buffer_size: u64,
+    /// The most that all sparse buffers may add up to. It can be far below the memory: RADV has 4 GiB.
     pub sparse_addresses: u64,
     pub atom: u64,
 }
 
 impl Limits {
-    /// A page is one allocation, so pages are as large as it takes to fill the device within the count. There
-    /// are none if the sparse addresses would run out before the memory.
+    /// A page is one allocation, so pages are as large as it takes to fill the device within the count. Where
+    /// the sparse addresses cover only part of the device, that leaves the rest of the count to segments.
     pub fn page_size(&self, capacity: u64, sparse_block: u64) -> Option<u64> {
         let least = capacity.div_ceil(self.device_allocations).max(sparse_block).max(SMALLEST_PAGE);
         let size = least.next_power_of_two();
-        let largest = self.max_allocation_size.min(self.max_buffer_size).min(capacity);
-        (size <= largest && capacity <= self.sparse_addresses / ADDRESSES_PER_BYTE).then_some(size)
+        (size <= self.max_allocation_size.min(self.largest_sparse_buffer()).min(capacity)).then_some(size)
+    }
+
+    pub fn largest_sparse_buffer(&self) -> u64 {
+        self.max_buffer_size.min(self.sparse_addresses)
     }
 }
 
@@ -204,6 +205,20 @@ mod tests {
             atom: 64,
         };
         let page_mib = |capacity| limits.page_size(capacity * GIB, 64 << 10).map(|size| size >> 20);
-        assert_eq!([4, 24, 25, 80, 512].map(page_mib), [Some(2), Some(8), Some(16), Some(32), None]);
+        assert_eq!([4, 24, 25, 80, 512].map(page_mib), [2, 8, 16, 32, 256].map(Some));
+    }
+
+    #[test]
+    fn a_card_has_pages_if_its_sparse_addresses_hold_one() {
+        let radv = Limits {
+            device_allocations: 3 << 30,
+            host_allocations: 1 << 30,
+            max_allocation_size: 4 * GIB - 4,
+            max_buffer_size: 4 * GIB - 4,
+            sparse_addresses: 4 * GIB - 4,
+            atom: 64,
+        };
+        assert_eq!(radv.page_size(24 * GIB, 64 << 10), Some(2 << 20));
+        assert_eq!(Limits { sparse_addresses: 0, ..radv }.page_size(24 * GIB, 64 << 10), None);
     }
 }

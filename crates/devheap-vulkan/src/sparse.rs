@@ -27,6 +27,7 @@ pub(crate) struct Sparse {
     memory: Arc<Memory>,
     page_size: u64,
     max_range_size: u64,
+    /// Drivers need not refuse a sparse buffer beyond their limit, so it is kept here.
     addresses: Quota,
     binds: Timeline,
     patience: Duration,
@@ -36,19 +37,16 @@ pub(crate) struct Sparse {
 }
 
 impl Sparse {
-    /// `None` if the device's sparse buffers cannot serve as virtual memory for its capacity.
+    /// `None` if the device's sparse buffers cannot serve as virtual memory.
     pub fn new(memory: &Arc<Memory>, queue: Queue, has_own_queue: bool) -> Result<Option<Self>> {
         let (limits, needs) = (&memory.limits, memory.buffers.probe(Purpose::Range)?);
         let takes_device_memory = needs.memory_type_bits & (1 << memory.device.kind.index) != 0;
         let page_size = limits.page_size(memory.capacity, needs.alignment).filter(|_| takes_device_memory);
         let Some(page_size) = page_size else {
-            log::info!(
-                "using segments: sparse buffers cannot cover {} bytes within {limits:?}",
-                memory.capacity
-            );
+            log::info!("using segments: sparse buffers take no page of device memory within {limits:?}");
             return Ok(None);
         };
-        let largest = limits.max_buffer_size.min(limits.sparse_addresses);
+        let largest = limits.largest_sparse_buffer();
         Ok(Some(Self {
             memory: memory.clone(),
             page_size,

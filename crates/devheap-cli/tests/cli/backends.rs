@@ -116,8 +116,7 @@ verified_commands! {
     cuda_segments: Driver::Standin(Library::Cuda), "--backend cuda --no-virtual-memory", virtual_memory = false;
     xpu_xre4: Driver::Standin(Library::Xre4), "--backend xpu", virtual_memory = false, run on "xpu";
     xpu_xre5: Driver::Standin(Library::Xre5), "--backend xpu:1", virtual_memory = false, run on "xpu:1";
-    // Lavapipe has sparse addresses only for a small capacity.
-    vulkan_sparse: Driver::Vulkan, "--backend vulkan --capacity 512MiB", virtual_memory = true, run on "vulkan";
+    vulkan_sparse: Driver::Vulkan, "--backend vulkan", virtual_memory = true, run on "vulkan";
     vulkan_segments: Driver::Vulkan, "--backend vulkan --no-virtual-memory", virtual_memory = false, run on "vulkan --no-virtual-memory";
 }
 

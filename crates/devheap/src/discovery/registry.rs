@@ -68,8 +68,8 @@ impl DeviceName {
         self.open_with(None)
     }
 
-    /// Opens the device for a heap that will have this budget. A Vulkan device with too few sparse addresses
-    /// for all of its memory may have enough for the budget, and so offer virtual memory.
+    /// Opens the device for a heap that will have this budget. A Vulkan device sizes its pages by the memory
+    /// that they must fill, so a smaller budget can get smaller ones.
     #[doc(hidden)]
     pub fn open_for_budget(self, bytes: u64) -> Result<Arc<dyn DeviceBackend>> {
         self.open_with(Some(bytes))

@@ -200,10 +200,12 @@ impl Drop for Gpu {
         }
         let messages = self.take_messages();
         assert!(messages.is_empty() || thread::panicking(), "validation said:\n{}", messages.join("\n"));
+        let (used, limit) = (self.spy.notes().peak_sparse_bytes, self.spy.sparse_addresses);
+        assert!(used <= limit || thread::panicking(), "sparse buffers took {used} addresses of {limit}");
     }
 }
 
-/// Lavapipe has 2 GiB of sparse addresses, and the conformance suite fills only a small device.
+/// The conformance suite fills only a small device.
 pub fn sparse() -> VulkanDeviceBuilder {
     VulkanDevice::builder().capacity(64 * MIB)
 }

@@ -88,19 +88,78 @@ fn only_pages_can_hold_a_buffer_above_the_largest_allocation() {
     }
 }
 
-#[test]
-fn sparse_addresses_that_cannot_cover_the_capacity_give_segments() {
-    let disguise = Disguise { heap_size: Some(1024 * MIB), ..Disguise::default() };
-    assert!(
-        Rig::new(Setup { disguise, ..Setup::default() }, VulkanDevice::builder()).virtual_memory().is_none()
-    );
+/// RADV in miniature: its sparse addresses are 4 bytes short of 4 GiB, whatever the card holds.
+fn card_with_few_addresses() -> Rig {
+    let disguise =
+        Disguise { heap_size: Some(256 * MIB), sparse_addresses: Some(64 * MIB - 4), ..Disguise::default() };
+    Rig::new(Setup { disguise, ..Setup::default() }, VulkanDevice::builder())
+}
 
-    let rig = Rig::sparse();
+#[test]
+fn all_ranges_share_the_devices_sparse_addresses() {
+    let rig = card_with_few_addresses();
     let paging = rig.virtual_memory().unwrap();
+    assert_eq!((paging.page_size(), paging.max_range_size()), (2 * MIB, 62 * MIB));
     unsafe {
-        let all = paging.reserve_range(paging.max_range_size()).unwrap();
+        let ranges = [40 * MIB, 22 * MIB].map(|size| paging.reserve_range(size).unwrap());
         assert_eq!(paging.reserve_range(2 * MIB), Err(BackendError::OutOfMemory));
-        paging.release_range(all).unwrap();
-        paging.reserve_range(2 * MIB).unwrap();
+        ranges.into_iter().for_each(|range| paging.release_range(range).unwrap());
+        paging.reserve_range(62 * MIB).unwrap();
     }
+}
+
+#[test]
+fn a_released_range_keeps_its_addresses_until_its_binds_have_run() {
+    let rig = card_with_few_addresses();
+    let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());
+    let gate = rig.hold(&stream);
+    unsafe {
+        let (range, pages) = (paging.reserve_range(62 * MIB).unwrap(), [paging.allocate_page().unwrap()]);
+        paging.map(range.span(0, 2 * MIB), &pages).unwrap();
+        paging.unmap(range.span(0, 2 * MIB), &pages).unwrap();
+        paging.release_range(range).unwrap();
+        assert_eq!(paging.reserve_range(2 * MIB), Err(BackendError::OutOfMemory));
+        drop(gate);
+        paging.reserve_range(62 * MIB).unwrap();
+    }
+}
+
+#[test]
+fn a_heap_fills_a_card_that_has_more_memory_than_sparse_addresses() {
+    for len in [MIB / 2, 8 * MIB, 80 * MIB] {
+        let rig = card_with_few_addresses();
+        let heap = Heap::builder(rig.backend.clone()).budget(240 * MIB).build().unwrap();
+        let stream = heap.stream().unwrap();
+        let buffers: Vec<_> = (0..240 * MIB / len).map(|_| stream.alloc(len).unwrap()).collect();
+        assert_eq!(rig.gpu.spy.notes().last_bind.is_some(), len < 62 * MIB, "blocks of {len} in pages");
+        assert!(matches!(stream.alloc(len), Err(Error::OutOfMemory(_))));
+
+        // What pages and segments held serves one block that no range can.
+        drop(buffers);
+        stream.alloc(240 * MIB).unwrap();
+        heap.check().unwrap();
+    }
+}
+
+#[test]
+fn bytes_move_between_pages_and_segments_of_one_heap() {
+    let rig = card_with_few_addresses();
+    let stream = rig.heap().stream().unwrap();
+    let [mut paged, mut segment, mut copy] = [MIB, 70 * MIB, MIB].map(|len| stream.alloc(len).unwrap());
+    stream.fill(&mut paged, 5).unwrap();
+    stream.copy(&mut segment.view_mut(69 * MIB..).unwrap(), &paged).unwrap();
+    stream.copy(&mut copy, &segment.view(69 * MIB..).unwrap()).unwrap();
+    assert_filled(&stream, &copy, 5);
+}
+
+#[test]
+fn many_streams_and_small_blocks_share_few_addresses() {
+    let rig = card_with_few_addresses();
+    let heap = rig.heap();
+    let streams = [(); 30].map(|()| heap.stream().unwrap());
+    let mut buffers = streams.each_ref().map(|stream| [100, 3 * MIB].map(|len| stream.alloc(len).unwrap()));
+    for (byte, (stream, [small, _])) in (1..).zip(streams.iter().zip(&mut buffers)) {
+        stream.fill(small, byte).unwrap();
+    }
+    (1..).zip(&buffers).for_each(|(byte, [small, _])| assert_filled(&streams[0], small, byte));
 }

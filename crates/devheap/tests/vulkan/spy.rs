@@ -3,7 +3,8 @@
 //! A software driver's memory is all coherent. The disguise makes it as incoherent as Vulkan allows: the host maps a
 //! separate copy, and bytes cross only in a flush or an invalidation.
 //!
-//! Like RADV, it never refuses an allocation that the heap has no room for. It notes the excess.
+//! Like RADV, it refuses neither memory that the heap has no room for, nor sparse buffers beyond the device's
+//! addresses. It notes both, for the tests to judge.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
@@ -23,6 +24,7 @@ pub struct Disguise {
     /// Answers `VK_EXT_memory_budget` for a heap of `heap_size`.
     pub budget: Option<BudgetReport>,
     pub max_allocations: Option<u32>,
+    pub sparse_addresses: Option<u64>,
     /// Makes the memory non-coherent.
     pub atom: Option<u64>,
     pub timestamp_bits: Option<u32>,
@@ -57,6 +59,8 @@ pub struct Notes {
     pub largest: u64,
     /// The most by which an allocation left the heap overfull.
     pub overcommitted: u64,
+    sparse_sizes: HashMap<vk::Buffer, u64>,
+    pub peak_sparse_bytes: u64,
     pub flushed: Vec<Range<u64>>,
     pub last_bind: Option<TimelinePoint>,
     /// What the last submission waited for.
@@ -76,6 +80,8 @@ pub struct Spy {
     queue: vk::Queue,
     disguise: Disguise,
     notes: Mutex<Notes>,
+    /// The most that all sparse buffers may add up to.
+    pub sparse_addresses: u64,
     /// Calls of the functions that are intercepted.
     pub calls: AtomicU64,
     pub command_pools: AtomicU64,
@@ -95,6 +101,7 @@ impl Spy {
         device: &ash::Device,
         disguise: Disguise,
     ) -> Arc<Self> {
+        let limits = unsafe { instance.get_physical_device_properties(physical) }.limits;
         let spy = Arc::new(Self {
             instance: instance.clone(),
             physical,
@@ -102,6 +109,7 @@ impl Spy {
             queue: unsafe { device.get_device_queue(0, 0) },
             disguise,
             notes: Mutex::default(),
+            sparse_addresses: disguise.sparse_addresses.unwrap_or(limits.sparse_address_space_size),
             calls: 0.into(),
             command_pools: 0.into(),
             query_pools: 0.into(),
@@ -130,6 +138,8 @@ impl Spy {
             b"vkGetPhysicalDeviceMemoryProperties2" => memory_budget as _,
             b"vkGetPhysicalDeviceQueueFamilyProperties" => families as _,
             b"vkCreateQueryPool" => create_query_pool as _,
+            b"vkCreateBuffer" => create_buffer as _,
+            b"vkDestroyBuffer" => destroy_buffer as _,
             b"vkAllocateMemory" => allocate as _,
             b"vkFreeMemory" => free as _,
             b"vkMapMemory" => map as _,
@@ -192,6 +202,7 @@ unsafe extern "system" fn properties(physical: vk::PhysicalDevice, out: *mut vk:
     let limits = &mut properties.limits;
     limits.max_memory_allocation_count =
         spy.disguise.max_allocations.unwrap_or(limits.max_memory_allocation_count);
+    limits.sparse_address_space_size = spy.sparse_addresses;
     limits.non_coherent_atom_size = spy.disguise.atom.unwrap_or(limits.non_coherent_atom_size);
     limits.timestamp_period = spy.disguise.timestamp_period.unwrap_or(limits.timestamp_period);
     unsafe { out.write(properties) };
@@ -240,6 +251,32 @@ unsafe extern "system" fn memory_budget(
     };
     // Gives another thread the chance to get the same answer.
     thread::yield_now();
+}
+
+unsafe extern "system" fn create_buffer(
+    device: vk::Device,
+    info: *const vk::BufferCreateInfo<'_>,
+    callbacks: *const vk::AllocationCallbacks<'_>,
+    out: *mut vk::Buffer,
+) -> vk::Result {
+    let (spy, info) = (Spy::of(device), unsafe { &*info });
+    let code = unsafe { (spy.device.fp_v1_0().create_buffer)(device, info, callbacks, out) };
+    if code == vk::Result::SUCCESS && info.flags.contains(vk::BufferCreateFlags::SPARSE_BINDING) {
+        let notes = &mut *spy.notes();
+        notes.sparse_sizes.insert(unsafe { *out }, info.size);
+        notes.peak_sparse_bytes = notes.peak_sparse_bytes.max(notes.sparse_sizes.values().sum());
+    }
+    code
+}
+
+unsafe extern "system" fn destroy_buffer(
+    device: vk::Device,
+    buffer: vk::Buffer,
+    _: *const vk::AllocationCallbacks<'_>,
+) {
+    let spy = Spy::of(device);
+    spy.notes().sparse_sizes.remove(&buffer);
+    unsafe { spy.device.destroy_buffer(buffer, None) };
 }
 
 unsafe extern "system" fn allocate(
