@@ -1,5 +1,6 @@
 //! A driver that never refuses memory, and only reports a budget.
 
+use std::sync::Barrier;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{iter, thread};
 
@@ -53,10 +54,17 @@ fn pinned_and_exportable_memory_keep_to_the_budget_too() {
 
 #[test]
 fn threads_do_not_count_on_the_same_room() {
-    let rig = shared_card(BudgetReport::Whole, false);
-    let fill = || iter::from_fn(|| unsafe { rig.allocate_segment(4 * MIB) }.ok()).count();
-    let counts = thread::scope(|scope| [(); 8].map(|()| scope.spawn(fill)).map(|it| it.join().unwrap()));
-    assert_eq!((counts.iter().sum::<usize>(), rig.gpu.spy.notes().overcommitted), (16, 0));
+    // The backend's own count of its bytes does not show how little is left.
+    let rig = Rig::new(card(BudgetReport::Whole, false), VulkanDevice::builder());
+    rig.gpu.spy.held_by_application.store(191 * MIB, SeqCst);
+    let start = Barrier::new(8);
+    let take_most_of_it = || {
+        start.wait();
+        unsafe { rig.allocate_segment(40 * MIB) }.is_ok()
+    };
+    let got =
+        thread::scope(|scope| [(); 8].map(|()| scope.spawn(take_most_of_it)).map(|it| it.join().unwrap()));
+    assert_eq!(got.iter().filter(|&&is_served| is_served).count(), 1);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{mem, slice, thread};
 
 use devheap::vulkan::TimelinePoint;
@@ -86,6 +87,8 @@ pub struct Spy {
     pub calls: AtomicU64,
     pub command_pools: AtomicU64,
     pub query_pools: AtomicU64,
+    /// Bytes of the heap that this process holds outside the backend.
+    pub held_by_application: AtomicU64,
     /// Bytes of the heap that other processes hold.
     pub held_by_others: AtomicU64,
     /// Makes the next allocation report a lost device.
@@ -113,6 +116,7 @@ impl Spy {
             calls: 0.into(),
             command_pools: 0.into(),
             query_pools: 0.into(),
+            held_by_application: 0.into(),
             held_by_others: 0.into(),
             is_lost: false.into(),
             is_silently_lost: false.into(),
@@ -242,7 +246,7 @@ unsafe extern "system" fn memory_budget(
     let (Some(report), Some(heap_size)) = (spy.disguise.budget, spy.disguise.heap_size) else { return };
     let answer = unsafe { &mut *(*out).p_next.cast::<vk::PhysicalDeviceMemoryBudgetPropertiesEXT>() };
     assert_eq!(answer.s_type, vk::StructureType::PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT);
-    let own = spy.notes().live_bytes();
+    let own = spy.notes().live_bytes() + spy.held_by_application.load(SeqCst);
     let free = heap_size.saturating_sub(own + spy.held_by_others.load(SeqCst));
     (answer.heap_budget[0], answer.heap_usage[0]) = match report {
         BudgetReport::Whole => (own + free, own),
@@ -250,7 +254,7 @@ unsafe extern "system" fn memory_budget(
         BudgetReport::Empty => (0, 0),
     };
     // Gives another thread the chance to get the same answer.
-    thread::yield_now();
+    thread::sleep(Duration::from_millis(1));
 }
 
 unsafe extern "system" fn create_buffer(
@@ -298,7 +302,7 @@ unsafe extern "system" fn allocate(
     notes.peak_count = notes.peak_count.max(notes.live.len());
     notes.peak_bytes = notes.peak_bytes.max(notes.live_bytes());
     notes.largest = notes.largest.max(size);
-    let used = notes.live_bytes() + spy.held_by_others.load(SeqCst);
+    let used = notes.live_bytes() + spy.held_by_application.load(SeqCst) + spy.held_by_others.load(SeqCst);
     let excess = spy.disguise.heap_size.map_or(0, |heap_size| used.saturating_sub(heap_size));
     notes.overcommitted = notes.overcommitted.max(excess);
     code
