@@ -1,11 +1,13 @@
 //! Virtual memory by sparse binding.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::vulkan::{VulkanDevice, VulkanHeapExt};
-use devheap::{Error, Heap, StreamOptions};
+use devheap::{Cause, Error, Heap, StreamOptions};
 
 use crate::rig::{Gpu, MIB, Rig, Setup, assert_filled, segments, sparse};
-use crate::spy::Disguise;
+use crate::spy::{BudgetReport, Disguise};
 
 #[test]
 fn pages_are_mapped_and_released_while_the_only_queue_is_blocked() {
@@ -90,8 +92,12 @@ fn only_pages_can_hold_a_buffer_above_the_largest_allocation() {
 
 /// RADV in miniature: its sparse addresses are 4 bytes short of 4 GiB, whatever the card holds.
 fn card_with_few_addresses() -> Rig {
-    let disguise =
-        Disguise { heap_size: Some(256 * MIB), sparse_addresses: Some(64 * MIB - 4), ..Disguise::default() };
+    let disguise = Disguise {
+        heap_size: Some(256 * MIB),
+        budget: Some(BudgetReport::Whole),
+        sparse_addresses: Some(64 * MIB - 4),
+        ..Disguise::default()
+    };
     Rig::new(Setup { disguise, ..Setup::default() }, VulkanDevice::builder())
 }
 
@@ -162,4 +168,21 @@ fn many_streams_and_small_blocks_share_few_addresses() {
         stream.fill(small, byte).unwrap();
     }
     (1..).zip(&buffers).for_each(|(byte, [small, _])| assert_filled(&streams[0], small, byte));
+}
+
+#[test]
+fn an_error_tells_a_lack_of_addresses_from_another_programs_memory() {
+    let rig = card_with_few_addresses();
+    let stream = rig.heap().stream().unwrap();
+    let cause = |error| match error {
+        Error::OutOfMemory(report) => report.cause,
+        other => panic!("{other}"),
+    };
+    // A growable buffer needs a range, so no segment can take its place.
+    let _growable = stream.alloc_growable(MIB, 60 * MIB).unwrap();
+    assert_eq!(cause(stream.alloc_growable(MIB, 60 * MIB).unwrap_err()), Cause::OutOfAddresses);
+
+    let _in_a_segment = stream.alloc(40 * MIB).unwrap();
+    rig.gpu.spy.held_by_others.store(200 * MIB, SeqCst);
+    assert_eq!(cause(stream.alloc(40 * MIB).unwrap_err()), Cause::DriverRefused);
 }
