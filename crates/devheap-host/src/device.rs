@@ -11,10 +11,7 @@ use devheap_backend::{
 
 use crate::memory::Memory;
 use crate::streams::{Job, Streams};
-use crate::{Hold, HostDeviceBuilder, lock, os};
-
-/// Small enough that a hundred devices fit in a 47-bit address space.
-pub(crate) const MAX_RANGE_SIZE: u64 = 1 << 40;
+use crate::{Hold, HostDeviceBuilder, address_limit, lock, os};
 
 /// A device whose memory is RAM and whose streams are threads.
 ///
@@ -24,6 +21,7 @@ pub(crate) const MAX_RANGE_SIZE: u64 = 1 << 40;
 pub struct HostDevice {
     info: DeviceInfo,
     has_virtual_memory: bool,
+    max_range_size: u64,
     streams: Streams,
     shared: Arc<Shared>,
 }
@@ -63,7 +61,8 @@ impl HostDevice {
 
     pub(crate) fn assemble(info: DeviceInfo, memory: Memory, has_virtual_memory: bool) -> Self {
         let shared = Arc::new(Shared { memory: Mutex::new(memory), lost: OnceLock::new() });
-        Self { info, has_virtual_memory, streams: Streams::new(), shared }
+        let max_range_size = address_limit::max_range_size(lock(&shared.memory).page_size());
+        Self { info, has_virtual_memory, max_range_size, streams: Streams::new(), shared }
     }
 
     /// Queues `work` as a kernel. It runs on the stream's thread.
@@ -240,7 +239,7 @@ unsafe impl VirtualMemory for HostDevice {
     }
 
     fn max_range_size(&self) -> u64 {
-        MAX_RANGE_SIZE
+        self.max_range_size
     }
 
     unsafe fn reserve_range(&self, size: u64) -> Result<Region> {

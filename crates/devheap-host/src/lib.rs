@@ -6,6 +6,7 @@
 //!   to the system when it is released.
 //! - A stream is a thread, and [`HostDevice::launch`] queues a closure on it as a kernel.
 //! - Pages are pieces of one `memfd`, mapped into ranges that fault wherever nothing is mapped.
+//! - Under `ulimit -v`, it leaves a little of the limit to the rest of the program, and few addresses unmapped.
 //!
 //! ```
 //! use devheap_backend::{DeviceBackend, Priority};
@@ -23,6 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod address_limit;
 mod builder;
 mod device;
 mod memory;
@@ -35,6 +37,8 @@ mod timeline;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[doc(hidden)]
+pub use address_limit::AddressLimit;
 pub use builder::HostDeviceBuilder;
 use devheap_backend::BackendError;
 pub use device::HostDevice;

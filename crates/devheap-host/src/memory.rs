@@ -10,7 +10,7 @@ use devheap_backend::{
 use crate::os::{self, Mapping};
 use crate::page_file::PageFile;
 use crate::page_table::PageTable;
-use crate::unknown_handle;
+use crate::{AddressLimit, unknown_handle};
 
 /// All the memory of one device. Dropping it gives back whatever was not released.
 #[derive(Debug)]
@@ -22,6 +22,8 @@ pub struct Memory {
     mappings: HashMap<u64, Mapping>,
     /// Each exportable segment has a file of its own, so that its descriptor opens nothing else.
     exportable: HashMap<RegionHandle, File>,
+    /// The addresses in ranges that have no page behind them.
+    unmapped_bytes: u64,
     pages: PageFile,
     table: PageTable,
 }
@@ -32,7 +34,7 @@ impl Memory {
         let table = PageTable::new(page_size, os::max_map_count() / 8 * 7);
         let pages = PageFile::new(page_size)?;
         let (meter, mappings, exportable) = Default::default();
-        Ok(Self { capacity, page_size, meter, mappings, exportable, pages, table })
+        Ok(Self { capacity, page_size, meter, mappings, exportable, unmapped_bytes: 0, pages, table })
     }
 
     pub fn page_size(&self) -> u64 {
@@ -89,14 +91,20 @@ impl Memory {
     }
 
     pub fn reserve_range(&mut self, size: u64) -> Result<Region> {
+        if AddressLimit::current().is_some_and(|limit| !limit.allows_range_beside(self.unmapped_bytes)) {
+            return Err(BackendError::OutOfMemory);
+        }
         // The system aligns only to its own page, so spare addresses let the range start on one of ours.
         let spare = self.page_size - os::page_size();
         let start = self.keep(Mapping::reserved(size.saturating_add(spare))?);
+        self.unmapped_bytes += size;
         Ok(Region { handle: RegionHandle(start), address: start.next_multiple_of(self.page_size), size })
     }
 
     pub fn release_range(&mut self, range: Region) -> Result<()> {
-        self.release("release_range", range.handle.0)
+        self.release("release_range", range.handle.0)?;
+        self.unmapped_bytes -= range.size;
+        Ok(())
     }
 
     pub fn allocate_page(&mut self) -> Result<PageHandle> {
@@ -119,6 +127,7 @@ impl Memory {
         // SAFETY: `at` is an unmapped part of one of our ranges, and as long as the pages.
         self.table.update(at, Some(pages), || unsafe { self.pages.map(at.address, pages) })?;
         self.meter.mapped(pages, self.page_size);
+        self.unmapped_bytes -= at.len;
         Ok(())
     }
 
@@ -129,6 +138,7 @@ impl Memory {
         // SAFETY: `at` is part of one of our ranges, and no work touches it.
         self.table.update(at, None, || unsafe { os::map_nothing(at.address, at.len) })?;
         self.meter.unmapped(pages);
+        self.unmapped_bytes += at.len;
         Ok(())
     }
 

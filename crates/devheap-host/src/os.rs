@@ -8,6 +8,8 @@ use std::{io, ptr};
 use devheap_backend::{BackendError, Result};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE, c_int};
 
+use crate::address_limit;
+
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const UNCOMMITTED: c_int = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
@@ -36,6 +38,14 @@ pub fn physical_memory() -> u64 {
     // SAFETY: it only reads a setting.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 };
     pages.saturating_mul(page_size())
+}
+
+/// The soft limit on the process's addresses, if it has one.
+pub fn address_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 /// How many mappings a process may have: the kernel's default where `/proc` is hidden.
@@ -137,29 +147,28 @@ pub struct Mapping {
 impl Mapping {
     /// Zeroed memory that may exceed what the system could commit.
     pub fn overcommitted(len: u64) -> Result<Self> {
-        Self::new(len, READ_WRITE, UNCOMMITTED)
+        Self::new(len, READ_WRITE, UNCOMMITTED, None)
     }
 
     /// Zeroed memory that the system may refuse.
     pub fn accounted(len: u64) -> Result<Self> {
-        Self::new(len, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS)
+        Self::new(len, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, None)
     }
 
     /// Addresses that fault.
     pub fn reserved(len: u64) -> Result<Self> {
-        Self::new(len, PROT_NONE, UNCOMMITTED)
+        Self::new(len, PROT_NONE, UNCOMMITTED, None)
     }
 
     /// The start of a file, shared with whoever else maps it.
     pub fn shared(file: &File, len: u64) -> Result<Self> {
-        // SAFETY: there is no `MAP_FIXED`.
-        let address = unsafe { mmap(0, len, READ_WRITE, MAP_SHARED, Some((file, 0))) }?;
-        Ok(Self { address, len })
+        Self::new(len, READ_WRITE, MAP_SHARED, Some((file, 0)))
     }
 
-    fn new(len: u64, access: c_int, flags: c_int) -> Result<Self> {
+    fn new(len: u64, access: c_int, flags: c_int, file: Option<(&File, u64)>) -> Result<Self> {
+        address_limit::ensure_room(len)?;
         // SAFETY: no constructor passes `MAP_FIXED`.
-        let address = unsafe { mmap(0, len, access, flags, None) }?;
+        let address = unsafe { mmap(0, len, access, flags, file) }?;
         Ok(Self { address, len })
     }
 

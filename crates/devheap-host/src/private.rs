@@ -10,7 +10,7 @@ use devheap_backend::{
     Priority, Region, RegionHandle, Result, Span, StreamHandle, VirtualMemory,
 };
 
-use crate::device::MAX_RANGE_SIZE;
+use crate::address_limit;
 use crate::os::{self, Mapping};
 
 const PAGE_SIZE: u64 = 2 << 20;
@@ -25,6 +25,7 @@ const NO_PINNED_MEMORY: BackendError = BackendError::Unsupported("pinned memory 
 #[derive(Debug)]
 pub struct PrivateDevice {
     info: DeviceInfo,
+    max_range_size: u64,
     reserved_bytes: AtomicU64,
     peak_reserved_bytes: AtomicU64,
     driver_calls: AtomicU64,
@@ -46,7 +47,8 @@ impl PrivateDevice {
         info.alignment = CACHE_LINE;
         info.segment_granularity = os::page_size();
         let (reserved_bytes, peak_reserved_bytes, driver_calls, handles) = Default::default();
-        Arc::new(Self { info, reserved_bytes, peak_reserved_bytes, driver_calls, handles })
+        let max_range_size = address_limit::max_range_size(PAGE_SIZE);
+        Arc::new(Self { info, max_range_size, reserved_bytes, peak_reserved_bytes, driver_calls, handles })
     }
 
     fn new_handle(&self) -> u64 {
@@ -186,10 +188,14 @@ unsafe impl VirtualMemory for PrivateDevice {
     }
 
     fn max_range_size(&self) -> u64 {
-        MAX_RANGE_SIZE
+        self.max_range_size
     }
 
     unsafe fn reserve_range(&self, size: u64) -> Result<Region> {
+        // A program has lowered its own limit since, and its heap would reserve ahead as if it had not.
+        if address_limit::max_range_size(PAGE_SIZE) < self.max_range_size {
+            return Err(BackendError::OutOfMemory);
+        }
         let start = Mapping::reserved(with_spare(size))?.into_raw();
         Ok(Region { handle: RegionHandle(start), address: start.next_multiple_of(PAGE_SIZE), size })
     }

@@ -9,7 +9,10 @@ use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
 use devheap_backend::{BackendError, ForkWatch, MarkerHandle, Result, StreamHandle, TimestampHandle};
 
 use crate::timeline::Marker;
-use crate::{lock, os, unknown_handle};
+use crate::{address_limit, lock, os, unknown_handle};
+
+/// What Rust gives a thread unless `RUST_MIN_STACK` says otherwise.
+const USUAL_STACK_SIZE: u64 = 2 << 20;
 
 pub type Job = Box<dyn FnOnce() + Send>;
 
@@ -85,6 +88,11 @@ impl Streams {
 
     /// Starts a thread that passes each queued job to `run`, which must not unwind.
     pub fn create(&self, run: impl Fn(Job) + Send + 'static) -> Result<StreamHandle> {
+        const CALL: &str = "starting a stream's thread";
+        // A thread that starts with too few addresses left aborts the process.
+        if let Some(limit) = address_limit::exceeded_by(USUAL_STACK_SIZE) {
+            return Err(BackendError::Failed { call: CALL, reason: limit.to_string() });
+        }
         let (queue, jobs) = unbounded();
         let end = Marker::default();
         let timeline = Arc::clone(&end.timeline);
@@ -95,7 +103,7 @@ impl Streams {
             }
         };
         let thread = thread::Builder::new().name("devheap-stream".into()).spawn(work);
-        let thread = thread.map_err(|error| os::error("starting a stream's thread", error))?;
+        let thread = thread.map_err(|error| os::error(CALL, error))?;
 
         let mut registry = lock(&self.registry);
         let handle = StreamHandle(registry.next_handle());

@@ -4,8 +4,8 @@ use std::slice;
 use std::sync::{Arc, OnceLock};
 
 use devheap::backend::BackendError;
-use devheap::host::PrivateDevice;
-use devheap::{AllocOptions, Heap, Release, Result, Stream};
+use devheap::host::{AddressLimit, PrivateDevice};
+use devheap::{AllocOptions, Buffer, Error, Heap, Release, Result, Stream};
 use devheap_raw::AddressBook;
 
 use crate::system::{self, Pages};
@@ -16,6 +16,9 @@ const BUDGET: u64 = 1 << 44;
 
 /// Idle memory beyond this goes back to the system at once, so a peak is not held for ever.
 const IDLE_LIMIT: u64 = 1 << 30;
+
+/// Under `ulimit -v`, idle memory takes addresses from the rest of the program, so it keeps at most this fraction.
+const IDLE_SHARE_OF_ADDRESSES: u64 = 64;
 
 /// The system is asked about requests this long, so that one it cannot meet is an error and not a later kill.
 const DOUBTFUL_LEN: usize = 256 << 20;
@@ -35,10 +38,15 @@ static HOST: OnceLock<Result<Host>> = OnceLock::new();
 /// Makes the heap, unless it is there. One that learns serves a caller who did not ask for that too.
 pub fn open(learn: bool) -> Result<(), String> {
     let make = || {
+        let addresses = AddressLimit::current().map(AddressLimit::bytes);
+        let idle_limit =
+            addresses.map_or(IDLE_LIMIT, |bytes| IDLE_LIMIT.min(bytes / IDLE_SHARE_OF_ADDRESSES));
         // A plan's memory lies idle between steps, and must stay.
-        let release = if learn { Release::OnTrim } else { Release::Above(IDLE_LIMIT) };
+        let release = if learn { Release::OnTrim } else { Release::Above(idle_limit) };
         let device = PrivateDevice::with_capacity(BUDGET);
-        let heap = Heap::builder(device).release(release).learn(learn).build()?;
+        // One small array keeps all of a range's addresses. A large array's segment goes back with it, as with `malloc`.
+        let heap = Heap::builder(device).virtual_memory(addresses.is_none());
+        let heap = heap.release(release).learn(learn).build()?;
         let stream = heap.stream()?;
         installed::add("cpu", &heap);
         Ok(Host { stream, book: AddressBook::new(), learns: learn })
@@ -58,17 +66,7 @@ pub fn get() -> Option<&'static Host> {
 impl Host {
     /// Allocates at a multiple of 64 bytes. A length of 0 gets one byte, so that every address is distinct.
     pub fn alloc(&self, len: usize, pages: Pages) -> Result<*mut u8> {
-        if len >= DOUBTFUL_LEN && len as u64 <= BUDGET && !system::would_commit(len) {
-            let reason = format!("the system has no memory for {len} bytes");
-            return Err(BackendError::Failed { call: "mmap", reason }.into());
-        }
-        let buffer = match len.max(1) {
-            len if len.is_multiple_of(system::HUGE_PAGE) => {
-                self.stream.alloc_with(len as u64, &AllocOptions::new().padding(STAGGER))
-            }
-            len => self.stream.alloc(len as u64),
-        };
-        let start = std::ptr::with_exposed_provenance_mut(self.book.insert(buffer?) as usize);
+        let start = std::ptr::with_exposed_provenance_mut(self.book.insert(self.new_buffer(len)?) as usize);
         system::advise(start, len, pages);
         Ok(start)
     }
@@ -116,5 +114,29 @@ impl Host {
     /// The length of the buffer that starts at the pointer, which may be more than was asked for.
     pub fn len_of(&self, pointer: *mut u8) -> Option<usize> {
         self.book.len_of(pointer.addr() as u64).map(|len| len as usize)
+    }
+
+    fn new_buffer(&self, len: usize) -> Result<Buffer> {
+        let refusal = |reason| Error::from(BackendError::Failed { call: "mmap", reason });
+        // Where it is addresses that the system lacks, the heap may hold enough of them.
+        let is_short_of_addresses =
+            || AddressLimit::current().is_some_and(|it| it.available_bytes() < len as u64);
+        if len >= DOUBTFUL_LEN
+            && len as u64 <= BUDGET
+            && !system::would_commit(len)
+            && !is_short_of_addresses()
+        {
+            return Err(refusal(format!("the system has no memory for {len} bytes")));
+        }
+        let buffer = match len.max(1) {
+            len if len.is_multiple_of(system::HUGE_PAGE) => {
+                self.stream.alloc_with(len as u64, &AllocOptions::new().padding(STAGGER))
+            }
+            len => self.stream.alloc(len as u64),
+        };
+        buffer.map_err(|error| match (error, AddressLimit::current()) {
+            (Error::OutOfMemory(_), Some(limit)) => refusal(format!("{len} bytes do not fit: {limit}")),
+            (error, _) => error,
+        })
     }
 }

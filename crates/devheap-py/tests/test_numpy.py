@@ -141,7 +141,8 @@ HUGE_PAGES = """
                         return "hg" in rest
 """
 needs_huge_pages = pytest.mark.skipif(
-    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="the kernel has none"
+    not os.path.exists("/sys/kernel/mm/transparent_hugepage"),
+    reason="the kernel has none",
 )
 
 
