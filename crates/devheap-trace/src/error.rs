@@ -58,8 +58,6 @@ pub(crate) enum Problem {
     Io(io::Error),
     #[error("its gzip data is cut short")]
     Unfinished,
-    #[error("the row has no line ending, and may be the start of a longer one; end the line if it is whole")]
-    MayBeCut,
     #[error("the file is past the limit of {MAX_ROWS} lines")]
     TooManyLines,
     #[error("the file is past the limit of {} GiB of text", MAX_TEXT_BYTES >> 30)]

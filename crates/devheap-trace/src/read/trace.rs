@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, Read};
 
-use super::last_row::RowsAbove;
+use super::last_row;
 use crate::error::{Excerpt, Problem};
 use crate::table::{Column, Layout, Names, Row, Table, keyword};
 use crate::text::text_of;
@@ -59,8 +59,8 @@ pub(super) fn history(table: Table<impl BufRead>) -> Result<History, ReadError> 
                  read, so the job's true peak may be higher."
             ),
             _ => format!(
-                "Line {line} has no ending and may be cut short, as when a recording's process is killed. It was left \
-                 out, so the job's true peak may be higher. If the line is whole, end it with a line break."
+                "Line {line} has no ending and is cut short, as when a recording's process is killed. It was left \
+                 out, so the job's true peak may be higher."
             ),
         }
     });
@@ -70,17 +70,11 @@ pub(super) fn history(table: Table<impl BufRead>) -> Result<History, ReadError> 
 /// The trace, and what stopped it if the file was cut short.
 fn read(table: Table<impl BufRead>) -> Result<(Trace, Option<ReadError>), ReadError> {
     let columns = COLUMNS.map(|names| table.column(names));
-    let (mut builder, mut above) = (TraceBuilder::new(), RowsAbove::new(table.has_usual_header()));
-    let mut is_cut = false;
+    let (mut builder, may_be_recording, mut is_cut) = (TraceBuilder::new(), table.has_usual_header(), false);
     let outcome = table.for_each_row(|row| {
-        let event = event(row, columns);
-        is_cut = above.suggest_cut(row, event.as_ref().ok().copied());
-        let event = event?;
-        if is_cut {
-            return Err(Problem::MayBeCut);
-        }
-        above.add(row, event);
-        Ok(builder.push_from_line(event, row.line)?)
+        let pushed = event(row, columns).and_then(|event| Ok(builder.push_from_line(event, row.line)?));
+        is_cut = pushed.is_err() && may_be_recording && last_row::is_cut(row);
+        pushed
     });
     match outcome {
         Err(error) if !is_cut && !matches!(error.problem(), Problem::Unfinished) => Err(error),

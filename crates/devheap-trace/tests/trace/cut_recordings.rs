@@ -59,7 +59,7 @@ fn batches_that_are_larger_than_any_buffer_are_whole_too() {
 }
 
 #[test]
-fn a_plain_recording_that_is_cut_anywhere_gives_no_wrong_row() {
+fn a_plain_recording_that_is_cut_anywhere_has_every_whole_line() {
     let (all, mut file) = (events(120), Vec::new());
     Trace::from_events(all.iter().copied()).unwrap().write(&mut file).unwrap();
     let file = String::from_utf8(file).unwrap();
@@ -67,7 +67,7 @@ fn a_plain_recording_that_is_cut_anywhere_gives_no_wrong_row() {
         let start = &file[..len];
         let (events, warnings) = read(start.as_bytes());
         let ended = start.matches('\n').count() - 1;
-        assert!(events.len() >= ended && all.starts_with(&events), "{:?}", start.lines().last());
+        assert!(events.starts_with(&all[..ended]), "{:?}", start.lines().last());
         let is_left_out = events.len() == ended && !start.ends_with('\n');
         let warning = format!("Line {} has no ending", ended + 2);
         assert_eq!(warnings.iter().any(|text| text.starts_with(&warning)), is_left_out);
@@ -84,6 +84,8 @@ fn a_file_that_only_lacks_its_last_ending_reads_whole_with_no_warning() {
         "alloc,1,8,1\nalloc,2,8,94000000\nrecord,2,,1",
         "alloc,1,8,10\nalloc,2,8,0",
         "alloc,1,8,0\nstep",
+        "alloc,1,8,0\nalloc,12,8,0\nfree,1",
+        "alloc,1,8,12\nalloc,2,8,1",
     ] {
         let file = format!("{HEADER}{rows}");
         assert_eq!(read(file.as_bytes()), read(format!("{file}\n").as_bytes()), "{rows}");
@@ -102,6 +104,6 @@ fn a_last_row_with_a_fault_of_its_own_is_still_refused() {
 fn a_reader_that_cannot_warn_refuses_what_is_cut() {
     let (gzipped, _) = unfinished_gzip(&events(20), 10);
     assert!(Trace::read(&gzipped[..]).unwrap_err().to_string().contains("cut short"));
-    let plain = format!("{HEADER}alloc,1,8,0\nalloc,12,8,0\nfree,1");
-    assert!(Trace::read(plain.as_bytes()).unwrap_err().to_string().contains("start of a longer one"));
+    let plain = format!("{HEADER}alloc,1,8,0\nalloc,12,8");
+    assert_eq!(Trace::read(plain.as_bytes()).unwrap_err().line(), Some(3));
 }
