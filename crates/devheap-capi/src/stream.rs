@@ -174,8 +174,9 @@ pub unsafe extern "C" fn devheap_stream_raw(stream: *mut CStream, raw: *mut *mut
 #[cfg_attr(not(any(feature = "cuda", feature = "xpu")), expect(unused_variables))]
 fn raw_handle(stream: &Stream) -> Outcome<*mut c_void> {
     #[cfg(feature = "cuda")]
-    if stream.backend_as::<devheap::cuda::CudaDevice>().is_some() {
-        return Ok(devheap::cuda::CudaStreamExt::cuda_stream(stream)?.cu_stream().cast());
+    if let Some(device) = stream.backend_as::<devheap::cuda::CudaDevice>() {
+        // SAFETY: the handle is this device's, and lives as long as the stream.
+        return Ok(unsafe { device.raw_stream(stream.handle()) }.cast());
     }
     #[cfg(feature = "xpu")]
     if stream.backend_as::<devheap::xpu::XpuDevice>().is_some() {

@@ -94,22 +94,18 @@ functions! {
     }
 }
 
-/// `cuEventElapsedTime`. cudarc binds one version or the other, so the compiler cannot compare this one.
-pub(crate) type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> Status;
-
-/// Finds the second version, which came with CUDA 12.8, or else the first.
-///
-/// # Safety
-///
-/// The library is a CUDA driver, and is never unloaded.
-pub(crate) unsafe fn find_elapsed_time(library: &Library) -> Option<ElapsedTime> {
-    // SAFETY: both versions have this signature.
-    let find = |name| unsafe { library.get(name) }.ok().map(|function| *function);
-    find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime"))
+/// Functions that a driver may lack. cudarc binds other versions for other toolkits, so the compiler cannot compare these.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OptionalApi {
+    /// `cuEventElapsedTime_v2`, which came with CUDA 12.8, or else the first version.
+    pub elapsed_time: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> Status>,
+    pub capture_info: Option<CaptureInfo>,
+    /// `cuStreamGetCtx_v2`, which came with the streams of green contexts. It gives their primary context first.
+    pub stream_contexts: Option<unsafe extern "C" fn(CUstream, *mut CUcontext, *mut *mut c_void) -> Status>,
 }
 
-/// `cuStreamGetCaptureInfo_v2`, which cudarc does not bind for every version. Its last three results may be null.
-pub(crate) type CaptureInfo = unsafe extern "C" fn(
+/// `cuStreamGetCaptureInfo_v2`. Its last three results may be null.
+type CaptureInfo = unsafe extern "C" fn(
     CUstream,
     *mut CUstreamCaptureStatus,
     *mut u64,
@@ -118,12 +114,22 @@ pub(crate) type CaptureInfo = unsafe extern "C" fn(
     *mut usize,
 ) -> Status;
 
-/// # Safety
-///
-/// The library is a CUDA driver, and is never unloaded.
-pub(crate) unsafe fn find_capture_info(library: &Library) -> Option<CaptureInfo> {
-    // SAFETY: this is its signature.
-    unsafe { library.get("cuStreamGetCaptureInfo_v2") }.ok().map(|function| *function)
+impl OptionalApi {
+    /// # Safety
+    ///
+    /// The library is a CUDA driver, and is never unloaded.
+    pub unsafe fn find(library: &Library) -> Self {
+        // SAFETY: the fields have these functions' signatures.
+        unsafe {
+            let elapsed_time =
+                library.get("cuEventElapsedTime_v2").or_else(|_| library.get("cuEventElapsedTime"));
+            Self {
+                elapsed_time: elapsed_time.ok().map(|function| *function),
+                capture_info: library.get("cuStreamGetCaptureInfo_v2").ok().map(|function| *function),
+                stream_contexts: library.get("cuStreamGetCtx_v2").ok().map(|function| *function),
+            }
+        }
+    }
 }
 
 /// What cudarc calls besides, on behalf of the contexts and streams that the backend hands out.

@@ -5,21 +5,30 @@ use std::ops::Deref;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, DriverError};
 use devheap_backend::{BackendError, Result};
 
 use crate::api::call;
-use crate::library::Driver;
+use crate::library::{Driver, STUB_ADVICE};
 use crate::status::Status;
 
 #[derive(Debug)]
 pub(crate) struct Context {
     pub driver: Driver,
-    /// Dropping it calls the driver, and makes it the thread's current context.
-    cudarc: ManuallyDrop<Arc<CudaContext>>,
+    raw: CUcontext,
+    ordinal: usize,
+    device: CUdevice,
+    /// Dropping it calls the driver, and makes it the thread's current context. `None` if cudarc, which loads a
+    /// library by itself, has found a toolkit's stub. The backend needs nothing of cudarc's to work.
+    cudarc: Option<ManuallyDrop<Arc<CudaContext>>>,
     ownership: Ownership,
 }
+
+// SAFETY: any thread may use a context's handle.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
 
 #[derive(Clone, Copy, Debug)]
 enum Ownership {
@@ -40,7 +49,9 @@ impl Context {
         if cudarc.is_primary() {
             return Self::retain_primary(driver, cudarc.ordinal(), || Ok(cudarc.clone()));
         }
-        Ok(Self { driver, cudarc: ManuallyDrop::new(cudarc.clone()), ownership: Ownership::Shared })
+        let (raw, ordinal, device) = (cudarc.cu_ctx(), cudarc.ordinal(), cudarc.cu_device());
+        let cudarc = Some(ManuallyDrop::new(cudarc.clone()));
+        Ok(Self { driver, raw, ordinal, device, cudarc, ownership: Ownership::Shared })
     }
 
     /// # Safety
@@ -60,10 +71,9 @@ impl Context {
             ordinal += 1;
         }
         // SAFETY: the context is this device's, and `Ownership::Borrowed` keeps cudarc from destroying it.
-        let cudarc = unsafe { CudaContext::from_raw_context(ordinal, device, raw) };
-        let cudarc = ManuallyDrop::new(cudarc.map_err(|error| translate(&driver, error))?);
+        let cudarc = unless_stub(&driver, unsafe { CudaContext::from_raw_context(ordinal, device, raw) })?;
         drop(thread);
-        Ok(Self { driver, cudarc, ownership: Ownership::Borrowed })
+        Ok(Self { driver, raw, ordinal, device, cudarc, ownership: Ownership::Borrowed })
     }
 
     fn retain_primary(
@@ -76,19 +86,31 @@ impl Context {
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
         // SAFETY: the context was just retained.
         let cudarc = unsafe { Entered::new(&driver, raw) }
-            .and_then(|_thread| cudarc().map_err(|error| translate(&driver, error)))
+            .and_then(|_thread| unless_stub(&driver, cudarc()))
             .inspect_err(|_| release_primary(&driver, device))?;
-        Ok(Self { driver, cudarc: ManuallyDrop::new(cudarc), ownership: Ownership::Primary })
+        Ok(Self { driver, raw, ordinal, device, cudarc, ownership: Ownership::Primary })
     }
 
-    pub fn cudarc(&self) -> &Arc<CudaContext> {
-        &self.cudarc
+    pub fn raw(&self) -> CUcontext {
+        self.raw
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    pub fn device(&self) -> CUdevice {
+        self.device
+    }
+
+    pub fn cudarc(&self) -> Result<&Arc<CudaContext>> {
+        self.cudarc.as_deref().ok_or_else(cudarc_has_a_stub)
     }
 
     /// Readies this thread for calls, until the result is dropped.
     pub fn enter(&self) -> Result<Entered<'_>> {
         // SAFETY: the context lives as long as `self`.
-        unsafe { Entered::new(&self.driver, self.cudarc.cu_ctx()) }
+        unsafe { Entered::new(&self.driver, self.raw) }
     }
 }
 
@@ -97,11 +119,9 @@ impl Drop for Context {
         if matches!(self.ownership, Ownership::Borrowed) {
             return;
         }
-        let device = self.cudarc.cu_device();
         // SAFETY: the context is still held.
-        let Ok(mut thread) = (unsafe { Entered::new(&self.driver, self.cudarc.cu_ctx()) }) else { return };
-        // SAFETY: the field is not used again.
-        let last_handle = Arc::into_inner(unsafe { ManuallyDrop::take(&mut self.cudarc) });
+        let Ok(mut thread) = (unsafe { Entered::new(&self.driver, self.raw) }) else { return };
+        let last_handle = self.cudarc.take().map(ManuallyDrop::into_inner).and_then(Arc::into_inner);
         if last_handle.is_some() && matches!(self.ownership, Ownership::Shared) {
             // Destroying a context pops it.
             thread.has_pushed = false;
@@ -109,7 +129,7 @@ impl Drop for Context {
         drop(last_handle);
         drop(thread);
         if matches!(self.ownership, Ownership::Primary) {
-            release_primary(&self.driver, device);
+            release_primary(&self.driver, self.device);
         }
     }
 }
@@ -119,9 +139,19 @@ fn release_primary(driver: &Driver, device: CUdevice) {
     let _ = twice(|| unsafe { call!(driver, cuDevicePrimaryCtxRelease_v2(device)) });
 }
 
-fn translate(driver: &Driver, error: DriverError) -> BackendError {
-    let judged = driver.judge("cudarc's context", Status(error.0 as u32));
-    judged.err().unwrap_or(BackendError::Unsupported("cudarc's context"))
+fn unless_stub(
+    driver: &Driver,
+    cudarc: Result<Arc<CudaContext>, DriverError>,
+) -> Result<Option<ManuallyDrop<Arc<CudaContext>>>> {
+    match cudarc {
+        Ok(cudarc) => Ok(Some(ManuallyDrop::new(cudarc))),
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Ok(None),
+        Err(DriverError(code)) => driver.judge("cudarc's context", Status(code as u32)).map(|()| None),
+    }
+}
+
+pub(crate) fn cudarc_has_a_stub() -> BackendError {
+    BackendError::Unavailable(format!("the libcuda.so that cudarc loads {STUB_ADVICE}"))
 }
 
 /// Gives a call that undoes another a second try, since a failed call has changed nothing.

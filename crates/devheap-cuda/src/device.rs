@@ -3,7 +3,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUipcMemHandle};
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUipcMemHandle, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, Meter,
@@ -73,7 +73,7 @@ impl CudaDevice {
 
     pub(crate) fn new(context: Context, options: CudaDeviceBuilder) -> Result<Arc<Self>> {
         let (context, meter) = (Arc::new(context), Arc::default());
-        let (driver, device) = (context.enter()?, context.cudarc().cu_device());
+        let (driver, device) = (context.enter()?, context.device());
         let (mut name, mut capacity, mut version, mut priorities) = ([0u8; 256], 0, 0, (0, 0));
         // SAFETY: these only write their results, and the name's last byte is left to end it.
         unsafe {
@@ -106,12 +106,22 @@ impl CudaDevice {
 
     /// The context, to load modules into. Its `cu_ctx` and `ordinal` give the raw handle and the device's
     /// number.
+    ///
+    /// # Panics
+    ///
+    /// Where [`Self::try_context`] fails.
     pub fn context(&self) -> &Arc<CudaContext> {
+        self.try_context().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// As [`Self::context`]. It fails if cudarc has loaded a CUDA toolkit's stub instead of the driver, which leaves
+    /// the device working and cudarc not.
+    pub fn try_context(&self) -> Result<&Arc<CudaContext>> {
         self.context.cudarc()
     }
 
     /// Gives the caller's stream a handle, and keeps the stream alive until that is released. A stream of
-    /// another context is refused.
+    /// another context is refused, unless that is a green context of this one.
     ///
     /// The per-thread default stream is another stream on each thread, while a marker may be recorded from
     /// any. Its handle therefore stands for the legacy stream, which is ordered with all of them.
@@ -126,9 +136,20 @@ impl CudaDevice {
     ///
     /// The handle is this device's, and is not released while the result is borrowed.
     #[doc(hidden)]
-    pub unsafe fn cudarc_stream(&self, stream: StreamHandle) -> &Arc<CudaStream> {
+    pub unsafe fn cudarc_stream(&self, stream: StreamHandle) -> Result<&Arc<CudaStream>> {
         // SAFETY: the caller's promise.
         unsafe { Stream::of(stream) }.cudarc()
+    }
+
+    /// The driver's own handle of a stream.
+    ///
+    /// # Safety
+    ///
+    /// The handle is this device's, and has not been released.
+    #[doc(hidden)]
+    pub unsafe fn raw_stream(&self, stream: StreamHandle) -> CUstream {
+        // SAFETY: the caller's promise.
+        unsafe { Stream::of(stream) }.raw()
     }
 
     /// The driver's number for the capture that a stream is in, or 0 for one that is spoilt.

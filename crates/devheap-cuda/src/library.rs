@@ -11,14 +11,18 @@ use std::{process, ptr};
 use cudarc::driver::sys::CUdevice;
 use devheap_backend::{BackendError, ForkWatch, Result};
 use libloading::Library;
+use libloading::os::unix::{self, RTLD_LAZY};
 
-use crate::api::{
-    Api, CALLED_BY_CUDARC, CaptureInfo, ElapsedTime, PagingApi, call, find_capture_info, find_elapsed_time,
-};
+use crate::api::{Api, CALLED_BY_CUDARC, OptionalApi, PagingApi, call};
 use crate::status::Status;
 
-/// In cudarc's order, so that both find the same library.
-const NAMES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
+/// The name under which the driver is installed.
+const NAME: &str = "libcuda.so.1";
+/// The name that programs are linked against, and that cudarc loads. Toolkits give it to a stub that does nothing.
+const LINKER_NAME: &str = "libcuda.so";
+
+pub(crate) const STUB_ADVICE: &str =
+    "is the CUDA toolkit's stub, not the driver (code 34): take its folder `stubs` out of LD_LIBRARY_PATH";
 
 /// The process that initialised the driver, or 0. Its children inherit a driver that they cannot use.
 static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);
@@ -28,8 +32,7 @@ static INITIALISED_IN: AtomicU32 = AtomicU32::new(0);
 pub(crate) struct Driver {
     pub api: Api,
     pub paging: Option<PagingApi>,
-    pub elapsed_time: Option<ElapsedTime>,
-    pub capture_info: Option<CaptureInfo>,
+    pub optional: OptionalApi,
     pub is_standin: bool,
     pub fork: ForkWatch,
     fatal: OnceLock<BackendError>,
@@ -40,32 +43,42 @@ impl Driver {
         if ![0, process::id()].contains(&INITIALISED_IN.load(Ordering::Relaxed)) {
             return Err(BackendError::Forked);
         }
-        let (name, library) = open_library()?;
+        let installed = || open_library(NAME, 0);
+        // The handles of a driver that the process has loaded already are good for no other copy of it.
+        if let Ok(loaded) = open_library(LINKER_NAME, libc::RTLD_NOLOAD) {
+            return Self::start(LINKER_NAME, &loaded).or_else(|error| match installed() {
+                Ok(other) if file_of(&other) != file_of(&loaded) => Self::start(NAME, &other),
+                _ => Err(error),
+            });
+        }
+        let (name, library) = installed().map(|library| (NAME, library)).or_else(|first| {
+            open_library(LINKER_NAME, 0).map(|library| (LINKER_NAME, library)).map_err(|second| {
+                BackendError::Unavailable(format!(
+                    "no CUDA driver: tried {NAME} and {LINKER_NAME} ({first}; {second})"
+                ))
+            })
+        })?;
+        Self::start(name, &library)
+    }
+
+    fn start(name: &str, library: &Library) -> Result<Self> {
         let refuse = |why: &str| BackendError::Unavailable(format!("{name} {why}"));
         // SAFETY: the symbol is only looked for.
         let exports = |symbol: &str| unsafe { library.get::<*const ()>(symbol) }.is_ok();
-        if exports("xpu_device_count") || is_named_as_kunlunxin(&library) {
+        if exports("xpu_device_count") || is_named_as_kunlunxin(library) {
             return Err(refuse("is Kunlunxin's look-alike of the CUDA driver: use the xpu backend"));
         }
         let lacks = |function| refuse(&format!("lacks {function}: it is too old, or not NVIDIA's driver"));
         // SAFETY: the library goes by the driver's name, and is never unloaded.
-        let (api, paging) = unsafe { (Api::find(&library).map_err(lacks)?, PagingApi::find(&library).ok()) };
-        // SAFETY: as above.
-        let (elapsed_time, capture_info) =
-            unsafe { (find_elapsed_time(&library), find_capture_info(&library)) };
+        let (api, paging, optional) = unsafe {
+            (Api::find(library).map_err(lacks)?, PagingApi::find(library).ok(), OptionalApi::find(library))
+        };
         if let Some(function) = CALLED_BY_CUDARC.into_iter().find(|function| !exports(function)) {
             return Err(lacks(function));
         }
         let is_standin = exports("devheap_standin");
-        let driver = Self {
-            api,
-            paging,
-            elapsed_time,
-            capture_info,
-            is_standin,
-            fork: ForkWatch::new(),
-            fatal: OnceLock::new(),
-        };
+        let driver =
+            Self { api, paging, optional, is_standin, fork: ForkWatch::new(), fatal: OnceLock::new() };
 
         // SAFETY: the flags must be 0.
         match unsafe { (api.cuInit)(0) } {
@@ -74,6 +87,7 @@ impl Driver {
                 Ok(driver)
             }
             Status::DEINITIALIZED => Err(BackendError::ShutDown),
+            Status::STUB_LIBRARY => Err(refuse(STUB_ADVICE)),
             Status::NO_DEVICE => Err(refuse("finds no device")),
             Status::NOT_INITIALIZED => Err(refuse("cannot start, as happens after a fork (code 3)")),
             status => Err(refuse(&format!("cannot start: {}", driver.describe(status)))),
@@ -145,19 +159,12 @@ impl Driver {
 }
 
 /// The library is never unloaded: the driver has threads and exit handlers of its own.
-fn open_library() -> Result<(&'static str, ManuallyDrop<Library>)> {
-    let mut failures = Vec::new();
-    for name in NAMES {
-        // SAFETY: whatever goes by the driver's name is trusted to be safe to load.
-        match unsafe { Library::new(name) } {
-            Ok(library) => return Ok((name, ManuallyDrop::new(library))),
-            Err(error) => {
-                failures.push(std::error::Error::source(&error).unwrap_or(&error).to_string());
-            }
-        }
+fn open_library(name: &str, flags: c_int) -> Result<ManuallyDrop<Library>, String> {
+    // SAFETY: whatever goes by the driver's name is trusted to be safe to load.
+    match unsafe { unix::Library::open(Some(name), RTLD_LAZY | flags) } {
+        Ok(library) => Ok(ManuallyDrop::new(library.into())),
+        Err(error) => Err(std::error::Error::source(&error).unwrap_or(&error).to_string()),
     }
-    let (tried, failures) = (NAMES.join(" and "), failures.join("; "));
-    Err(BackendError::Unavailable(format!("no CUDA driver: tried {tried} ({failures})")))
 }
 
 /// Kunlunxin's runtime installs `libcuda.so.1` as a link to its own `libxpucuda.so`.

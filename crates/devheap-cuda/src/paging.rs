@@ -43,7 +43,7 @@ impl Paging {
         let driver = context.enter()?;
         let Some(api) = driver.paging else { return Ok(None) };
         let has = |attribute| {
-            let (mut value, device) = (0, context.cudarc().cu_device());
+            let (mut value, device) = (0, context.device());
             // SAFETY: it only writes the value.
             unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value != 0)
         };
@@ -64,7 +64,7 @@ impl Paging {
             api,
             page_size,
             allows_rdma,
-            reach: Mutex::new(Reach { devices: vec![context.cudarc().ordinal()], pages: BTreeSet::new() }),
+            reach: Mutex::new(Reach { devices: vec![context.ordinal()], pages: BTreeSet::new() }),
         }))
     }
 
@@ -175,7 +175,7 @@ fn location(ordinal: usize) -> CUmemLocation {
 fn properties(context: &Context, allows_rdma: bool) -> CUmemAllocationProp {
     let mut properties = CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(context.cudarc().ordinal()),
+        location: location(context.ordinal()),
         // SAFETY: zero is valid for every field, and asks for nothing.
         ..unsafe { mem::zeroed() }
     };

@@ -11,8 +11,10 @@ impl Status {
     pub const OUT_OF_MEMORY: Self = Self(2);
     pub const NOT_INITIALIZED: Self = Self(3);
     pub const DEINITIALIZED: Self = Self(4);
+    pub const STUB_LIBRARY: Self = Self(34);
     pub const NO_DEVICE: Self = Self(100);
     pub const NOT_READY: Self = Self(600);
+    pub const NOT_SUPPORTED: Self = Self(801);
     pub const STREAM_CAPTURE_IMPLICIT: Self = Self(906);
 
     /// What happened, if the context is unusable from now on. The driver is not asked, since it is not

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
 use devheap_backend::{BackendError, Result, StreamHandle};
 
 use crate::api::call;
-use crate::context::{Context, Entered};
+use crate::context::{Context, Entered, cudarc_has_a_stub};
 use crate::lock;
 use crate::status::Status;
 
@@ -22,12 +22,18 @@ pub const PER_THREAD: CUstream = ptr::without_provenance_mut(2);
 
 #[derive(Debug)]
 pub(crate) struct Stream {
-    /// Dropping an adopted one may call the driver.
-    cudarc: ManuallyDrop<Arc<CudaStream>>,
+    raw: CUstream,
+    /// Dropping an adopted one may call the driver. `None` if the context has no cudarc handle.
+    cudarc: ManuallyDrop<Option<Arc<CudaStream>>>,
     origin: Origin,
     /// Whether its work may join a capture.
     is_declared: AtomicBool,
 }
+
+// SAFETY: any thread may use a stream's handle.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Stream {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Origin {
@@ -53,18 +59,14 @@ impl Stream {
     ///
     /// The stream outlives the result.
     pub unsafe fn borrow(context: &Context, raw: CUstream) -> Result<Self> {
-        let driver = context.enter()?;
+        context.driver.ensure_alive()?;
         // SAFETY: the caller's promise, and the default streams live as long as the context.
         unsafe {
             if raw == PER_THREAD {
                 return Ok(Self::wrap(context, LEGACY, Origin::PerThread));
             }
-            if !is_legacy(raw) {
-                let mut owner = ptr::null_mut();
-                call!(driver, cuStreamGetCtx(raw, &mut owner))?;
-                if owner != context.cudarc().cu_ctx() {
-                    return Err(foreign_stream());
-                }
+            if !is_legacy(raw) && !belongs_to(context, raw)? {
+                return Err(foreign_stream());
             }
             Ok(Self::wrap(context, raw, Origin::Adopted))
         }
@@ -72,14 +74,19 @@ impl Stream {
 
     pub fn share(context: &Context, stream: &Arc<CudaStream>) -> Result<Self> {
         context.driver.ensure_alive()?;
-        if stream.context().cu_ctx() != context.cudarc().cu_ctx() {
+        let raw = stream.cu_stream();
+        // A default stream's handle does not say whose it is.
+        let is_default = is_legacy(raw) || raw == PER_THREAD;
+        // SAFETY: cudarc's handle keeps the stream alive.
+        if stream.context().cu_ctx() != context.raw() && (is_default || !unsafe { belongs_to(context, raw) }?)
+        {
             return Err(foreign_stream());
         }
-        if stream.cu_stream() == PER_THREAD {
+        if raw == PER_THREAD {
             // SAFETY: the default streams live as long as the context.
             return unsafe { Self::borrow(context, PER_THREAD) };
         }
-        Ok(Self::new(stream.clone(), Origin::Adopted))
+        Ok(Self::new(raw, Some(stream.clone()), Origin::Adopted))
     }
 
     /// # Safety
@@ -87,11 +94,15 @@ impl Stream {
     /// The stream is the context's, and outlives the result.
     unsafe fn wrap(context: &Context, raw: CUstream, origin: Origin) -> Self {
         // SAFETY: the caller's promise.
-        Self::new(unsafe { context.cudarc().wrap_borrowed_stream(raw) }, origin)
+        Self::new(
+            raw,
+            context.cudarc().ok().map(|cudarc| unsafe { cudarc.wrap_borrowed_stream(raw) }),
+            origin,
+        )
     }
 
-    fn new(cudarc: Arc<CudaStream>, origin: Origin) -> Self {
-        Self { cudarc: ManuallyDrop::new(cudarc), origin, is_declared: AtomicBool::new(false) }
+    fn new(raw: CUstream, cudarc: Option<Arc<CudaStream>>, origin: Origin) -> Self {
+        Self { raw, cudarc: ManuallyDrop::new(cudarc), origin, is_declared: AtomicBool::new(false) }
     }
 
     pub fn into_handle(self) -> StreamHandle {
@@ -125,17 +136,19 @@ impl Stream {
 
     /// Destroys a created stream, unless the caller still has a cudarc handle of it.
     fn destroy_if_unused(&mut self, driver: &Entered<'_>) -> Result<bool> {
-        let Some(stream) = Arc::get_mut(&mut self.cudarc) else { return Ok(false) };
+        if self.cudarc.as_mut().is_some_and(|cudarc| Arc::get_mut(cudarc).is_none()) {
+            return Ok(false);
+        }
         // SAFETY: nobody else can reach the stream, and the driver lets its work run to the end.
-        unsafe { call!(driver, cuStreamDestroy_v2(stream.cu_stream())) }.map(|()| true)
+        unsafe { call!(driver, cuStreamDestroy_v2(self.raw)) }.map(|()| true)
     }
 
-    pub fn cudarc(&self) -> &Arc<CudaStream> {
-        &self.cudarc
+    pub fn cudarc(&self) -> Result<&Arc<CudaStream>> {
+        self.cudarc.as_ref().ok_or_else(cudarc_has_a_stub)
     }
 
-    fn raw(&self) -> CUstream {
-        self.cudarc.cu_stream()
+    pub fn raw(&self) -> CUstream {
+        self.raw
     }
 
     /// Whether work may be queued elsewhere than on [`Self::raw`], where only a marker is sure to cover it.
@@ -196,7 +209,7 @@ impl Stream {
         if is_legacy(self.raw()) {
             return Ok(None);
         }
-        let ask = driver.capture_info.ok_or(BackendError::Unsupported("telling captures apart"))?;
+        let ask = driver.optional.capture_info.ok_or(BackendError::Unsupported("telling captures apart"))?;
         let (mut capture, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
         driver.ensure_alive()?;
         // SAFETY: the stream lives as long as `self`, and the results that are not wanted may be null.
@@ -234,6 +247,29 @@ impl Lingering {
         for stream in lock(&self.0).extract_if(.., |stream| stream.destroy_if_unused(driver) == Ok(true)) {
             drop(ManuallyDrop::into_inner(stream.cudarc));
         }
+    }
+}
+
+/// Whether a stream is the context's, or that of one of its green contexts. Those share its memory and its events,
+/// and a wait for the context covers them.
+///
+/// # Safety
+///
+/// The stream is alive, and is not a default stream.
+unsafe fn belongs_to(context: &Context, raw: CUstream) -> Result<bool> {
+    let (driver, mut owner, mut green) = (context.enter()?, ptr::null_mut(), ptr::null_mut());
+    if let Some(ask) = driver.optional.stream_contexts {
+        // SAFETY: the caller's promise, and it only writes the two contexts.
+        driver.judge("cuStreamGetCtx_v2", unsafe { ask(raw, &mut owner, &mut green) })?;
+        if green.is_null() || owner == context.raw() {
+            return Ok(owner == context.raw());
+        }
+    }
+    // The device may have been given a green context in the guise of a plain one, which only this version names.
+    // SAFETY: the caller's promise, and it only writes the context.
+    match unsafe { (driver.api.cuStreamGetCtx)(raw, &mut owner) } {
+        Status::NOT_SUPPORTED => Ok(false),
+        status => driver.judge("cuStreamGetCtx", status).map(|()| owner == context.raw()),
     }
 }
 

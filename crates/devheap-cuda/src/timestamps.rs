@@ -22,7 +22,7 @@ impl Timestamps {
     ///
     /// The stream is in the entered context.
     pub unsafe fn record(&self, driver: &Entered<'_>, stream: &Stream) -> Result<TimestampHandle> {
-        driver.elapsed_time.ok_or(UNSUPPORTED)?;
+        driver.optional.elapsed_time.ok_or(UNSUPPORTED)?;
         // Even in a capture that was declared: the event would never get a time.
         stream.outside_capture(driver, "cuEventRecord")?;
         // SAFETY: the caller's promise.
@@ -50,7 +50,7 @@ pub(crate) unsafe fn elapsed(
     from: TimestampHandle,
     to: TimestampHandle,
 ) -> Result<Duration> {
-    let elapsed_time = driver.elapsed_time.ok_or(UNSUPPORTED)?;
+    let elapsed_time = driver.optional.elapsed_time.ok_or(UNSUPPORTED)?;
     let (from, to, mut milliseconds) = (MarkerHandle(from.0), MarkerHandle(to.0), 0.0);
     // SAFETY: the caller's promise, and the last call only writes the time.
     let status = unsafe {

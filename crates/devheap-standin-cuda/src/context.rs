@@ -77,6 +77,18 @@ pub(crate) fn retain_primary(state: &mut State, device: usize) -> Outcome<u64> {
     Ok(handle)
 }
 
+pub(crate) fn release_primary(state: &mut State, handle: u64) -> Outcome {
+    match *state.vendor.contexts.slots.get(handle)? {
+        Slot { references: 0, .. } => {
+            return Err(violation(INVALID_CONTEXT, "the primary context is not retained"));
+        }
+        Slot { references: 1, context } => end_life(state, context)?,
+        Slot { .. } => {}
+    }
+    state.vendor.contexts.slots.get(handle)?.references -= 1;
+    Ok(())
+}
+
 /// All the work that is queued in the contexts that `is_wanted` picks.
 pub(crate) fn work_of(state: &State, is_wanted: impl Fn(Context) -> bool) -> Clock {
     let mut work = Clock::default();
@@ -128,13 +140,7 @@ entry_points! {
 
     fn cuDevicePrimaryCtxRelease_v2(call, ordinal: i32) {
         let handle = call.vendor.contexts.primary[device::find(call, ordinal)?];
-        match *call.vendor.contexts.slots.get(handle)? {
-            Slot { references: 0, .. } => return Err(violation(INVALID_CONTEXT, "the primary context is not retained")),
-            Slot { references: 1, context } => end_life(call, context)?,
-            Slot { .. } => {}
-        }
-        call.vendor.contexts.slots.get(handle)?.references -= 1;
-        Ok(())
+        release_primary(call, handle)
     }
 
     fn cuDevicePrimaryCtxGetState(call, ordinal: i32, flags: Out<u32>, is_active: Out<i32>) {

@@ -15,6 +15,7 @@ mod copy;
 mod device;
 mod event;
 mod graph;
+mod green;
 mod memory;
 mod module;
 mod pool;
@@ -50,6 +51,8 @@ struct Cuda {
     is_initialized: bool,
     threads: HashMap<u64, Thread>,
     contexts: context::Contexts,
+    /// Each one's primary context.
+    green_contexts: Handles<u64>,
     /// The primary contexts that the runtime has retained.
     runtime_contexts: [Option<u64>; DEVICES],
     streams: Handles<stream::Stream>,
@@ -82,6 +85,7 @@ impl Default for Cuda {
             is_initialized: false,
             threads: HashMap::new(),
             contexts: context::Contexts::default(),
+            green_contexts: Handles::new("green context", 0xC8, codes::INVALID_CONTEXT),
             runtime_contexts: [None; DEVICES],
             streams: Handles::new("stream", 0xC1, codes::INVALID_HANDLE),
             default_streams: HashMap::new(),

@@ -4,13 +4,13 @@ use devheap_standin_core::{
     Clock, Failure, Out, Outcome, StreamId, Work, current_thread, entry_points, require, violation,
 };
 
-use crate::codes::{INVALID_VALUE, NOT_READY};
+use crate::codes::{INVALID_VALUE, NOT_READY, NOT_SUPPORTED};
 use crate::context::{self, Context};
 use crate::{Call, State, capture, pool};
 
 pub(crate) const LEGACY: u64 = 1;
 const PER_THREAD: u64 = 2;
-const NON_BLOCKING: u32 = 1;
+pub(crate) const NON_BLOCKING: u32 = 1;
 const LEAST_PRIORITY: i32 = 0;
 const GREATEST_PRIORITY: i32 = -5;
 
@@ -28,10 +28,12 @@ pub(crate) struct Stream {
     pub(crate) context: Context,
     pub(crate) kind: Kind,
     priority: i32,
+    /// The handle of its green context, whose primary context is `context`, or 0.
+    green: u64,
 }
 
 fn start(state: &mut State, context: Context, kind: Kind, priority: i32) -> Stream {
-    let stream = Stream { id: state.streams.create(context.device), context, kind, priority };
+    let stream = Stream { id: state.streams.create(context.device), context, kind, priority, green: 0 };
     state.vendor.every_stream.push(stream);
     stream
 }
@@ -105,10 +107,20 @@ pub(crate) fn synchronize(call: &mut Call, stream: Stream) -> Outcome {
 
 fn create(state: &mut State, out: Out<u64>, flags: u32, priority: i32) -> Outcome {
     let context = context::current(state)?;
+    out.set(create_in(state, context, 0, flags, priority)?)
+}
+
+pub(crate) fn create_in(
+    state: &mut State,
+    context: Context,
+    green: u64,
+    flags: u32,
+    priority: i32,
+) -> Outcome<u64> {
     require(flags <= NON_BLOCKING, "the flags are unknown")?;
     let kind = if flags == NON_BLOCKING { Kind::NonBlocking } else { Kind::Blocking };
     let stream = start(state, context, kind, priority.clamp(GREATEST_PRIORITY, LEAST_PRIORITY));
-    out.set(state.vendor.streams.insert(stream))
+    Ok(state.vendor.streams.insert(Stream { green, ..stream }))
 }
 
 entry_points! {
@@ -142,8 +154,16 @@ entry_points! {
     }
 
     fn cuStreamGetCtx(call, handle: u64, out: Out<u64>) {
-        let context = find(call, handle)?.context;
-        out.set(call.vendor.contexts.handle(context))
+        match find(call, handle)? {
+            Stream { context, green: 0, .. } => out.set(call.vendor.contexts.handle(context)),
+            _ => Err(Failure::Code(NOT_SUPPORTED)),
+        }
+    }
+
+    fn cuStreamGetCtx_v2(call, handle: u64, out: Out<u64>, green: Out<u64>) {
+        let stream = find(call, handle)?;
+        out.offer(call.vendor.contexts.handle(stream.context))?;
+        green.offer(stream.green)
     }
 
     fn cuStreamGetDevice(call, handle: u64, out: Out<i32>) {

@@ -34,9 +34,12 @@ impl Library {
         }
     }
 
-    /// A directory that holds only this library, under its soname, for a child's `LD_LIBRARY_PATH`.
+    /// A directory that holds only this library, under the vendor's names, for a child's `LD_LIBRARY_PATH`.
     pub fn directory(self) -> PathBuf {
-        self.links("standin", &[self.soname()])
+        match self {
+            Self::Cuda => self.links("standin", &[self.soname(), "libcuda.so.1"]),
+            _ => self.links("standin", &[self.soname()]),
+        }
     }
 
     /// A directory beside the library, in which each of `names` leads to it.

@@ -4,6 +4,7 @@
 mod backends;
 mod completions;
 mod convert;
+mod cuda_stub;
 mod failures;
 mod figures;
 mod files;

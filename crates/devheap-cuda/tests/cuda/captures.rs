@@ -8,7 +8,7 @@ use crate::on_standin;
 
 /// Captures `work` on `stream`. The capture must survive it.
 unsafe fn capture(device: &CudaDevice, stream: StreamHandle, work: impl FnOnce()) {
-    let (raw, mut graph) = (unsafe { device.cudarc_stream(stream) }.cu_stream(), ptr::null_mut());
+    let (raw, mut graph) = (unsafe { device.raw_stream(stream) }, ptr::null_mut());
     device.context().bind_to_thread().unwrap();
     unsafe { sys::cuStreamBeginCapture_v2(raw, CU_STREAM_CAPTURE_MODE_GLOBAL) }.result().unwrap();
     work();

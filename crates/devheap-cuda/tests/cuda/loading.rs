@@ -24,7 +24,7 @@ fn a_missing_driver_is_an_error_that_names_the_libraries() {
             return eprintln!("skipped: this machine has a CUDA driver");
         }
         for why in [why_unavailable(CudaDevice::count()), why_unavailable(CudaDevice::open(0))] {
-            assert!(why.contains("tried libcuda.so and libcuda.so.1"), "{why}");
+            assert!(why.contains("tried libcuda.so.1 and libcuda.so"), "{why}");
         }
     });
 }

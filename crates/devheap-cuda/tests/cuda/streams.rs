@@ -13,7 +13,7 @@ fn streams_are_non_blocking_and_have_their_priority() {
         let device = CudaDevice::open(0).unwrap();
         for (priority, expected) in [(Priority::Low, 0), (Priority::Normal, 0), (Priority::High, -5)] {
             let stream = device.create_stream(priority).unwrap();
-            let (raw, mut number, mut flags) = (device.cudarc_stream(stream).cu_stream(), 1, 0);
+            let (raw, mut number, mut flags) = (device.raw_stream(stream), 1, 0);
             sys::cuStreamGetPriority(raw, &mut number).result().unwrap();
             sys::cuStreamGetFlags(raw, &mut flags).result().unwrap();
             assert_eq!((number, flags), (expected, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32));
@@ -27,7 +27,7 @@ fn a_host_wait_gives_up_at_its_timeout() {
     on_standin(|driver| unsafe {
         let device = CudaDevice::open(0).unwrap();
         let stream = device.create_stream(Priority::Normal).unwrap();
-        let hold = driver.hold(device.cudarc_stream(stream).cu_stream());
+        let hold = driver.hold(device.raw_stream(stream));
         let marker = device.record_marker(stream).unwrap();
         for timeout in [Duration::ZERO, Duration::from_millis(5)] {
             assert_eq!(device.wait_on_host(marker, Some(timeout)), Ok(false));
@@ -60,7 +60,7 @@ fn a_capture_survives_the_backends_calls() {
         const GLOBAL: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         let device = CudaDevice::open(0).unwrap();
         let [captured, other] = [(); 2].map(|()| device.create_stream(Priority::Normal).unwrap());
-        let raw = device.cudarc_stream(captured).cu_stream();
+        let raw = device.raw_stream(captured);
         device.context().bind_to_thread().unwrap();
         sys::cuStreamBeginCapture_v2(raw, GLOBAL).result().unwrap();
 

@@ -32,7 +32,7 @@ fn a_capture_refuses_timestamps_and_survives_those_of_other_streams() {
         let device = CudaDevice::open(0).unwrap();
         device.context().bind_to_thread().unwrap();
         let [captured, other] = [(); 2].map(|()| device.create_stream(Priority::Normal).unwrap());
-        let (raw, mut graph) = (device.cudarc_stream(captured).cu_stream(), std::ptr::null_mut());
+        let (raw, mut graph) = (device.raw_stream(captured), std::ptr::null_mut());
         device.declare_capture(captured, true).unwrap();
         sys::cuStreamBeginCapture_v2(raw, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)
             .result()

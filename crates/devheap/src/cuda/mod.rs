@@ -90,7 +90,8 @@ pub trait CudaHeapExt: Sealed {
     /// The heap's context, to load modules into.
     fn cuda_context(&self) -> Result<&Arc<CudaContext>>;
 
-    /// Works on the caller's stream, and keeps it alive. A stream of another context is refused.
+    /// Works on the caller's stream, and keeps it alive. A stream of another context is refused, unless that is a green
+    /// context of the heap's.
     ///
     /// The per-thread default stream is reached through the legacy stream, which is ordered with every
     /// thread's, and gets a marker at every free.
@@ -112,7 +113,7 @@ impl CudaHeapExt for Heap {
     }
 
     fn cuda_context(&self) -> Result<&Arc<CudaContext>> {
-        Ok(self.cuda_device()?.context())
+        Ok(self.cuda_device()?.try_context()?)
     }
 
     fn adopt_cuda_stream(&self, stream: &Arc<CudaStream>, options: StreamOptions) -> Result<Stream> {
@@ -148,7 +149,7 @@ pub trait CudaStreamExt: Sealed {
 impl CudaStreamExt for Stream {
     fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
         // SAFETY: the handle is this device's, and lives as long as the stream.
-        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.handle()) })
+        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.handle()) }?)
     }
 }
 
@@ -184,7 +185,7 @@ pub trait CudaJobExt: Sealed {
 impl CudaJobExt for Job<'_> {
     fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
         // SAFETY: the handle is this device's, and the job borrows its stream.
-        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.stream()) })
+        Ok(unsafe { cuda(self.backend_as())?.cudarc_stream(self.stream()) }?)
     }
 
     unsafe fn cuda_read<T: Pod>(&self, index: usize) -> Result<CudaRead<'_, T>, ViewError> {

@@ -45,6 +45,33 @@ fn cudarcs_context_and_stream_are_kept_alive() {
 }
 
 #[test]
+fn a_green_contexts_stream_is_adopted_by_its_devices_heap_alone() {
+    on_standin(|driver| {
+        let (heap, other) = (open(0), open(1));
+        let (mut green, mut raw) = (ptr::null_mut(), ptr::null_mut());
+        unsafe {
+            sys::cuGreenCtxCreate(&mut green, ptr::null_mut(), 0, 1).result().unwrap();
+            sys::cuGreenCtxStreamCreate(&mut raw, green, 1, 0).result().unwrap();
+        }
+        let refusal = unsafe { other.adopt_raw_cuda_stream(raw, StreamOptions::new()) }.unwrap_err();
+        assert!(refusal.to_string().contains("another CUDA context"), "{refusal}");
+
+        let (stream, plain) = (
+            unsafe { heap.adopt_raw_cuda_stream(raw, StreamOptions::new()) }.unwrap(),
+            heap.stream().unwrap(),
+        );
+        driver.set_latency(std::time::Duration::from_millis(20));
+        assert_eq!(contents(&plain, &filled(&stream, 100, 7)), [7; 100]);
+        drop(stream);
+        heap.cuda_context().unwrap().bind_to_thread().unwrap();
+        unsafe {
+            sys::cuStreamDestroy_v2(raw).result().unwrap();
+            sys::cuGreenCtxDestroy(green).result().unwrap();
+        }
+    });
+}
+
+#[test]
 fn the_last_owner_of_a_plain_context_destroys_it_and_keeps_its_own() {
     on_standin(|_| {
         let theirs = unsafe { CudaContext::from_raw_context(1, 1, plain_context(1)) }.unwrap();
