@@ -27,9 +27,9 @@ impl SimDevice {
     }
 }
 
-// SAFETY: live regions have addresses of their own and pinned regions allocations of their own. The
-// schedule ends a stream's work in order and after what it waits for, and runs each effect under the lock
-// that every progress query takes.
+// SAFETY: live regions have addresses of their own and pinned regions allocations of their own, unless the
+// builder's caller has vouched for sharing those. The schedule ends a stream's work in order and after what it
+// waits for, and runs each effect under the lock that every progress query takes.
 unsafe impl DeviceBackend for SimDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info

@@ -30,6 +30,7 @@ pub(crate) struct Settings {
     pub captures: bool,
     pub exports: bool,
     pub contents: bool,
+    pub shares_pinned_memory: bool,
     pub reorder_seed: Option<u64>,
     pub link_speed: Option<NonZeroU64>,
     pub queries_advance_clock: bool,
@@ -53,6 +54,7 @@ impl Default for Settings {
             captures: true,
             exports: true,
             contents: false,
+            shares_pinned_memory: false,
             reorder_seed: None,
             link_speed: None,
             queries_advance_clock: false,
@@ -155,6 +157,17 @@ impl SimDeviceBuilder {
     /// memory only once written, and read as `0xCD` until then. Off by default: copies touch nothing.
     pub fn contents(self, contents: bool) -> Self {
         Self(Settings { contents, ..self.0 })
+    }
+
+    /// Lays all pinned regions over the same host memory, so that together they take hardly more of the process's
+    /// addresses than the largest. The checker still tells them apart.
+    ///
+    /// # Safety
+    ///
+    /// [Contents](Self::contents) stay off, and no two pinned regions' bytes are ever borrowed at once.
+    #[doc(hidden)]
+    pub unsafe fn share_pinned_memory(self) -> Self {
+        Self(Settings { shares_pinned_memory: true, ..self.0 })
     }
 
     /// Gives each stream a random pace and each piece of work a random latency of at most 256 ticks, so

@@ -25,7 +25,14 @@ impl Rig {
     pub(super) fn new(args: &RunArgs, graph: &OpGraph, peak_live_bytes: u64) -> Result<Self> {
         let wanted = args.budget.map(|it| bytes_of(it, graph, peak_live_bytes).min(MAX_SIMULATED_CAPACITY));
         let in_pages = |page: u64| wanted.map(|bytes| bytes.max(1).next_multiple_of(page));
-        let simulator = SimDevice::builder().link_speed(args.link_speed).contents(args.verify);
+        let simulator = SimDevice::builder().link_speed(args.link_speed);
+        let simulator = if args.verify {
+            simulator.contents(true)
+        } else {
+            // The host's copies of a large graph's tensors would not fit under `ulimit -v`, even untouched.
+            // SAFETY: without `--verify`, pinned bytes are borrowed only to set a tensor, one tensor at a time.
+            unsafe { simulator.share_pinned_memory() }
+        };
         let device = device::open(args.backend, in_pages(USUAL_PAGE_BYTES), simulator)?;
         let backend = device.backend();
         let paged = backend.virtual_memory().filter(|_| !args.no_virtual_memory);

@@ -78,7 +78,7 @@ impl Machine {
             memory: Memory::new(settings),
             schedule: Schedule::new(settings.reorder_seed, settings.link_speed),
             contents: Contents::new(settings.page_size),
-            pinned: Pinned::default(),
+            pinned: Pinned::new(settings.shares_pinned_memory),
             streams: HashMap::new(),
             adopted: HashSet::new(),
             released_streams: Vec::new(),
