@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use devheap::backend::{DeviceBackend, DeviceInfo};
+use devheap::host::AddressLimit;
 use devheap::sim::{SimDevice, SimDeviceBuilder};
 use devheap::{BackendKind, DeviceName};
 use serde_json::{Value, json};
@@ -48,7 +49,11 @@ fn open_real(name: DeviceName, capacity: Option<u64>) -> Result<Arc<dyn DeviceBa
 /// Refuses work that would run the machine itself out of memory. It takes `needed` bytes now, and at a larger
 /// scale no more than its share of `uncapped`.
 pub(crate) fn check_host_memory(work: &str, needed: u64, uncapped: u64, scale: u64) -> Result<()> {
-    let available = available_host_memory();
+    let in_ram = available_host_memory();
+    let (available, bound) = match AddressLimit::current().filter(|limit| limit.available_bytes() < in_ram) {
+        Some(limit) => (limit.available_bytes(), limit.to_string()),
+        None => (in_ram, format!("this machine has {} available", size(in_ram))),
+    };
     let room = available.saturating_sub(STAGING_BYTES).max(1);
     if needed <= room {
         return Ok(());
@@ -56,9 +61,8 @@ pub(crate) fn check_host_memory(work: &str, needed: u64, uncapped: u64, scale: u
     let enough =
         uncapped.div_ceil(room).saturating_mul(scale).checked_next_power_of_two().unwrap_or(u64::MAX);
     Err(Failure::BadInput(format!(
-        "{work}, which may take {}, but this machine has {} available; try --scale {enough} or more",
+        "{work}, which may take {}, but {bound}; try --scale {enough} or more",
         size(needed),
-        size(available),
     )))
 }
 

@@ -1,5 +1,6 @@
 //! The `devheap` command, as a library so that other programs can embed it.
 
+mod address_limit;
 mod args;
 mod completions;
 mod convert;
@@ -31,6 +32,7 @@ pub use crate::terminal::{escaped, log_to_stderr};
 /// Runs a command line, whose first word is the program's name. It prints to standard output and
 /// standard error, and never exits the process.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> Status {
+    address_limit::spare_addresses();
     run_into(args, &mut io::stdout())
 }
 

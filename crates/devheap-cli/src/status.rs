@@ -2,6 +2,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use devheap::backend::BackendError;
+use devheap::host::AddressLimit;
 
 use crate::terminal::escaped;
 
@@ -73,7 +74,8 @@ impl From<devheap::Error> for Failure {
             devheap::Error::InvalidRequest(_) => Self::BadInput(error.to_string()),
             devheap::Error::OutOfMemory(_) => Self::DoesNotFit(error.to_string()),
             devheap::Error::OutOfHostMemory(_) => {
-                Self::BadInput(format!("out of host memory: {error}; try a larger --scale"))
+                let limit = AddressLimit::current().map_or(String::new(), |limit| format!("; {limit}"));
+                Self::BadInput(format!("out of host memory: {error}{limit}; try a larger --scale"))
             }
             devheap::Error::Device(error) => error.into(),
             _ => Self::Broken(error.to_string()),

@@ -1,5 +1,6 @@
 //! The `devheap` command, through its binary.
 
+mod address_limit;
 #[cfg(all(feature = "cuda", feature = "vulkan", feature = "xpu"))]
 mod backends;
 mod completions;
