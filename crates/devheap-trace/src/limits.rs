@@ -31,20 +31,24 @@ pub const MAX_GRAPH_BYTES: u64 = 1 << 60;
 /// The duration of an op, in microseconds: ten minutes.
 pub const MAX_OP_MICROS: f64 = 600e6;
 
-/// Bytes in a snapshot, after decompression. A history takes about 200 for each event, stack included.
+/// Bytes in a snapshot, after decompression. An event takes from 40, with no stack, to about 1,000.
 pub const MAX_SNAPSHOT_BYTES: u64 = 2 << 30;
 
-/// Memory for a snapshot's values while it is read. They take about twice the file's size.
-pub const MAX_SNAPSHOT_MEMORY_BYTES: u64 = 1 << 30;
+/// Bytes of memory for a snapshot's values, for each byte that has been read. PyTorch's take from 1 to 2.
+pub const MAX_SNAPSHOT_GROWTH: u64 = 3;
 
-/// Instructions in a snapshot's pickle, apart from references to earlier values. An event takes about 15.
-pub const MAX_SNAPSHOT_OPCODES: u64 = 150_000_000;
+/// Memory that they may take beyond that.
+pub const SPARE_SNAPSHOT_BYTES: u64 = 256 << 20;
+
+/// Instructions in a snapshot's pickle beyond one for each byte of that memory, which a pickler never reaches.
+pub const SPARE_SNAPSHOT_OPCODES: u64 = 10_000_000;
 
 /// Frames in a snapshot, over all its distinct stacks.
 pub const MAX_SNAPSHOT_FRAMES: usize = 30_000_000;
 
-/// Events in a snapshot, over all its devices. Also its blocks, and the items of any one list.
-pub const MAX_SNAPSHOT_EVENTS: usize = 10_000_000;
+/// Events in a snapshot, over all its devices: more than the largest file holds. Also its blocks, and the items of
+/// any one list.
+pub const MAX_SNAPSHOT_EVENTS: usize = 60_000_000;
 
 /// Lists and dicts inside one another in a snapshot. PyTorch's go about 10 deep.
 pub const MAX_SNAPSHOT_DEPTH: usize = 100;

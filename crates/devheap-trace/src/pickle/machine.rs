@@ -7,13 +7,15 @@ use super::opcode::*;
 use super::values::{Shape, Unused};
 use super::{Flaw, Id, Problem, Values};
 use crate::error::Excerpt;
-use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_OPCODES};
+use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_GROWTH, SPARE_SNAPSHOT_BYTES, SPARE_SNAPSHOT_OPCODES};
 
 /// Python adds to a list in batches, but PyTorch's own pickler stacks a whole list up first.
 const MAX_STACK: usize = MAX_SNAPSHOT_EVENTS + (1 << 16);
 
-/// Picklers number the memo as they go, so it has no more entries than there are values, give or take these.
+/// Picklers number the memo as they go, so it has no more entries than values were made, give or take these.
 const MEMO_SLACK: usize = 1 << 16;
+
+const OPCODES_BETWEEN_CHECKS: usize = 4096;
 
 pub(super) struct Machine<R> {
     input: Input<R>,
@@ -21,28 +23,46 @@ pub(super) struct Machine<R> {
     stack: Vec<Id>,
     /// Where in `stack` each open group of values starts.
     marks: Vec<usize>,
-    memo: Vec<Option<Id>>,
+    /// An entry that was never stored is [`Id::GAP`].
+    memo: Vec<Id>,
+    /// How many opcodes have pushed a value.
+    pushes: usize,
 }
 
 impl<R: Read> Machine<R> {
     pub(super) fn new(bytes: R) -> Self {
         let (input, values) = (Input::new(bytes), Values::new());
-        Self { input, values, stack: Vec::new(), marks: Vec::new(), memo: Vec::new() }
+        Self { input, values, stack: Vec::new(), marks: Vec::new(), memo: Vec::new(), pushes: 0 }
     }
 
     pub(super) fn run(mut self) -> Result<(Values, Id), Problem> {
-        // Some opcodes take time but no memory, so the other limits do not stop them soon.
-        for _ in 0..MAX_SNAPSHOT_OPCODES {
-            self.recall_run();
-            if self.stack.len() > MAX_STACK {
-                return Err(Problem::TooManyItems);
+        let mut opcodes = 0;
+        loop {
+            for _ in 0..OPCODES_BETWEEN_CHECKS {
+                self.recall_run();
+                if self.stack.len() > MAX_STACK {
+                    return Err(Problem::TooManyItems);
+                }
+                match self.input.array()? {
+                    [STOP] => return self.finish(),
+                    [opcode] => self.step(opcode)?,
+                }
             }
-            match self.input.array()? {
-                [STOP] => return self.finish(),
-                [opcode] => self.step(opcode)?,
-            }
+            opcodes += OPCODES_BETWEEN_CHECKS as u64;
+            self.check_costs(opcodes)?;
         }
-        Err(Problem::TooManyOpcodes)
+    }
+
+    /// Stops a file that costs far more memory than its size, or takes time and builds nothing. No snapshot does.
+    fn check_costs(&self, opcodes: u64) -> Result<(), Problem> {
+        let held_bytes = (self.values.held_bytes() + size_of_val(&*self.memo) + size_of_val(&*self.stack)) as u64;
+        if held_bytes > SPARE_SNAPSHOT_BYTES + MAX_SNAPSHOT_GROWTH * self.input.position() {
+            Err(Problem::TooManyValues)
+        } else if opcodes > SPARE_SNAPSHOT_OPCODES + held_bytes {
+            Err(Problem::TooManyOpcodes)
+        } else {
+            Ok(())
+        }
     }
 
     fn finish(self) -> Result<(Values, Id), Problem> {
@@ -63,7 +83,7 @@ impl<R: Read> Machine<R> {
                 [LONG_BINGET, a, b, c, d, ref after @ ..] => (u32::from_le_bytes([a, b, c, d]), after),
                 _ => break,
             };
-            let Some(&Some(value)) = self.memo.get(entry as usize) else { break };
+            let Some(&value) = self.memo.get(entry as usize).filter(|&&value| value != Id::GAP) else { break };
             self.stack.push(value);
             rest = after;
         }
@@ -75,8 +95,8 @@ impl<R: Read> Machine<R> {
         let Self { input, values, .. } = self;
         let value = match opcode {
             NONE => Id::NONE,
-            NEWTRUE | NEWFALSE => values.add_unused(Unused::Bool)?,
-            BINFLOAT => input.array::<8>().and_then(|_| values.add_unused(Unused::Float))?,
+            NEWTRUE | NEWFALSE => Id::unused(Unused::Bool),
+            BINFLOAT => input.array::<8>().map(|_| Id::unused(Unused::Float))?,
             BININT1 => values.add_number(input.unsigned::<1>()?.into())?,
             BININT2 => values.add_number(input.unsigned::<2>()?.into())?,
             BININT => values.add_number(i32::from_le_bytes(input.array()?).into())?,
@@ -86,9 +106,9 @@ impl<R: Read> Machine<R> {
             SHORT_BINUNICODE | SHORT_BINSTRING => input.counted::<1, _>(|text| values.add_text(text))??,
             BINUNICODE | BINSTRING => input.counted::<4, _>(|text| values.add_text(text))??,
             BINUNICODE8 => input.counted::<8, _>(|text| values.add_text(text))??,
-            SHORT_BINBYTES => input.counted::<1, _>(|_| values.add_unused(Unused::Bytes))??,
-            BINBYTES => input.counted::<4, _>(|_| values.add_unused(Unused::Bytes))??,
-            BINBYTES8 | BYTEARRAY8 => input.counted::<8, _>(|_| values.add_unused(Unused::Bytes))??,
+            SHORT_BINBYTES => input.counted::<1, _>(|_| Id::unused(Unused::Bytes))?,
+            BINBYTES => input.counted::<4, _>(|_| Id::unused(Unused::Bytes))?,
+            BINBYTES8 | BYTEARRAY8 => input.counted::<8, _>(|_| Id::unused(Unused::Bytes))?,
 
             EMPTY_LIST | EMPTY_TUPLE => values.add_empty(Shape::List)?,
             EMPTY_DICT => values.add_empty(Shape::Dict)?,
@@ -106,6 +126,7 @@ impl<R: Read> Machine<R> {
             _ => return self.rearrange(opcode),
         };
         self.stack.push(value);
+        self.pushes += 1;
         Ok(())
     }
 
@@ -145,7 +166,7 @@ impl<R: Read> Machine<R> {
     fn refusal(&mut self, opcode: u8) -> Result<Problem, Problem> {
         let import =
             |module: &[u8], name: &[u8]| Problem::AsksToImport(Excerpt::new(&[module, name].join(&b'.')));
-        let text = |id| self.values.text(id).unwrap_or("?").as_bytes();
+        let text = |id| self.values.text(id).unwrap_or(b"?");
         Ok(match (opcode, &self.stack[..]) {
             (GLOBAL | INST, _) => import(&self.input.start_of_line()?, &self.input.start_of_line()?),
             (STACK_GLOBAL, &[.., module, name]) => import(text(module), text(name)),
@@ -188,21 +209,24 @@ impl<R: Read> Machine<R> {
 
     #[inline]
     fn remember(&mut self, entry: usize) -> Result<(), Problem> {
-        if entry > self.values.count() + MEMO_SLACK {
+        if entry > self.pushes + MEMO_SLACK {
             return Err(self.damaged(Flaw::StrayMemo(entry)));
         }
-        while entry >= self.memo.len() {
-            self.values.hold(size_of::<Option<Id>>())?;
-            self.memo.push(None);
+        let value = self.top()?;
+        while entry > self.memo.len() {
+            self.memo.push(Id::GAP);
         }
-        self.memo[entry] = Some(self.top()?);
+        match self.memo.get_mut(entry) {
+            Some(known) => *known = value,
+            None => self.memo.push(value),
+        }
         Ok(())
     }
 
     #[inline]
     fn recall<const N: usize>(&mut self) -> Result<Id, Problem> {
         let entry = self.input.unsigned::<N>()? as usize;
-        self.memo.get(entry).copied().flatten().ok_or_else(|| self.damaged(Flaw::UnknownMemo(entry)))
+        self.memo.get(entry).copied().filter(|&value| value != Id::GAP).ok_or_else(|| self.damaged(Flaw::UnknownMemo(entry)))
     }
 
     /// Where `items` start in the stack. Their mark, if they have one, is closed.

@@ -60,13 +60,13 @@ enum Action {
 impl Action {
     /// Markers, annotations and actions of the future change no memory, and give `None`.
     fn named(name: &Field<'_>) -> Result<Option<Self>, Problem> {
-        Ok(Some(match &**name.text()? {
-            "alloc" => Self::Alloc,
-            "free_requested" => Self::FreeRequested,
-            "free_completed" => Self::FreeCompleted,
-            "segment_alloc" | "segment_map" => Self::Grow,
-            "segment_free" | "segment_unmap" => Self::Shrink,
-            "oom" => Self::Oom,
+        Ok(Some(match name.text()? {
+            b"alloc" => Self::Alloc,
+            b"free_requested" => Self::FreeRequested,
+            b"free_completed" => Self::FreeCompleted,
+            b"segment_alloc" | b"segment_map" => Self::Grow,
+            b"segment_free" | b"segment_unmap" => Self::Shrink,
+            b"oom" => Self::Oom,
             _ => return Ok(None),
         }))
     }
@@ -215,7 +215,7 @@ fn read_segment(
         let address = address.optional(Field::pointer)?.unwrap_or(next_address);
         let rounded = size.number()?;
         next_address = address.wrapping_add(rounded);
-        if !matches!(&**state.text()?, "active_allocated" | "active_pending_free" | "active_awaiting_free") {
+        if !matches!(state.text()?, b"active_allocated" | b"active_pending_free" | b"active_awaiting_free") {
             continue;
         }
         // They also keep the request and its frames in a list of the block's owners, newest first.

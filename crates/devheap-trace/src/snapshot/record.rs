@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::sync::Arc;
 
 use super::Problem;
 use crate::pickle::{Id, Value, Values};
@@ -75,7 +74,7 @@ impl<'a> Field<'a> {
         let mut fields = keys.map(|key| self.child(None, Step::Key(key)));
         for entry in entries.chunks_exact(2) {
             if let Some(key) = values.text(entry[0])
-                && let Some(wanted) = keys.iter().position(|wanted| *wanted == key)
+                && let Some(wanted) = keys.iter().position(|wanted| wanted.as_bytes() == key)
             {
                 fields[wanted].id = Some(entry[1]);
             }
@@ -94,7 +93,7 @@ impl<'a> Field<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn text(&self) -> Result<&'a Arc<str>, Problem> {
+    pub(super) fn text(&self) -> Result<&'a [u8], Problem> {
         if let Value::Text(text) = self.value() { Ok(text) } else { Err(self.is_not("a string")) }
     }
 

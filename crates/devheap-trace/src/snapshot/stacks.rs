@@ -19,12 +19,12 @@ pub(super) const EMPTY: u32 = 0;
 
 pub(super) struct Stacks<'a> {
     values: &'a Values,
-    /// For each value of the pickle, its number among the strings, the frames or the stacks, once it is known.
-    /// These are strings, dicts and lists, so no value is two of them.
+    /// For each string, dict and list of the pickle, its number among the texts, the frames or the stacks, once
+    /// it is known.
     numbers: Vec<u32>,
     /// PyTorch gives each event a list of its own, but of the same frames as many others.
     stack_of_frames: HashMap<&'a [Id], u32>,
-    texts: Distinct<Arc<str>, Arc<str>>,
+    texts: Distinct<&'a [u8], Arc<str>>,
     frames: Distinct<(u32, u64, u32), Arc<Frame>>,
     stacks: Distinct<Vec<u32>, Vec<Arc<Frame>>>,
     frames_in_stacks: usize,
@@ -38,7 +38,7 @@ impl<'a> Stacks<'a> {
             values,
             numbers: vec![UNKNOWN; values.count()],
             stack_of_frames: HashMap::new(),
-            texts: Distinct::starting_with("".into(), "".into()),
+            texts: Distinct::starting_with(b"", "".into()),
             frames: Distinct { numbers: HashMap::new(), items: Vec::new() },
             stacks: Distinct::starting_with(Vec::new(), Vec::new()),
             frames_in_stacks: 0,
@@ -86,8 +86,9 @@ impl<'a> Stacks<'a> {
     }
 
     fn text(&mut self, field: &Field<'_>) -> Result<u32, Problem> {
-        let Some(text) = field.optional(Field::text)? else { return Ok(EMPTY) };
-        self.once(field, |this| Ok(this.texts.number(Arc::clone(text), Arc::clone)))
+        field.optional(Field::text)?;
+        let Some(text) = field.id().and_then(|id| self.values.text(id)) else { return Ok(EMPTY) };
+        self.once(field, |this| Ok(this.texts.number(text, |text| String::from_utf8_lossy(text).into())))
     }
 
     /// Numbers a value, of a kind that the caller has checked, the first time that it is met.
@@ -96,11 +97,11 @@ impl<'a> Stacks<'a> {
         field: &Field<'_>,
         number: impl FnOnce(&mut Self) -> Result<u32, Problem>,
     ) -> Result<u32, Problem> {
-        let Some(id) = field.id() else { return Ok(EMPTY) };
-        if self.numbers[id.index()] == UNKNOWN {
-            self.numbers[id.index()] = number(self)?;
+        let Some(index) = field.id().map(|id| self.values.index_of(id)) else { return Ok(EMPTY) };
+        if self.numbers[index] == UNKNOWN {
+            self.numbers[index] = number(self)?;
         }
-        Ok(self.numbers[id.index()])
+        Ok(self.numbers[index])
     }
 }
 

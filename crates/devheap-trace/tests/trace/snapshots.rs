@@ -119,8 +119,8 @@ fn shared_values_are_not_multiplied() {
     let traces = |devices| ("device_traces", repeated(events.clone(), 2, devices));
     let (rows, recorded, _) = read(&pickle(&dict(&[traces(1), ("laughs", laughs)])));
     assert_eq!((rows.len(), recorded.stacks.len()), (100_000, 2));
-    assert_refused(&pickle(&dict(&[traces(101)])), "10000000 events");
-    assert_refused(&pickle(&dict(&[traces(99)])), "repeats its shared dicts");
+    assert_refused(&pickle(&dict(&[traces(601)])), "60000000 events");
+    assert_refused(&pickle(&dict(&[traces(599)])), "repeats its shared dicts");
 }
 
 #[test]
@@ -163,9 +163,10 @@ fn a_pickle_without_end_is_stopped_by_a_limit() {
     let cases = [
         (b"(".to_vec(), "100 levels"),
         (b"\x94".to_vec(), "memo entry"),
-        (b"h\0".repeat(4096), "10000000 events or other items"),
-        (b"\x80\x04".repeat(4096), "150000000 instructions"),
-        (text(&"x".repeat(1 << 20)), "1 GiB of memory"),
+        (b"h\0".repeat(4096), "60000000 events or other items"),
+        (b"\x80\x04".repeat(4096), "10000000 instructions that build nothing"),
+        (b"]".repeat(4096), "3 times its size in memory"),
+        ([b"B\0\0\x10\0", &[0; 1 << 20][..]].concat(), "2 GiB"),
     ];
     for (opcodes, cause) in cases {
         let file = b"\x80\x04N\x94".chain(Endless(io::Cursor::new(opcodes)));
