@@ -1,5 +1,7 @@
 //! Buffers by address, for callers who hold raw pointers.
 
+pub mod pytorch;
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;

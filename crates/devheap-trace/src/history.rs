@@ -43,6 +43,12 @@ pub struct Recorded {
     pub blocks_before_history: usize,
     /// Whether the file lacks some of the program's events, so that its true peak may be higher.
     pub is_partial: bool,
+    /// Whether frees are among those events, so that its true peak may also be lower.
+    pub lacks_frees: bool,
+    /// Whether PyTorch used expandable segments, which is not its default.
+    pub has_expandable_segments: bool,
+    /// What else the job did with its allocator, in order: a row of the trace, and a call that comes before it.
+    pub calls: Vec<(usize, Call)>,
     /// What PyTorch had reserved: a row of the trace, and the bytes from that row on. Rows rise, or repeat.
     pub reserved: Vec<(usize, u64)>,
     /// The most that it had.
@@ -53,6 +59,39 @@ pub struct Recorded {
     pub stacks: Vec<Vec<Arc<Frame>>>,
     /// For each `alloc` row, an index into `stacks`. A block with no frames has an empty stack.
     pub stack_of_alloc: Vec<u32>,
+}
+
+/// Something that a PyTorch job did with its allocator, and that a trace has no row for. Each `until` is the first
+/// row that it no longer covers, and may be the number of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// `torch.cuda.empty_cache()`.
+    EmptyCache,
+    /// A graph is captured. Its first and last rows are requests, and all its requests go to a private pool, which
+    /// keeps the memory when they are freed. No other call but `DelayFree` comes during it.
+    Capture {
+        /// The pool's number.
+        pool: u32,
+        /// The row after its last request.
+        until: usize,
+    },
+    /// A private pool had memory before the history starts. These come first.
+    ReservePool {
+        /// The pool's number.
+        pool: u32,
+        /// What PyTorch held for it, with its live blocks.
+        bytes: u64,
+    },
+    /// A private pool's graphs are gone, and it keeps only its live blocks. This may be said more than once.
+    ReleasePool {
+        /// The pool's number, which a later capture may give to a new pool.
+        pool: u32,
+    },
+    /// The row frees a block that other streams still use, as `record_stream` declares.
+    DelayFree {
+        /// The row by which they had finished.
+        until: usize,
+    },
 }
 
 /// A request that PyTorch could not serve.

@@ -38,6 +38,6 @@ mod writer;
 
 pub use builder::TraceBuilder;
 pub use error::{InvalidEvent, ReadError};
-pub use history::{Format, Frame, History, Recorded, RecordedFailure};
+pub use history::{Call, Format, Frame, History, Recorded, RecordedFailure};
 pub use trace::{Event, Row, Trace};
 pub use writer::TraceWriter;

@@ -3,6 +3,7 @@
 mod chrome;
 mod memory;
 mod offload;
+mod pools;
 mod source;
 
 use std::io::{self, BufWriter, Write};

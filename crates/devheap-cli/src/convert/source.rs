@@ -8,7 +8,7 @@ use devheap_trace::limits::{MAX_GRAPH_TEXT_BYTES, MAX_TEXT_BYTES};
 use devheap_trace::timeline::{Activity, Timeline};
 
 use super::chrome::ChromeTrace;
-use super::memory;
+use super::{memory, pools};
 use super::offload::{self, Legend};
 use crate::args::{ConvertArgs, Target};
 use crate::status::{Failure, Result};
@@ -41,8 +41,12 @@ impl Source {
             }
             _ if args.graph.is_some() => refuse("--graph describes a timeline, and this is not one"),
             (Self::Trace(mut history), Target::Perfetto) => {
-                let reserved = replay::reserved_bytes(&mut history)?;
+                let reserved = replay::observe(&mut history)?.reserved;
                 Ok(Self::Memory(history, reserved))
+            }
+            (Self::Trace(mut history), Target::Trace) => {
+                pools::make_plain(&mut history)?;
+                Ok(Self::Trace(history))
             }
             (source, _) => Ok(source),
         }

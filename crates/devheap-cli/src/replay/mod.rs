@@ -2,11 +2,14 @@
 //! each on heaps and devices of its own.
 
 mod last_step;
+mod need;
 mod page;
 mod peak;
+mod pytorch;
 mod ranks;
 mod report;
 mod rig;
+mod rows;
 mod run;
 mod search;
 mod table;
@@ -18,13 +21,14 @@ use std::io::{self, Write};
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use devheap_trace::{History, Trace};
+use devheap_trace::{Call, History, Trace};
 
 pub(crate) use self::peak::live_bytes;
 use self::ranks::Ranks;
 use self::report::Report;
 use self::rig::{Rig, Settings};
-use self::run::Observations;
+pub(crate) use self::rows::rows;
+pub(crate) use self::run::{Observations, PoolGrowth};
 use crate::args::ReplayArgs;
 use crate::device::SIMULATOR;
 use crate::output_file::OutputFile;
@@ -67,19 +71,25 @@ pub(crate) fn command(args: &ReplayArgs, json: bool, out: &mut dyn Write) -> Res
     Ok(ranks.status())
 }
 
-/// What the heap reserves on the simulator, from each row on. If the trace does not fit, the history gains a warning.
-pub(crate) fn reserved_bytes(history: &mut History) -> Result<Vec<(usize, u64)>> {
-    let settings =
-        Settings { backend: SIMULATOR, capacity: None, virtual_memory: true, learn: false, verify: false };
+/// What the heap does on the simulator. If the trace does not fit, the history gains a warning.
+pub(crate) fn observe(history: &mut History) -> Result<Observations> {
+    let settings = Settings {
+        backend: SIMULATOR,
+        capacity: None,
+        virtual_memory: true,
+        learn: false,
+        verify: false,
+        serves_pytorch: history.recorded.is_some(),
+    };
     let (rig, mut observations) = (Rig::new(&history.trace, settings)?, Observations::default());
-    let run = run::replay(&history.trace, &rig, "Replaying", Some(&mut observations))?;
+    let run = run::replay(history, &rig, "Replaying", Some(&mut observations))?;
     if let Some(refusal) = run.out_of_memory {
         let (row, capacity) = (run::describe(&history.trace, refusal.row), terminal::size(rig.capacity()));
         history
             .warnings
             .push(format!("What devheap reserves stops at {row}, which does not fit in {capacity}."));
     }
-    Ok(observations.reserved)
+    Ok(observations)
 }
 
 /// Checks the path against every input.
@@ -104,7 +114,11 @@ fn scale_down(history: &mut History, divisor: NonZeroU64) {
             .chain(&mut failure.device_free_bytes)
     });
     let over_time = recorded.reserved.iter_mut().map(|(_, bytes)| bytes);
-    for bytes in over_time.chain(of_failures).chain([&mut recorded.peak_reserved_bytes]) {
+    let of_pools = recorded.calls.iter_mut().filter_map(|(_, call)| match call {
+        Call::ReservePool { bytes, .. } => Some(bytes),
+        _ => None,
+    });
+    for bytes in over_time.chain(of_failures).chain(of_pools).chain([&mut recorded.peak_reserved_bytes]) {
         *bytes = bytes.div_ceil(divisor.get());
     }
 }

@@ -92,12 +92,3 @@ pub(crate) fn live_bytes(trace: &Trace) -> impl Iterator<Item = u64> {
         live
     })
 }
-
-/// The peak live bytes, had the requests that failed been served. No allocator needs less.
-pub(super) fn needed_bytes(trace: &Trace) -> u64 {
-    let needs = trace.rows().iter().zip(live_bytes(trace)).map(|(row, live)| match row {
-        Row::Oom { size, .. } => live.saturating_add(*size),
-        _ => live,
-    });
-    needs.max().unwrap_or(0)
-}

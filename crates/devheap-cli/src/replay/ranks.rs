@@ -53,7 +53,7 @@ impl Ranks {
         self.0.push(Rank {
             status: report.status(),
             fits,
-            needed_bytes: report.needed_bytes,
+            needed_bytes: report.need.bytes,
             peak_reserved_bytes: report.run.peak_reserved_bytes,
             cells: [
                 name.clone(),

@@ -5,6 +5,7 @@ use std::path::Path;
 use devheap_trace::History;
 use serde_json::{Value, json};
 
+use super::need::Need;
 use super::rig::{Rig, Settings};
 use super::run::{self, Observations, Run, describe};
 use super::search::{self, Search};
@@ -22,8 +23,7 @@ pub(super) struct Report<'a> {
     pub(super) args: &'a ReplayArgs,
     pub(super) file: &'a Path,
     pub(super) history: &'a History,
-    /// The peak live bytes, with the requests that failed.
-    pub(super) needed_bytes: u64,
+    pub(super) need: Need,
     pub(super) device: Identity,
     pub(super) virtual_memory: bool,
     pub(super) capacity: u64,
@@ -48,14 +48,15 @@ impl<'a> Report<'a> {
             virtual_memory: !args.no_virtual_memory,
             learn: args.learn,
             verify: args.verify,
+            serves_pytorch: history.recorded.is_some(),
         };
         let rig = Rig::new(trace, settings)?;
         if args.verify && rig.backend().info().is_emulated {
-            work::check_bytes_fit(trace, settings, args.scale.get())?;
+            work::check_bytes_fit(history, settings, args.scale.get())?;
         }
         let mut observations = Observations::default();
         let observe = args.placements.is_some() || args.report.is_some();
-        let run = run::replay(trace, &rig, "Replaying", observe.then_some(&mut observations))?;
+        let run = run::replay(history, &rig, "Replaying", observe.then_some(&mut observations))?;
         let (device, capacity) = (rig.device.identity(args.backend), rig.capacity());
         let virtual_memory = settings.virtual_memory && rig.backend().virtual_memory().is_some();
         drop(rig);
@@ -64,16 +65,18 @@ impl<'a> Report<'a> {
         let settings = Settings { verify: false, virtual_memory, ..settings };
         let time =
             || if run.out_of_memory.is_none() { timing::measure(trace, settings, &run) } else { Ok(None) };
+        let need = Need::of(history);
+        let search = || search::min_capacity(history, need.bytes, settings, &run);
         Ok(Self {
             args,
             file,
             history,
-            needed_bytes: peak::needed_bytes(trace),
+            need,
             device,
             virtual_memory,
             capacity,
             retry: if args.capacity.is_none() { Retry::run(history, settings)? } else { None },
-            search: args.min_capacity.then(|| search::min_capacity(trace, settings, &run)).transpose()?,
+            search: args.min_capacity.then(search).transpose()?,
             timing: args.time.then(time).transpose()?,
             run,
             observations,
@@ -128,7 +131,7 @@ impl<'a> Report<'a> {
             "fits": self.fits(),
             "live_at_peak": self.live_at_peak(),
             "failed_requests": self.history.trace.ooms(),
-            "peak_needed_bytes": self.needed_bytes,
+            "peak_needed_bytes": self.need.bytes,
             "virtual_memory": self.virtual_memory,
             "capacity_bytes": self.capacity,
             "scale": self.args.scale,

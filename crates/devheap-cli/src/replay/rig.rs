@@ -1,12 +1,14 @@
 use devheap::backend::DeviceBackend;
 use devheap::sim::SimDevice;
-use devheap::{DeviceName, Heap, Stream};
+use devheap::{DeviceName, Heap, Stream, StreamOptions};
+use devheap_raw::pytorch;
 use devheap_trace::Trace;
 
+use super::pytorch::TensorBackend;
 use crate::device::{self, Device};
 use crate::status::Result;
 
-/// What the command line says about the device and the heap.
+/// What the command line and the file say about the device and the heap.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Settings {
     pub(super) backend: DeviceName,
@@ -14,6 +16,8 @@ pub(super) struct Settings {
     pub(super) virtual_memory: bool,
     pub(super) learn: bool,
     pub(super) verify: bool,
+    /// Whether the heap is set up as the PyTorch plug-in's is.
+    pub(super) serves_pytorch: bool,
 }
 
 /// A freshly opened device, with an empty heap and the streams that a trace needs.
@@ -29,13 +33,16 @@ impl Rig {
         let simulator =
             SimDevice::builder().virtual_memory(settings.virtual_memory).contents(settings.verify);
         let device = device::open(settings.backend, settings.capacity, simulator)?;
-        let mut heap =
-            Heap::builder(device.backend()).virtual_memory(settings.virtual_memory).learn(settings.learn);
+        let (heap, options) = match settings.serves_pytorch {
+            true => (pytorch::heap(TensorBackend::new(device.backend())), pytorch::stream_options()),
+            false => (Heap::builder(device.backend()), StreamOptions::new()),
+        };
+        let mut heap = heap.virtual_memory(settings.virtual_memory).learn(settings.learn);
         if let Some(capacity) = settings.capacity {
             heap = heap.budget(capacity);
         }
         let heap = heap.build()?;
-        let streams = trace.stream_ids().iter().map(|_| heap.stream()).collect::<Result<_, _>>()?;
+        let streams = trace.stream_ids().iter().map(|_| heap.stream_with(options)).collect::<Result<_, _>>()?;
         Ok(Self { streams, heap, device, settings })
     }
 

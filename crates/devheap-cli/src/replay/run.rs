@@ -1,9 +1,13 @@
 //! One replay from an empty heap, with the program's work queued and the device's checks on.
 
-use devheap::{Error, OutOfMemory, Stats};
-use devheap_trace::{Row, Trace};
+use std::collections::BTreeMap;
 
+use devheap::{Buffer, Error, OutOfMemory, Stats};
+use devheap_trace::{Call, History, Row, Trace};
+
+use super::pytorch::Graphs;
 use super::rig::Rig;
+use super::rows::{RowInJob, rows};
 use super::work::{Block, Work};
 use crate::status::{Failure, Result};
 use crate::terminal;
@@ -39,11 +43,22 @@ pub(super) struct Costs {
 
 /// Where the heap put things, up to the end of the trace or the row that did not fit.
 #[derive(Debug, Default)]
-pub(super) struct Observations {
+pub(crate) struct Observations {
+    /// How many rows were served.
+    pub(crate) rows: usize,
     /// One for each `alloc` row.
-    pub(super) addresses: Vec<u64>,
+    pub(crate) addresses: Vec<u64>,
     /// A row, and the reserved bytes from that row on.
-    pub(super) reserved: Vec<(usize, u64)>,
+    pub(crate) reserved: Vec<(usize, u64)>,
+    pub(crate) pool_growth: Vec<PoolGrowth>,
+}
+
+/// Memory that a snapshot's private pool took from the driver.
+#[derive(Debug)]
+pub(crate) struct PoolGrowth {
+    pub(crate) row: usize,
+    pub(crate) pool: u32,
+    pub(crate) bytes: u64,
 }
 
 /// The row that did not fit.
@@ -83,18 +98,22 @@ impl Costs {
     }
 }
 
-/// Replays the trace, and fills `observations` on the way.
+/// Replays the history, and fills `observations` on the way.
 pub(super) fn replay(
-    trace: &Trace,
+    history: &History,
     rig: &Rig,
     task: &str,
     observations: Option<&mut Observations>,
 ) -> Result<Run> {
+    let trace = &history.trace;
     let progress = terminal::progress(task, trace.rows().len() as u64);
     let mut player = Player {
         rig,
         work: Work::new(trace, rig)?,
         blocks: std::iter::repeat_with(|| None).take(trace.slots()).collect(),
+        pending: BTreeMap::new(),
+        waits_for_pending: 0,
+        graphs: Graphs::new(rig),
         observations,
         peak_reserved_before_oom: None,
         steps_left: trace.steps(),
@@ -102,14 +121,19 @@ pub(super) fn replay(
         last_step: None,
     };
     let mut out_of_memory = None;
-    for (index, &row) in trace.rows().iter().enumerate() {
-        if index % ROWS_PER_PROGRESS_UPDATE == 0 {
-            progress.set_position(index as u64);
+    for row in rows(history) {
+        if row.index % ROWS_PER_PROGRESS_UPDATE == 0 {
+            progress.set_position(row.index as u64);
         }
-        out_of_memory = player.play(index, row).map_err(|failure| failure.at(describe(trace, index)))?;
-        player.observe_reserved(index);
-        if out_of_memory.is_some() {
-            break;
+        let outcome = player.play(row);
+        player.observe(row.index, outcome.is_ok());
+        match outcome {
+            Ok(()) => {}
+            Err(Stop::OutOfMemory(error)) => {
+                out_of_memory = Some(Refusal { row: row.index, error });
+                break;
+            }
+            Err(Stop::Failed(failure)) => return Err(failure.at(describe(trace, row.index))),
         }
     }
     player.finish(out_of_memory)
@@ -124,10 +148,36 @@ pub(super) fn describe(trace: &Trace, row: usize) -> String {
     }
 }
 
+/// Why a row was not played.
+enum Stop {
+    OutOfMemory(Box<OutOfMemory>),
+    Failed(Failure),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::OutOfMemory(error) => Self::OutOfMemory(error),
+            error => Self::Failed(error.into()),
+        }
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
 struct Player<'a> {
     rig: &'a Rig,
     work: Work<'a>,
     blocks: Vec<Option<Block>>,
+    /// A snapshot's blocks that are freed, and that other streams still use. It does not say which streams, so the
+    /// player holds them in the heap's place: by the row at which that use had ended, and that of the free.
+    pending: BTreeMap<(usize, usize), Block>,
+    waits_for_pending: u64,
+    graphs: Graphs<'a>,
     observations: Option<&'a mut Observations>,
     peak_reserved_before_oom: Option<u64>,
     steps_left: u64,
@@ -138,17 +188,15 @@ struct Player<'a> {
 const LIVE: &str = "a trace names only live blocks";
 
 impl Player<'_> {
-    fn play(&mut self, index: usize, row: Row) -> Result<Option<Refusal>> {
+    fn play(&mut self, in_job: RowInJob) -> Result<(), Stop> {
+        let RowInJob { index, row, pool, .. } = in_job;
         if let Some(simulator) = self.rig.device.simulator() {
             simulator.advance();
         }
+        let pending_until = self.make_calls(in_job)?;
         match row {
             Row::Alloc { slot, size, stream } => {
-                let buffer = match self.rig.stream(stream).alloc(size) {
-                    Ok(buffer) => buffer,
-                    Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
-                    Err(error) => return Err(Failure::from(error)),
-                };
+                let buffer = self.alloc(index, size, stream, pool)?;
                 if let Some(observations) = &mut self.observations {
                     observations.addresses.push(buffer.address());
                 }
@@ -157,21 +205,95 @@ impl Player<'_> {
             Row::Record { slot, stream } => {
                 self.blocks[slot as usize].as_mut().expect(LIVE).record(self.rig, stream)?;
             }
-            Row::Free { slot } => self.work.use_and_free(self.blocks[slot as usize].take().expect(LIVE))?,
+            Row::Free { slot } => {
+                let block = self.blocks[slot as usize].take().expect(LIVE);
+                match pending_until {
+                    Some(until) => _ = self.pending.insert((until, index), block),
+                    None => self.work.use_and_free(block)?,
+                }
+            }
             Row::Step => self.step()?,
             Row::Oom { size, stream } => {
                 self.peak_reserved_before_oom.get_or_insert(self.rig.backend().usage().peak_reserved_bytes);
-                match self.rig.stream(stream).alloc(size) {
-                    Err(Error::OutOfMemory(error)) => return Ok(Some(Refusal { row: index, error })),
-                    outcome => drop(outcome?),
-                }
+                self.alloc(index, size, stream, pool)?;
             }
         }
-        Ok(None)
+        Ok(())
     }
 
-    fn observe_reserved(&mut self, row: usize) {
-        let Some(Observations { reserved, .. }) = &mut self.observations else { return };
+    /// Does what the plug-in would before this row. If the row's free is delayed, it returns until when.
+    fn make_calls(&mut self, row: RowInJob) -> Result<Option<usize>, Stop> {
+        if row.pool.is_none() || row.calls().any(|call| matches!(call, Call::Capture { .. })) {
+            self.graphs.end_capture()?;
+        }
+        self.free_pending(row.index)?;
+        let mut pending_until = None;
+        for call in row.calls() {
+            match call {
+                Call::EmptyCache => {
+                    self.free_pending(usize::MAX)?;
+                    self.rig.drain()?;
+                    self.rig.heap.trim()?;
+                }
+                Call::ReservePool { pool, bytes } => {
+                    self.grow_pool(row.index, pool, |player| player.graphs.reserve(pool, bytes))?;
+                }
+                Call::ReleasePool { pool } => {
+                    self.rig.drain()?;
+                    self.graphs.release(pool);
+                }
+                Call::DelayFree { until } => pending_until = Some(until),
+                // It begins with its first request, on that stream.
+                Call::Capture { .. } => {}
+            }
+        }
+        Ok(pending_until)
+    }
+
+    fn alloc(&mut self, row: usize, size: u64, stream: u16, pool: Option<u32>) -> Result<Buffer, Stop> {
+        let stream = self.rig.stream(stream);
+        if let Some(pool) = pool {
+            self.graphs.capture(pool, stream)?;
+            return Ok(self.grow_pool(row, pool, |_| stream.alloc(size))?);
+        }
+        match stream.alloc(size) {
+            // The heap would wait for them, as it does outside a capture for any freed memory.
+            Err(Error::OutOfMemory(_)) if !self.pending.is_empty() => {
+                self.free_pending(usize::MAX)?;
+                self.waits_for_pending += 1;
+                Ok(stream.alloc(size)?)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Frees the pending blocks whose use had ended by this row.
+    fn free_pending(&mut self, row: usize) -> Result<()> {
+        while let Some(first) = self.pending.first_entry().filter(|first| first.key().0 <= row) {
+            self.work.use_and_free(first.remove())?;
+        }
+        Ok(())
+    }
+
+    /// Observes what `request` takes from the driver as the pool's.
+    fn grow_pool<T>(
+        &mut self,
+        row: usize,
+        pool: u32,
+        request: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let before = self.rig.backend().usage().reserved_bytes;
+        let served = request(self)?;
+        let bytes = self.rig.backend().usage().reserved_bytes.saturating_sub(before);
+        if let Some(observations) = self.observations.as_mut().filter(|_| bytes > 0) {
+            observations.pool_growth.push(PoolGrowth { row, pool, bytes });
+        }
+        Ok(served)
+    }
+
+    fn observe(&mut self, row: usize, was_served: bool) {
+        let Some(Observations { rows, reserved, .. }) = &mut self.observations else { return };
+        *rows += usize::from(was_served);
         let bytes = self.rig.backend().usage().reserved_bytes;
         if reserved.last().is_none_or(|&(_, before)| before != bytes) {
             reserved.push((row, bytes));
@@ -193,7 +315,10 @@ impl Player<'_> {
     /// Reads the costs, then ends the blocks that are still live so that they are checked too.
     fn finish(mut self, out_of_memory: Option<Refusal>) -> Result<Run> {
         let peak_reserved_bytes = self.rig.backend().usage().peak_reserved_bytes;
-        let (costs, stats) = (Costs::so_far(self.rig), self.rig.heap.stats());
+        let (mut costs, stats) = (Costs::so_far(self.rig), self.rig.heap.stats());
+        costs.host_waits += self.waits_for_pending;
+        self.graphs.end_capture()?;
+        self.free_pending(usize::MAX)?;
         self.blocks.into_iter().flatten().try_for_each(|block| self.work.use_and_free(block))?;
         let findings = self.work.finish()?;
         Ok(Run {

@@ -1,8 +1,7 @@
 //! `--min-capacity`: the smallest device that a trace fits.
 
-use devheap_trace::Trace;
+use devheap_trace::History;
 
-use super::peak;
 use super::rig::{Rig, Settings};
 use super::run::{self, Costs, Run};
 use crate::status::Result;
@@ -27,17 +26,17 @@ pub(super) struct Fit {
     pub(super) costs: Costs,
 }
 
-/// Searches below what `first` reserved or, if that did not fit, below what a run with no cap does.
-pub(super) fn min_capacity(trace: &Trace, settings: Settings, first: &Run) -> Result<Search> {
+/// Searches from the bytes `needed` up to what `first` reserved or, if that did not fit, what a run with no cap does.
+pub(super) fn min_capacity(history: &History, needed: u64, settings: Settings, first: &Run) -> Result<Search> {
     let mut search = Search::default();
-    let needed = peak::needed_bytes(trace);
     if needed == 0 {
         search.smallest = Some(Fit { capacity: 0, costs: first.costs });
         return Ok(search);
     }
     let mut attempt = |capacity: Option<u64>| -> Result<Option<Run>> {
         let task = format!("Trying {}", capacity.map_or("the whole device".into(), size));
-        let run = run::replay(trace, &Rig::new(trace, Settings { capacity, ..settings })?, &task, None)?;
+        let rig = Rig::new(&history.trace, Settings { capacity, ..settings })?;
+        let run = run::replay(history, &rig, &task, None)?;
         search.hazards += run.findings.hazards;
         if let Some(hazard) = run.findings.first_hazards.first() {
             search.first_hazard.get_or_insert_with(|| format!("{task}: {hazard}"));

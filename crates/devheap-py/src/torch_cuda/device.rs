@@ -2,21 +2,17 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::time::Duration;
 
 use devheap::backend::DeviceBackend;
 use devheap::cuda::CudaDevice;
 use devheap::cuda::cudarc::driver::sys::CUstream;
 use devheap::{Buffer, Error, Heap, Result, Stream};
-use devheap_raw::{AddressBook, UseError};
+use devheap_raw::{AddressBook, UseError, pytorch};
 
 use super::counters::Counters;
 use super::graphs::Graphs;
 use super::libtorch::PoolId;
 use super::streams::Streams;
-
-/// PyTorch would wait for ever. This is as long as it lets a collective take.
-const WAIT_LIMIT: Duration = Duration::from_secs(600);
 
 /// What `install` was asked for, which holds for every device.
 #[derive(Clone, Copy)]
@@ -56,9 +52,8 @@ impl Device {
         let backend = CudaDevice::builder().virtual_memory(settings.virtual_memory);
         let (backend, ledger) = (backend.open(ordinal)?, Arc::<Mutex<Ledger>>::default());
         let observed = ledger.clone();
-        let heap = Heap::builder(backend.clone())
+        let heap = pytorch::heap(backend.clone())
             .learn(settings.learn)
-            .wait_limit(WAIT_LIMIT)
             .observer(move |event| lock(&observed).counters.note(event))
             .build()?;
         Ok(Self { heap, backend, buffers: AddressBook::new(), routes: RwLock::default(), ledger })

@@ -2,7 +2,8 @@
 
 use devheap::cuda::CudaHeapExt;
 use devheap::cuda::cudarc::driver::sys::CUstream;
-use devheap::{Heap, Result, Stream, StreamOptions};
+use devheap::{Heap, Result, Stream};
+use devheap_raw::pytorch;
 
 /// A program uses few streams, so a list is the quickest map.
 #[derive(Default)]
@@ -18,11 +19,9 @@ impl Streams {
         if let Some(stream) = self.get(raw) {
             return Ok(stream.clone());
         }
-        // Any of them may carry a collective, or wait for one.
-        let options = StreamOptions::new().may_block(true).keeps_its_memory(true);
         // SAFETY: PyTorch never destroys its own streams. The owner of an external one is told in the guide to
         // keep it until `hand_back_unused` has let it go.
-        let stream = unsafe { heap.adopt_raw_cuda_stream(raw, options) }?;
+        let stream = unsafe { heap.adopt_raw_cuda_stream(raw, pytorch::stream_options()) }?;
         self.0.push((raw.addr(), stream.clone()));
         Ok(stream)
     }

@@ -95,7 +95,8 @@ impl<R: Read> Machine<R> {
         let Self { input, values, .. } = self;
         let value = match opcode {
             NONE => Id::NONE,
-            NEWTRUE | NEWFALSE => Id::unused(Unused::Bool),
+            NEWTRUE => Id::TRUE,
+            NEWFALSE => Id::FALSE,
             BINFLOAT => input.array::<8>().map(|_| Id::unused(Unused::Float))?,
             BININT1 => values.add_number(input.unsigned::<1>()?.into())?,
             BININT2 => values.add_number(input.unsigned::<2>()?.into())?,

@@ -30,10 +30,11 @@ enum Tag {
 const TAG_BITS: u32 = 3;
 const MAX_PAYLOAD: u32 = u32::MAX >> TAG_BITS;
 
-/// The values of which only the kind is kept.
-const CONSTANTS: [Value<'_>; 6] = [
+/// The values that need no table. Each kind of unused value is at its discriminant.
+const CONSTANTS: [Value<'_>; 7] = [
     Value::None,
-    Value::Unused(Unused::Bool),
+    Value::Bool(false),
+    Value::Bool(true),
     Value::Unused(Unused::Float),
     Value::Unused(Unused::HugeNumber),
     Value::Unused(Unused::Bytes),
@@ -42,6 +43,8 @@ const CONSTANTS: [Value<'_>; 6] = [
 
 impl Id {
     pub(super) const NONE: Self = Self::new(Tag::Constant, 0);
+    pub(super) const FALSE: Self = Self::new(Tag::Constant, 1);
+    pub(super) const TRUE: Self = Self::new(Tag::Constant, 2);
     /// Names no value, and so marks a gap in a table of ids.
     pub(super) const GAP: Self = Self::new(Tag::Constant, MAX_PAYLOAD);
 
@@ -81,6 +84,7 @@ impl Id {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Value<'a> {
     None,
+    Bool(bool),
     Unsigned(u64),
     Negative(i64),
     /// Python lets a string hold half a surrogate pair, so it need not be UTF-8.
@@ -95,8 +99,7 @@ pub(crate) enum Value<'a> {
 /// A kind of value that is stepped over, because nothing in a snapshot that we read has it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Unused {
-    Bool = 1,
-    Float,
+    Float = 3,
     HugeNumber,
     Bytes,
     Set,
@@ -112,7 +115,7 @@ impl Value<'_> {
             Self::Text(_) => "a string",
             Self::List(_) => "a list",
             Self::Dict(_) => "a dict",
-            Self::Unused(Unused::Bool) => "a bool",
+            Self::Bool(_) => "a bool",
             Self::Unused(Unused::Float) => "a float",
             Self::Unused(Unused::HugeNumber) => "a number past 64 bits",
             Self::Unused(Unused::Bytes) => "bytes",

@@ -1,7 +1,9 @@
 //! Where PyTorch's releases put things in a snapshot.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::num::NonZeroU32;
+use std::ops::Range;
 
 use super::Problem;
 use super::record::{Field, Reader};
@@ -16,10 +18,78 @@ pub(super) struct Device {
     pub(super) all_numbers: Vec<usize>,
     /// The sum of the sizes of its segments at the time of the dump.
     pub(super) final_reserved_bytes: u64,
+    /// Those segments.
+    pub(super) final_segments: Vec<Segment>,
     /// The blocks that could not be reused at that time, by address.
     pub(super) final_blocks: BTreeMap<u64, Block>,
     /// Its history, oldest first.
     pub(super) entries: Vec<Entry>,
+    pub(super) pools: Pools,
+    /// Whether any of its memory was in expandable segments.
+    pub(super) is_expandable: bool,
+}
+
+/// PyTorch's default pool, or a private one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Pool(NonZeroU32);
+
+impl Pool {
+    pub(super) const DEFAULT: Self = Self(NonZeroU32::MIN);
+
+    /// Private pools count from 1.
+    pub(super) fn number(self) -> u32 {
+        self.0.get() - 1
+    }
+}
+
+/// Numbers the private pools. The limits on events and items keep them within 32 bits.
+#[derive(Default)]
+pub(super) struct Pools {
+    by_id: HashMap<(u64, u64), Pool>,
+    count: u32,
+}
+
+impl Pools {
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// A pool whose id the file does not give.
+    pub(super) fn unnamed(&mut self) -> Pool {
+        self.count += 1;
+        Pool(Pool::DEFAULT.0.saturating_add(self.count))
+    }
+
+    /// `None` if the id is absent, as it is in older releases.
+    fn named(&mut self, id: &Field<'_>) -> Result<Option<Pool>, Problem> {
+        let mut parts = id.items()?;
+        let Some((first, second)) = parts.next().zip(parts.next()) else { return Ok(None) };
+        let id = (first.pointer()?, second.pointer()?);
+        let known = if id == (0, 0) { Some(Pool::DEFAULT) } else { self.by_id.get(&id).copied() };
+        Ok(known.or_else(|| {
+            let pool = self.unnamed();
+            self.by_id.insert(id, pool);
+            Some(pool)
+        }))
+    }
+}
+
+/// Memory from the driver: a whole segment, or some pages of an expandable one.
+#[derive(Clone, Copy)]
+pub(super) struct Segment {
+    pub(super) address: u64,
+    pub(super) size: u64,
+    pub(super) stream: u64,
+    /// That of the call which made or released it.
+    pub(super) stack: u32,
+    /// `None` if it is not known.
+    pub(super) pool: Option<Pool>,
+}
+
+impl Segment {
+    pub(super) fn range(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.size)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -32,19 +102,34 @@ pub(super) struct Block {
     pub(super) stack: u32,
 }
 
+impl Block {
+    pub(super) fn range(self) -> Range<u64> {
+        self.address..self.address.saturating_add(self.size)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Entry {
     Alloc(Block),
     FreeRequested(Block),
     FreeCompleted(Block),
-    /// The allocator's reserve grew by these bytes, or shrank.
-    Reserve(i128),
-    Oom {
-        size: u64,
-        stream: u64,
-        stack: u32,
-        device_free_bytes: Option<u64>,
-    },
+    Grow(Segment),
+    Release(Segment),
+    Oom { size: u64, stream: u64, stack: u32, pool: Option<Pool>, device_free_bytes: Option<u64> },
+}
+
+// A file may spend no more than this on an event.
+const _: () = assert!(size_of::<Entry>() <= 40);
+
+impl Entry {
+    /// By how many bytes it changes what PyTorch has reserved, if it does.
+    pub(super) fn reserves(&self) -> Option<i128> {
+        match self {
+            Self::Grow(segment) => Some(segment.size.into()),
+            Self::Release(segment) => Some(-i128::from(segment.size)),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -52,8 +137,8 @@ enum Action {
     Alloc,
     FreeRequested,
     FreeCompleted,
-    Grow,
-    Shrink,
+    Grow { is_expandable: bool },
+    Release,
     Oom,
 }
 
@@ -64,8 +149,9 @@ impl Action {
             b"alloc" => Self::Alloc,
             b"free_requested" => Self::FreeRequested,
             b"free_completed" => Self::FreeCompleted,
-            b"segment_alloc" | b"segment_map" => Self::Grow,
-            b"segment_free" | b"segment_unmap" => Self::Shrink,
+            b"segment_alloc" => Self::Grow { is_expandable: false },
+ b"segment_map" => Self::Grow { is_expandable: true },
+            b"segment_free" | b"segment_unmap" => Self::Release,
             b"oom" => Self::Oom,
             _ => return Ok(None),
         }))
@@ -124,19 +210,23 @@ impl<'a> Snapshot<'a> {
         }
 
         let Activity { events, reserved_bytes } = activity.get(&number).copied().unwrap_or_default();
-        let mut entries = Vec::with_capacity(events);
+        let mut device = Device {
+            number,
+            all_numbers,
+            final_reserved_bytes: reserved_bytes,
+            final_segments: Vec::new(),
+            final_blocks: BTreeMap::new(),
+            entries: Vec::with_capacity(events),
+            pools: Pools::default(),
+            is_expandable: false,
+        };
         if let Some(traces) = &traces
             && let Some(trace) = traces.items()?.nth(number)
         {
-            for entry in trace.items()? {
-                entries.extend(read_entry(&entry, stacks)?);
-            }
+            trace.items()?.try_for_each(|entry| read_entry(&entry, stacks, &mut device))?;
         }
-        let mut final_blocks = BTreeMap::new();
-        for segment in segments.items()? {
-            read_segment(&segment, number, stacks, &mut final_blocks)?;
-        }
-        Ok(Device { number, all_numbers, final_reserved_bytes: reserved_bytes, final_blocks, entries })
+        segments.items()?.try_for_each(|segment| read_segment(&segment, stacks, &mut device))?;
+        Ok(device)
     }
 }
 
@@ -175,39 +265,49 @@ fn device_number(device: &Field<'_>) -> Result<usize, Problem> {
     Ok(device.optional(Field::number)?.unwrap_or(0) as usize)
 }
 
-fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>) -> Result<Option<Entry>, Problem> {
-    let [action, address, size, stream, frames, device_free] =
-        entry.fields(["action", "addr", "size", "stream", "frames", "device_free"])?;
-    let Some(action) = Action::named(&action)? else { return Ok(None) };
+/// Adds an event to the history, unless it changes no memory.
+fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -> Result<(), Problem> {
+    let [action, address, size, stream, frames] = entry.fields(["action", "addr", "size", "stream", "frames"])?;
+    let Some(action) = Action::named(&action)? else { return Ok(()) };
     let (size, stream) = (size.number()?, stream.optional(Field::pointer)?.unwrap_or(0));
     let block = |stack| address.pointer().map(|address| Block { address, size, stream, stack });
-    Ok(Some(match action {
+    let mut segment = || -> Result<_, Problem> {
+        let [pool] = entry.fields(["pool_id"])?;
+        let address = address.optional(Field::pointer)?.unwrap_or(0);
+        Ok(Segment { address, size, stream, stack: stacks.index_of(&frames)?, pool: device.pools.named(&pool)? })
+    };
+    let entry = match action {
         Action::Alloc => Entry::Alloc(block(stacks.index_of(&frames)?)?),
         // The frames of a free do not say where its block came from.
         Action::FreeRequested => Entry::FreeRequested(block(stacks::EMPTY)?),
         Action::FreeCompleted => Entry::FreeCompleted(block(stacks::EMPTY)?),
-        Action::Grow => Entry::Reserve(size.into()),
-        Action::Shrink => Entry::Reserve(-i128::from(size)),
-        Action::Oom => {
-            let device_free_bytes = device_free.optional(Field::number)?;
-            Entry::Oom { size, stream, stack: stacks.index_of(&frames)?, device_free_bytes }
+        Action::Grow { is_expandable } => {
+            device.is_expandable |= is_expandable;
+            Entry::Grow(segment()?)
         }
-    }))
+        Action::Release => Entry::Release(segment()?),
+        Action::Oom => {
+            let [pool, device_free] = entry.fields(["pool_id", "device_free"])?;
+            let (pool, device_free_bytes) = (device.pools.named(&pool)?, device_free.optional(Field::number)?);
+            Entry::Oom { size, stream, stack: stacks.index_of(&frames)?, pool, device_free_bytes }
+        }
+    };
+    device.entries.push(entry);
+    Ok(())
 }
 
-/// Adds the blocks of a segment that are in use, if it is on the `wanted` device.
-fn read_segment(
-    segment: &Field<'_>,
-    wanted: usize,
-    stacks: &mut Stacks<'_>,
-    in_use: &mut BTreeMap<u64, Block>,
-) -> Result<(), Problem> {
-    let [device, address, stream, blocks] = segment.fields(["device", "address", "stream", "blocks"])?;
-    if device_number(&device)? != wanted {
+/// Adds a segment and its blocks that are in use, if it is on the device.
+fn read_segment(segment: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -> Result<(), Problem> {
+    let [number, address, size, stream, pool, is_expandable, blocks] = segment
+        .fields(["device", "address", "total_size", "stream", "segment_pool_id", "is_expandable", "blocks"])?;
+    if device_number(&number)? != device.number {
         return Ok(());
     }
-    let stream = stream.optional(Field::pointer)?.unwrap_or(0);
-    let mut next_address = address.pointer()?;
+    let (address, stream) = (address.pointer()?, stream.optional(Field::pointer)?.unwrap_or(0));
+    let pool = device.pools.named(&pool)?;
+    device.final_segments.push(Segment { address, size: size.number()?, stream, stack: stacks::EMPTY, pool });
+    device.is_expandable |= matches!(is_expandable.value(), Value::Bool(true));
+    let mut next_address = address;
     for block in blocks.items()? {
         let [address, size, requested, state, frames, history] =
             block.fields(["address", "size", "requested_size", "state", "frames", "history"])?;
@@ -226,7 +326,7 @@ fn read_segment(
             None => [requested, frames],
         };
         let size = requested.optional(Field::number)?.unwrap_or(rounded);
-        in_use.insert(address, Block { address, size, stream, stack: stacks.index_of(&frames)? });
+        device.final_blocks.insert(address, Block { address, size, stream, stack: stacks.index_of(&frames)? });
     }
     Ok(())
 }

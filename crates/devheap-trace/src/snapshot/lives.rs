@@ -1,7 +1,7 @@
 //! When each block was allocated and freed, from a history that may lack its start or whole kinds of event.
 //!
-//! A block lives until its `free_completed`: another stream may use it until then, so no allocator could hand its
-//! memory out sooner. A block that is freed, or is there at the end, with no `alloc` was live before the history.
+//! A block lives until its `free_requested`. If other streams use it, its memory is pending from then until its
+//! `free_completed`. A block that is freed, or is there at the end, with no `alloc` was live before the history.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -15,6 +15,8 @@ pub(super) struct Life {
     pub(super) start: Option<usize>,
     /// `None` if it is live at the end.
     pub(super) end: Option<usize>,
+    /// When its memory could be used again, if that was not at once.
+    pub(super) pending_until: Option<usize>,
 }
 
 #[derive(Default)]
@@ -44,7 +46,7 @@ impl Lives {
                 }
                 Entry::FreeRequested(block) => walk.request_free(block, now),
                 Entry::FreeCompleted(block) => walk.complete_free(block, now),
-                Entry::Reserve(_) | Entry::Oom { .. } => {}
+                Entry::Grow(_) | Entry::Release(_) | Entry::Oom { .. } => {}
             }
         }
         let mut lives = walk.finish(entries.len());
@@ -86,7 +88,7 @@ struct Tenant {
 impl Walk<'_> {
     fn begin(&mut self, block: Block, start: Option<usize>, now: usize) {
         let tenant = Tenant { life: self.lives.all.len(), free_requested: None };
-        self.lives.all.push(Life { block, start, end: None });
+        self.lives.all.push(Life { block, start, end: None, pending_until: None });
         self.used.insert(block.address);
         if let Some(previous) = self.live.insert(block.address, tenant) {
             self.end_unseen(previous, Some(now));
@@ -118,15 +120,15 @@ impl Walk<'_> {
             self.begin_unseen(block, now);
         }
         if let Some(tenant) = self.live.remove(&block.address) {
-            self.lives.all[tenant.life].end = Some(now);
+            let (life, end) = (&mut self.lives.all[tenant.life], tenant.free_requested.unwrap_or(now));
+            (life.end, life.pending_until) = (Some(end), (now > end + 1).then_some(now));
         }
     }
 
     /// Where no free was recorded, a block is known to be gone when another takes some of its bytes.
     fn displace_overlapped(&mut self, block: Block, now: usize) {
-        let end_of = |block: Block| block.address.saturating_add(block.size);
-        while let Some((&address, &tenant)) = self.live.range(..end_of(block)).next_back()
-            && end_of(self.lives.all[tenant.life].block) > block.address
+        while let Some((&address, &tenant)) = self.live.range(..block.range().end).next_back()
+            && self.lives.all[tenant.life].block.range().end > block.address
             && !self.is_final(tenant)
         {
             self.live.remove(&address);
@@ -151,6 +153,9 @@ impl Walk<'_> {
         for (address, tenant) in std::mem::take(&mut self.live) {
             if !self.final_blocks.contains_key(&address) {
                 self.end_unseen(tenant, None);
+            } else if tenant.free_requested.is_some() {
+                let life = &mut self.lives.all[tenant.life];
+                (life.end, life.pending_until) = (tenant.free_requested, Some(end));
             }
         }
         self.lives

@@ -2,10 +2,14 @@
 //!
 //! A snapshot holds the allocator's state at the time of the dump, and the newest of the events that led there.
 //! [`layout`] finds both for one device, [`lives`] works out when each block was allocated and freed, and [`rows`]
-//! writes that down as a trace.
+//! writes that down as a trace. [`pools`] and [`calls`] work out what a trace has no rows for: graphs and their
+//! private pools, and `empty_cache`.
 
+mod calls;
 mod layout;
 mod lives;
+mod pools;
+mod ranges;
 mod record;
 mod rows;
 mod stacks;
@@ -13,6 +17,7 @@ mod warnings;
 
 use std::io::BufRead;
 
+use self::calls::Calls;
 use self::layout::Snapshot;
 use self::lives::Lives;
 use self::record::{Path, Reader};
@@ -49,19 +54,25 @@ pub(crate) enum Problem {
 
 /// Reads `device`, or else the busiest, from a pickle that is already decompressed.
 pub(crate) fn read(bytes: impl BufRead, device: Option<usize>) -> Result<History, Problem> {
-    let (device, stacks) = {
+    let (mut device, stacks) = {
         // The pickle is the largest thing here, so it goes before the trace is made.
         let (values, root) = pickle::load(bytes)?;
         let reader = Reader::new(&values);
         let mut stacks = Stacks::new(&values);
         (Snapshot::open(&reader, root)?.device(device, &mut stacks)?, stacks.finish())
     };
+    let segments_at_start = pools::assign(&mut device, &stacks);
+    let mut calls = Calls::new(segments_at_start, !device.pools.is_empty());
     let lives = Lives::of(&device);
     let reserved = rows::Reserved::at_start(&device)?;
-    let warnings = warnings::about(&device, &lives, &reserved);
-    let (trace, mut recorded) = rows::write(&device, &lives, &reserved)?;
+    let mut warnings = warnings::about(&device, &lives, &reserved);
+    let (trace, mut recorded) = rows::write(&device, &lives, &reserved, &mut calls)?;
     recorded.devices = device.all_numbers;
     recorded.stacks = stacks;
     recorded.is_partial = !warnings.is_empty();
+    recorded.lacks_frees = lives.missing_frees > 0;
+    recorded.has_expandable_segments = device.is_expandable;
+    warnings.extend(calls.has_mem_pool().then(|| warnings::MEM_POOL.to_owned()));
+    recorded.calls = calls.finish(trace.rows().len());
     Ok(History { format: Format::Snapshot, trace, recorded: Some(recorded), warnings })
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Problem;
+use super::calls::Calls;
 use super::layout::{Device, Entry};
 use super::lives::{Life, Lives};
 use crate::{Event, Recorded, RecordedFailure, Trace, TraceBuilder};
@@ -18,11 +19,9 @@ impl Reserved {
     pub(super) fn at_start(device: &Device) -> Result<Self, Problem> {
         let mut bytes = i128::from(device.final_reserved_bytes);
         let mut lowest = 0;
-        for entry in device.entries.iter().rev() {
-            if let Entry::Reserve(change) = entry {
-                bytes -= change;
-                lowest = bytes.min(lowest);
-            }
+        for change in device.entries.iter().rev().filter_map(Entry::reserves) {
+            bytes -= change;
+            lowest = bytes.min(lowest);
         }
         let bytes = u64::try_from(bytes - lowest).map_err(|_| Problem::ReservedOverflows)?;
         Ok(Self { bytes, is_raised: lowest < 0 })
@@ -33,8 +32,9 @@ pub(super) fn write(
     device: &Device,
     lives: &Lives,
     reserved: &Reserved,
+    calls: &mut Calls,
 ) -> Result<(Trace, Recorded), Problem> {
-    let mut rows = Rows::new(device, lives);
+    let mut rows = Rows::new(device, lives, calls);
     rows.reserve(reserved.bytes.into())?;
 
     let mut first = Vec::from_iter((0..lives.all.len()).filter(|&life| lives.all[life].start.is_none()));
@@ -48,11 +48,16 @@ pub(super) fn write(
             match change {
                 Change::Alloc => rows.alloc(life as usize)?,
                 Change::Free | Change::FreeAtOnce => rows.free(life as usize)?,
+                Change::CompleteFree => rows.complete_free(life as usize),
             }
         }
-        match device.entries.get(now) {
-            Some(&Entry::Reserve(change)) => rows.reserve(change)?,
-            Some(&Entry::Oom { size, stream, stack, device_free_bytes }) => {
+        let Some(entry) = device.entries.get(now) else { break };
+        entry.reserves().map_or(Ok(()), |change| rows.reserve(change))?;
+        match *entry {
+            Entry::Grow(segment) => rows.calls.grow(segment),
+            Entry::Release(segment) => rows.calls.release(rows.count, segment, device.entries.get(now + 1)),
+            Entry::Oom { size, stream, stack, pool, device_free_bytes } => {
+                rows.calls.fail(rows.count, pool, stream);
                 rows.fail(size, stream, stack, device_free_bytes)?;
             }
             _ => {}
@@ -67,15 +72,17 @@ enum Change {
     Free,
     Alloc,
     FreeAtOnce,
+    CompleteFree,
 }
 
 /// Each change with its time and its block, in order. The limit on events keeps both within 32 bits.
 fn changes(lives: &[Life]) -> Vec<(u32, Change, u32)> {
     let mut changes = Vec::with_capacity(2 * lives.len());
-    for (life, &Life { start, end, .. }) in (0..).zip(lives) {
+    for (life, &Life { start, end, pending_until, .. }) in (0..).zip(lives) {
         let free = if start == end { Change::FreeAtOnce } else { Change::Free };
         changes.extend(start.map(|time| (time as u32, Change::Alloc, life)));
         changes.extend(end.map(|time| (time as u32, free, life)));
+        changes.extend(pending_until.map(|time| (time as u32, Change::CompleteFree, life)));
     }
     changes.sort_unstable();
     changes
@@ -86,6 +93,9 @@ struct Rows<'a> {
     /// Blocks are numbered in the order of their rows, because addresses are reused.
     id_of_life: Vec<u64>,
     stream_of_handle: HashMap<u64, u64>,
+    calls: &'a mut Calls,
+    /// For each block that is pending, the delay of its free.
+    delay_of_life: HashMap<usize, usize>,
     trace: TraceBuilder,
     count: usize,
     reserved_bytes: u64,
@@ -93,11 +103,13 @@ struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    fn new(device: &Device, lives: &'a Lives) -> Self {
+    fn new(device: &Device, lives: &'a Lives, calls: &'a mut Calls) -> Self {
         Self {
             lives: &lives.all,
             id_of_life: vec![0; lives.all.len()],
             stream_of_handle: HashMap::from([(0, 0)]),
+            calls,
+            delay_of_life: HashMap::new(),
             trace: TraceBuilder::new(),
             count: 0,
             reserved_bytes: 0,
@@ -110,12 +122,23 @@ impl<'a> Rows<'a> {
         let id = self.recorded.stack_of_alloc.len() as u64;
         self.id_of_life[life] = id;
         self.recorded.stack_of_alloc.push(block.stack);
+        self.calls.alloc(self.count, block);
         let stream = self.stream(block.stream);
         self.push(Event::Alloc { id, size: block.size, stream })
     }
 
     fn free(&mut self, life: usize) -> Result<(), Problem> {
+        self.calls.free(self.lives[life].block);
+        if self.lives[life].pending_until.is_some() {
+            self.delay_of_life.insert(life, self.calls.delay_free(self.count));
+        }
         self.push(Event::Free { id: self.id_of_life[life] })
+    }
+
+    fn complete_free(&mut self, life: usize) {
+        if let Some(delay) = self.delay_of_life.remove(&life) {
+            self.calls.complete_free(self.count, delay);
+        }
     }
 
     fn fail(

@@ -8,6 +8,9 @@ const HOW_TO_RECORD: &str = "For a full history, call torch.cuda.memory._record_
     first tensor is on the device, with no max_entries or skip_actions, and call \
     torch.cuda.memory._dump_snapshot(path) while it still records.";
 
+pub(super) const MEM_POOL: &str = "The job uses torch.cuda.MemPool, which devheap.torch refuses. Its pools are \
+    replayed as a graph's are: each keeps its memory.";
+
 /// One warning for each way in which the history is incomplete. The last also says how to record a full one.
 pub(super) fn about(device: &Device, lives: &Lives, reserved: &Reserved) -> Vec<String> {
     let mut warnings = Vec::from_iter(missing_start(device, lives, reserved));

@@ -10,7 +10,7 @@ mod tests;
 
 use devheap::Buffer;
 use devheap::backend::Span;
-use devheap_trace::Trace;
+use devheap_trace::{History, Trace};
 
 use self::staging::{Expected, Marker, Staging};
 use super::rig::{Rig, Settings};
@@ -134,9 +134,12 @@ fn chunks(span: Span) -> impl Iterator<Item = (u64, Span)> {
 }
 
 /// Refuses a verification that would run the machine itself out of memory, as an emulated device's can.
-pub(super) fn check_bytes_fit(trace: &Trace, settings: Settings, scale: u64) -> Result<()> {
-    // A heap reserves more than is live: with segments, up to half as much again.
-    let reserved = trace.peak_live_bytes().saturating_add(trace.peak_live_bytes() / 2);
+pub(super) fn check_bytes_fit(history: &History, settings: Settings, scale: u64) -> Result<()> {
+    // A heap reserves more than is live: with segments, up to half as much again. Under PyTorch, streams and pools
+    // keep their memory too, as they did in the recording.
+    let live = history.trace.peak_live_bytes();
+    let recorded = history.recorded.as_ref().map_or(0, |recorded| recorded.peak_reserved_bytes);
+    let reserved = live.saturating_add(live / 2).max(recorded);
     let needed = reserved.min(settings.capacity.unwrap_or(u64::MAX));
     check_host_memory("--verify puts real bytes in every block", needed, reserved, scale)
 }
