@@ -61,6 +61,13 @@ pub struct Recorded {
     pub stack_of_alloc: Vec<u32>,
 }
 
+impl Recorded {
+    /// Whether any of the job's memory is in a private pool.
+    pub fn has_private_pools(&self) -> bool {
+        self.calls.iter().any(|(_, call)| matches!(call, Call::Capture { .. } | Call::ReservePool { .. }))
+    }
+}
+
 /// Something that a PyTorch job did with its allocator, and that a trace has no row for. Each `until` is the first
 /// row that it no longer covers, and may be the number of rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

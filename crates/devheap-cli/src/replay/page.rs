@@ -6,8 +6,9 @@ use devheap::OutOfMemory;
 use devheap_trace::{Row, Trace};
 use serde::Serialize;
 
+use super::need::Need;
 use super::report::Report;
-use super::run::{Refusal, describe};
+use super::run::describe;
 use crate::page::{self, AddressSpace, Column, Figure, Script, Series, Stacks, Summary, Tone};
 use crate::status::Status;
 use crate::terminal::{counted, size};
@@ -80,7 +81,7 @@ impl<'a> Rank<'a> {
     fn new(report: &'a Report) -> Self {
         let Report { history, run, observations, .. } = report;
         let (trace, recorded) = (&history.trace, history.recorded.as_ref());
-        let (capacity, refusal) = judged(report);
+        let (capacity, refusal) = report.judged();
         let mut blocks = Blocks::new(trace);
         blocks.stack = recorded.iter().flat_map(|it| &it.stack_of_alloc).map(|&stack| stack.into()).collect();
         let steps = (0..).zip(trace.rows()).filter(|(_, row)| matches!(row, Row::Step));
@@ -97,11 +98,11 @@ impl<'a> Rank<'a> {
             recorded_reserved: recorded.map(|recorded| series(&recorded.reserved)),
             steps: steps.map(|(row, _)| row).collect(),
             failures: failures(report),
-            refusal: refusal.map(|Refusal { row, error }| Breakdown {
-                row: *row,
-                place: describe(trace, *row),
-                text: error.to_string(),
-                error,
+            refusal: refusal.map(|refusal| Breakdown {
+                row: refusal.row,
+                place: describe(trace, refusal.row),
+                text: report.explain(refusal),
+                error: &refusal.error,
             }),
             addresses: AddressSpace::new(&observations.addresses, &blocks.size.0),
             blocks,
@@ -136,15 +137,6 @@ impl Blocks {
     }
 }
 
-/// The capacity that the verdict is about, and the row that did not fit in it.
-fn judged<'a>(report: &'a Report) -> (Option<u64>, Option<&'a Refusal>) {
-    let refusal = report.run.out_of_memory.as_ref();
-    match &report.retry {
-        Some(retry) => (Some(retry.capacity), retry.refusal.as_ref()),
-        None => ((report.args.capacity.is_some() || refusal.is_some()).then_some(report.capacity), refusal),
-    }
-}
-
 fn failures(report: &Report) -> Vec<Failure> {
     let mut recorded = report.history.recorded.iter().flat_map(|recorded| &recorded.failures);
     let failure = |(row, event): (usize, &Row)| {
@@ -167,7 +159,7 @@ fn summary(report: &Report) -> Summary {
     let hazards = report.troubles().skip(report.run.out_of_memory.iter().len());
     Summary {
         file: report.file.display().to_string(),
-        tone: match judged(report) {
+        tone: match report.judged() {
             _ if report.status() == Status::Broken => Tone::Bad,
             (_, Some(_)) => Tone::Bad,
             (Some(_), None) if !is_empty => Tone::Good,
@@ -183,25 +175,30 @@ fn summary(report: &Report) -> Summary {
 
 fn figures(report: &Report) -> Vec<Figure> {
     let (history, run) = (report.history, &report.run);
-    let (live, needed) = (history.trace.peak_live_bytes(), report.needed_bytes);
+    let (live, Need { served_bytes, bytes: needed, .. }) = (history.trace.peak_live_bytes(), report.need);
+ let at_least = report.need.at_least();
     let over =
-        |bytes: u64, base: u64| format!("{} more than the blocks need", size(bytes.saturating_sub(base)));
-    let blocks = match needed > live {
-        true => format!("{} with failed requests", size(needed)),
-        false => format!("{} in all", counted(history.trace.alloc_ids().len() as u64, "block")),
+        |bytes: u64, base: u64| format!("{} more than is needed", size(bytes.saturating_sub(base)));
+    let blocks = match (served_bytes > live, needed > served_bytes) {
+        (true, true) => format!("{at_least}{} with graphs' pools and failed requests", size(needed)),
+        (false, true) => format!("{at_least}{} with failed requests", size(needed)),
+        (true, false) => format!("{} with graphs' pools", size(needed)),
+        (false, false) => format!("{} in all", counted(history.trace.alloc_ids().len() as u64, "block")),
     };
     let ours = match run.out_of_memory {
         Some(_) => "until it ran out".into(),
+        None if report.retry.is_some() => format!("with no limit, {}", over(run.peak_reserved_bytes, needed)),
         None => over(run.peak_reserved_bytes, needed),
     };
+    let whose = if report.retry.is_some() { "what PyTorch had" } else { "" };
     let theirs = history.recorded.as_ref().map(|recorded| recorded.peak_reserved_bytes);
     let smallest = report.search.as_ref().and_then(|search| Some(search.smallest?.capacity));
     let figures = [
         Some(Figure("Peak live", size(live), blocks)),
-        theirs.map(|bytes| Figure("PyTorch reserved", size(bytes), over(bytes, live))),
+        theirs.map(|bytes| Figure("PyTorch reserved", size(bytes), over(bytes, served_bytes))),
         Some(Figure("devheap reserves", size(run.peak_reserved_bytes), ours)),
-        judged(report).0.map(|bytes| Figure("Capacity", size(bytes), String::new())),
-        smallest.map(|bytes| Figure("Smallest capacity", size(bytes), over(bytes, needed))),
+        report.judged().0.map(|bytes| Figure("Capacity", size(bytes), whose.into())),
+        smallest.map(|bytes| Figure("Smallest capacity", format!("{at_least}{}", size(bytes)), over(bytes, needed))),
     ];
     figures.into_iter().flatten().collect()
 }

@@ -63,7 +63,8 @@ impl Ranks {
                 or_dash(
                     if_any(report.run.peak_reserved_bytes).filter(|_| report.run.out_of_memory.is_none()),
                 ),
-                or_dash(report.search.as_ref().and_then(|search| Some(search.smallest?.capacity))),
+                (report.search.as_ref().and_then(|search| search.smallest))
+                    .map_or("-".into(), |fit| format!("{}{}", report.need.at_least(), size(fit.capacity))),
                 NonZeroU64::new(history.trace.ooms()).map_or("-".into(), |ooms| ooms.to_string()),
                 report.fits().map_or("-", |fits| if fits { "yes" } else { "no" }).into(),
             ],

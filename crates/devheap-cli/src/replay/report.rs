@@ -98,12 +98,10 @@ impl<'a> Report<'a> {
 
     /// Why the status is not [`Status::Done`], in words.
     pub(super) fn troubles(&self) -> impl Iterator<Item = String> {
-        let refusal = self.run.out_of_memory.iter().map(|refusal| {
-            format!(
-                "The trace does not fit, at {}:\n{}",
-                describe(&self.history.trace, refusal.row),
-                refusal.error
-            )
+        // Where both runs failed, the one that the verdict is about.
+        let refusal = self.run.out_of_memory.iter().map(|own| self.judged().1.unwrap_or(own)).map(|refusal| {
+            let place = describe(&self.history.trace, refusal.row);
+            format!("The trace does not fit, at {place}:\n{}", self.explain(refusal))
         });
         let in_search = self.search.iter().flat_map(|search| &search.first_hazard);
         let in_retry = self.retry.iter().flat_map(|retry| &retry.hazards);
@@ -132,6 +130,9 @@ impl<'a> Report<'a> {
             "live_at_peak": self.live_at_peak(),
             "failed_requests": self.history.trace.ooms(),
             "peak_needed_bytes": self.need.bytes,
+            "peak_needed_is_lower_bound": self.need.is_lower_bound,
+            "lacking_bytes": self.lacking_bytes(),
+            "expandable_segments_would_help": recorded.map(|_| self.would_expandable_segments_help()),
             "virtual_memory": self.virtual_memory,
             "capacity_bytes": self.capacity,
             "scale": self.args.scale,

@@ -5,6 +5,7 @@ use std::fmt;
 use devheap_trace::{Format, History, Recorded, Row};
 use indicatif::HumanCount;
 
+use super::need::Need;
 use super::peak;
 use super::report::Report;
 use super::search::Fit;
@@ -22,7 +23,7 @@ impl fmt::Display for Report<'_> {
         let History { format, trace, warnings, .. } = self.history;
         // Figures of zero would pass for a job that needs no memory.
         let is_empty = trace.rows().is_empty() && *format != Format::Trace;
-        if *format != Format::Trace || trace.ooms() > 0 || self.args.capacity.is_some() {
+        if *format != Format::Trace || trace.ooms() > 0 || self.judged().0.is_some() {
             let verdict = self.verdict();
             writeln!(f, "\n{}", verdict.headline)?;
             verdict.details.iter().try_for_each(|detail| writeln!(f, "  {detail}"))?;
@@ -56,25 +57,36 @@ impl Report<'_> {
         }
         let device = &self.device;
         let growth = if self.virtual_memory { "with" } else { "without" };
-        writeln!(f, "\n{device}: capacity {}, {growth} virtual memory", size(self.capacity))
+        // A capacity that the verdict is not about would be taken for the job's.
+        let limit = match self.judged().0 {
+            Some(capacity) if capacity == self.capacity => format!("capacity {}", size(capacity)),
+            None if !device.simulated => format!("capacity {}", size(self.capacity)),
+            _ if device.simulated => "no limit".into(),
+            _ => "the whole device".into(),
+        };
+        writeln!(f, "\n{device}: {limit}, {growth} virtual memory")
     }
 
     fn memory_rows(&self, table: &mut Table) {
         let (run, live) = (&self.run, self.history.trace.peak_live_bytes());
         table.row("Peak live", size(live), "");
-        if self.needed_bytes > live {
-            table.row("  with failed requests", size(self.needed_bytes), "");
+        let Need { served_bytes, bytes: needed, .. } = self.need;
+        if served_bytes > live {
+            table.row("  with graphs' pools", size(served_bytes), "");
+        }
+        if needed > served_bytes {
+            table.row("  with failed requests", size(needed), "the job may have needed more after them");
         }
         let is_recorded = self.history.recorded.is_some();
         if let Some(Recorded { peak_reserved_bytes, .. }) = self.history.recorded {
-            table.row("PyTorch reserved", size(peak_reserved_bytes), waste(peak_reserved_bytes, live));
+            table.row("PyTorch reserved", size(peak_reserved_bytes), waste(peak_reserved_bytes, served_bytes));
         }
         let remark = match run.out_of_memory {
             Some(_) => "up to the row that did not fit".into(),
-            None if self.needed_bytes > live => {
-                format!("{}, with failed requests served", waste(run.peak_reserved_bytes, self.needed_bytes))
+            None if needed > served_bytes => {
+                format!("{}, with failed requests served", waste(run.peak_reserved_bytes, needed))
             }
-            None if is_recorded => waste(run.peak_reserved_bytes, live),
+            None if is_recorded => waste(run.peak_reserved_bytes, needed),
             None => self.over_peak_live(run.peak_reserved_bytes),
         };
         let label = if is_recorded { "devheap reserves" } else { "Peak reserved" };
@@ -144,7 +156,8 @@ impl Report<'_> {
     fn requested_rows(&self, table: &mut Table) {
         match self.search.as_ref().map(|search| search.smallest) {
             Some(Some(Fit { capacity, costs })) => {
-                table.row("Smallest capacity", size(capacity), self.over_peak_live(capacity));
+                let figure = format!("{}{}", self.need.at_least(), size(capacity));
+ table.row("Smallest capacity", figure, self.over_peak_live(capacity));
                 table.row("  driver calls", HumanCount(costs.driver_calls), "");
                 table.row("  remapped", size(costs.remapped_bytes), "");
                 table.row("  stream waits", HumanCount(costs.stream_waits), "");

@@ -1,6 +1,7 @@
 //! Whether the job fits, in plain words.
 
-use devheap_trace::{Format, History, RecordedFailure, Row};
+use devheap::Cause;
+use devheap_trace::{Format, History, Recorded, RecordedFailure, Row};
 
 use super::report::Report;
 use super::rig::{Rig, Settings};
@@ -9,6 +10,13 @@ use crate::device::MAX_SIMULATED_CAPACITY;
 use crate::frames;
 use crate::status::Result;
 use crate::terminal::{counted, escaped, size};
+
+/// Less waste than this is within the rounding of expandable segments: two of their pages, or this share of the whole.
+const NOTABLE_WASTE_BYTES: u64 = 40 << 20;
+const NOTABLE_WASTE_SHARE: u64 = 50;
+
+const EXPANDABLE_SEGMENTS: &str = "The waste comes from PyTorch's default mode. Its expandable segments should \
+    recover most of it too: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.";
 
 /// Plain text, safe to print on a terminal.
 pub(super) struct Verdict {
@@ -32,7 +40,7 @@ impl Retry {
         let capacity = last_failure(history).and_then(had);
         let Some(capacity @ 1..=MAX_SIMULATED_CAPACITY) = capacity else { return Ok(None) };
         let rig = Rig::new(&history.trace, Settings { capacity: Some(capacity), ..settings })?;
-        let run = run::replay(&history.trace, &rig, "Trying the memory that PyTorch had", None)?;
+        let run = run::replay(history, &rig, "Trying the memory that PyTorch had", None)?;
         Ok(Some(Self { capacity, refusal: run.out_of_memory, hazards: run.findings.first_hazards }))
     }
 }
@@ -47,19 +55,18 @@ impl Report<'_> {
             let headline = "There is nothing to judge: the file records no allocation.".into();
             return Verdict { fits: true, headline, details: Vec::new() };
         }
-        let (room, refusal) = match &self.retry {
-            Some(retry) => (format!("the {} that PyTorch had", size(retry.capacity)), retry.refusal.as_ref()),
-            None => (size(self.capacity), self.run.out_of_memory.as_ref()),
+        let (capacity, refusal) = self.judged();
+        let room = match self.retry {
+            Some(Retry { capacity, .. }) => format!("the {} that PyTorch had", size(capacity)),
+            None => size(self.capacity),
         };
         let recorded = self.history.recorded.as_ref();
-        let is_partial = recorded.is_some_and(|recorded| recorded.is_partial);
-        let job = if is_partial { "the recorded part of the job" } else { "the job" };
-        let is_limited = self.is_limited();
+        let is_part = self.history.trace.ooms() > 0 || recorded.is_some_and(|recorded| recorded.is_partial);
+        let job = if is_part { "the recorded part of the job" } else { "the job" };
+        let is_limited = capacity.is_some();
         let headline = match refusal {
             Some(_) => format!("Does not fit: with devheap, {job} runs out of memory in {room}."),
-            None if is_limited => {
-                format!("Fits: with devheap, {job} runs in {room}.")
-            }
+            None if is_limited => format!("Fits: with devheap, {job} runs in {room}."),
             None => format!(
                 "With no limit, devheap reserves {} for {job}{}.",
                 size(self.run.peak_reserved_bytes),
@@ -75,29 +82,71 @@ impl Report<'_> {
             None => Some("Give --capacity to ask whether it fits a device.".into()),
         };
         let stop = refusal.and_then(|refusal| self.stop(refusal));
-        let details = [margin, stop, self.recorded_failure(), self.unknowns()];
+        let advice = self.would_expandable_segments_help().then(|| EXPANDABLE_SEGMENTS.into());
+        let details = [margin, stop, self.recorded_failure(), advice, self.unknowns()];
         Verdict { fits: refusal.is_none(), headline, details: details.into_iter().flatten().collect() }
+    }
+
+    /// The one capacity that the verdict is about, if there is a limit, and the row that did not fit in it.
+    pub(super) fn judged(&self) -> (Option<u64>, Option<&Refusal>) {
+        let refusal = self.run.out_of_memory.as_ref();
+        match &self.retry {
+            Some(retry) => (Some(retry.capacity), retry.refusal.as_ref()),
+            None => ((self.args.capacity.is_some() || refusal.is_some()).then_some(self.capacity), refusal),
+        }
     }
 
     /// None if there is no job, or no limit that it was held to.
     pub(super) fn fits(&self) -> Option<bool> {
-        let fits = self.verdict().fits;
-        ((self.is_limited() || !fits) && !self.history.trace.rows().is_empty()).then_some(fits)
+        let (capacity, refusal) = self.judged();
+        (capacity.is_some() && !self.history.trace.rows().is_empty()).then_some(refusal.is_none())
     }
 
-    fn is_limited(&self) -> bool {
-        self.args.capacity.is_some() || self.retry.is_some()
+    /// By how much the whole job's need exceeds that capacity, if it does.
+    pub(super) fn lacking_bytes(&self) -> Option<u64> {
+        self.need.bytes.checked_sub(self.judged().1?.error.budget_bytes).filter(|&bytes| bytes > 0)
+    }
+
+    /// The heap's error. Its last line says what to free for this one request, which is left out where it could be
+    /// taken for what the whole job lacks.
+    pub(super) fn explain(&self, refusal: &Refusal) -> String {
+        let text = refusal.error.to_string();
+        match text.rsplit_once('\n') {
+            Some((figures, _)) if refusal.error.cause == Cause::Full && self.is_short(refusal) => figures.into(),
+            _ => text,
+        }
+    }
+
+    /// Whether memory is lacking, and not merely a hole of the right size.
+    fn is_short(&self, Refusal { error, .. }: &Refusal) -> bool {
+        self.need.bytes > error.budget_bytes || error.requested_bytes > error.free_bytes + error.pending_bytes
+    }
+
+    /// Whether PyTorch lost to fragmentation what devheap does not. Both keep memory for streams and graphs, so
+    /// devheap's gain comes from mapping pages, which expandable segments do too.
+    pub(super) fn would_expandable_segments_help(&self) -> bool {
+        let Some(recorded) = self.history.recorded.as_ref().filter(|it| !it.has_expandable_segments) else {
+            return false;
+        };
+        let has_history = self.history.trace.rows().len() > recorded.blocks_before_history;
+        let theirs = recorded.peak_reserved_bytes.saturating_sub(self.need.served_bytes);
+        let ours = self.run.peak_reserved_bytes.saturating_sub(self.need.bytes);
+        let is_notable = theirs >= NOTABLE_WASTE_BYTES.max(recorded.peak_reserved_bytes / NOTABLE_WASTE_SHARE);
+        let is_rescued = self.retry.as_ref().is_some_and(|retry| retry.refusal.is_none());
+        has_history && is_notable && (is_rescued || self.run.out_of_memory.is_none() && ours < theirs / 2)
     }
 
     /// Where in the program the replay ended, if the file has stacks.
     fn stop(&self, refusal: &Refusal) -> Option<String> {
         let (recorded, rows) = (self.history.recorded.as_ref()?, self.history.trace.rows());
-        let stack = match recorded.failures.iter().find(|failure| failure.row == refusal.row) {
-            Some(failure) => failure.stack,
-            None => {
+        let stack = match rows[refusal.row] {
+            Row::Oom { .. } => recorded.failures.iter().find(|failure| failure.row == refusal.row)?.stack,
+            // Otherwise it was a pool from before the history that did not fit.
+            Row::Alloc { size, .. } if size == refusal.error.requested_bytes => {
                 let earlier = rows[..refusal.row].iter().filter(|row| matches!(row, Row::Alloc { .. }));
                 recorded.stack_of_alloc[earlier.count()]
             }
+            _ => return None,
         };
         let place = frames::label(Some(frames::source_line(&recorded.stacks[stack as usize])?));
         Some(format!(
@@ -140,23 +189,24 @@ impl Report<'_> {
 
     /// Says whether the job is too large, or devheap wasted the room.
     fn shortfall(&self, refusal: &Refusal) -> String {
-        let error = &refusal.error;
-        let (needed, capacity) = (self.needed_bytes, error.budget_bytes);
-        if error.requested_bytes > capacity {
-            format!("One request, of {}, is larger than all of that memory.", size(error.requested_bytes))
-        } else if needed > capacity {
-            let (needed, excess) = (size(needed), size(needed - capacity));
-            format!(
-                "No allocator could fit it: its blocks need {needed} at once, which is {excess} too much."
-            )
-        } else {
-            format!(
-                "Its blocks need only {} at once, but devheap found no place for {}. --min-capacity finds a size \
-                 that fits.",
-                size(needed),
+        let (error, at_least, needed) = (&refusal.error, self.need.at_least(), size(self.need.bytes));
+        let has_pools = self.history.recorded.as_ref().is_some_and(Recorded::has_private_pools);
+        let what = if has_pools { "blocks and graphs' pools" } else { "blocks" };
+        let Some(lacking) = self.lacking_bytes() else {
+            return format!(
+                "Its recorded {what} need only {needed} at once, but devheap found no place for {}. --min-capacity \
+                 finds a size that fits them.",
                 size(error.requested_bytes),
-            )
-        }
+            );
+        };
+        let cause = if error.requested_bytes > error.budget_bytes {
+            format!("One request, of {}, is larger than all of that memory", size(error.requested_bytes))
+        } else if has_pools {
+            "A graph's pool keeps the memory that is freed in it".into()
+        } else {
+            "No allocator could fit it".into()
+        };
+        format!("{cause}. Its {what} need {at_least}{needed} at once, which is {at_least}{} too much.", size(lacking))
     }
 
     fn unknowns(&self) -> Option<String> {

@@ -67,6 +67,7 @@ const ownFailure = ({ place, text, error }) =>
       ["Free", error.free_bytes, "other", `The largest reserved hole has ${size(error.largest_hole_bytes)}`],
     ]),
     preformatted(text),
+    el("p.note", "This is the first request that did not fit. The verdict above is about the whole job."),
   );
 
 /** @type {(rank: Rank, live: Series) => Child} */
