@@ -19,13 +19,14 @@ const STREAMS: &str = "A trace is replayed on a plain heap, whose streams share 
 /// Makes a snapshot's trace fit the devices that the job fits, and says in the warnings how the two still differ.
 pub(super) fn make_plain(history: &mut History) -> Result<()> {
     let Some(recorded) = &history.recorded else { return Ok(()) };
+    let has_side_streams = history.trace.stream_ids().len() > 1;
     if recorded.has_private_pools() {
         let observations = replay::observe(history)?;
         history.trace = with_pools_as_blocks(history, &observations)
             .map_err(|error| Failure::BadInput(format!("cannot make a trace of the snapshot: {error}")))?;
         history.warnings.push(POOLS.into());
     }
-    if history.trace.stream_ids().len() > 1 {
+    if has_side_streams {
         history.warnings.push(STREAMS.into());
     }
     Ok(())

@@ -8,8 +8,8 @@ use devheap_trace::limits::{MAX_GRAPH_TEXT_BYTES, MAX_TEXT_BYTES};
 use devheap_trace::timeline::{Activity, Timeline};
 
 use super::chrome::ChromeTrace;
-use super::{memory, pools};
 use super::offload::{self, Legend};
+use super::{memory, pools};
 use crate::args::{ConvertArgs, Target};
 use crate::status::{Failure, Result};
 use crate::{input_file, origin, replay};

@@ -59,7 +59,8 @@ impl Held {
                     self.bytes += u128::from(bytes);
                 }
                 Call::ReleasePool { pool } => {
-                    self.bytes -= self.pools.remove(&pool).and_then(|place| self.unused[place].take()).unwrap_or(0);
+                    self.bytes -=
+                        self.pools.remove(&pool).and_then(|place| self.unused[place].take()).unwrap_or(0);
                 }
                 _ => {}
             }

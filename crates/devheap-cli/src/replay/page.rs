@@ -176,9 +176,8 @@ fn summary(report: &Report) -> Summary {
 fn figures(report: &Report) -> Vec<Figure> {
     let (history, run) = (report.history, &report.run);
     let (live, Need { served_bytes, bytes: needed, .. }) = (history.trace.peak_live_bytes(), report.need);
- let at_least = report.need.at_least();
-    let over =
-        |bytes: u64, base: u64| format!("{} more than is needed", size(bytes.saturating_sub(base)));
+    let at_least = report.need.at_least();
+    let over = |bytes: u64, base: u64| format!("{} more than is needed", size(bytes.saturating_sub(base)));
     let blocks = match (served_bytes > live, needed > served_bytes) {
         (true, true) => format!("{at_least}{} with graphs' pools and failed requests", size(needed)),
         (false, true) => format!("{at_least}{} with failed requests", size(needed)),
@@ -198,7 +197,9 @@ fn figures(report: &Report) -> Vec<Figure> {
         theirs.map(|bytes| Figure("PyTorch reserved", size(bytes), over(bytes, served_bytes))),
         Some(Figure("devheap reserves", size(run.peak_reserved_bytes), ours)),
         report.judged().0.map(|bytes| Figure("Capacity", size(bytes), whose.into())),
-        smallest.map(|bytes| Figure("Smallest capacity", format!("{at_least}{}", size(bytes)), over(bytes, needed))),
+        smallest.map(|bytes| {
+            Figure("Smallest capacity", format!("{at_least}{}", size(bytes)), over(bytes, needed))
+        }),
     ];
     figures.into_iter().flatten().collect()
 }

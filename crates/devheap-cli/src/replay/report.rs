@@ -99,10 +99,11 @@ impl<'a> Report<'a> {
     /// Why the status is not [`Status::Done`], in words.
     pub(super) fn troubles(&self) -> impl Iterator<Item = String> {
         // Where both runs failed, the one that the verdict is about.
-        let refusal = self.run.out_of_memory.iter().map(|own| self.judged().1.unwrap_or(own)).map(|refusal| {
-            let place = describe(&self.history.trace, refusal.row);
-            format!("The trace does not fit, at {place}:\n{}", self.explain(refusal))
-        });
+        let refusal =
+            self.run.out_of_memory.iter().map(|own| self.judged().1.unwrap_or(own)).map(|refusal| {
+                let place = describe(&self.history.trace, refusal.row);
+                format!("The trace does not fit, at {place}:\n{}", self.explain(refusal))
+            });
         let in_search = self.search.iter().flat_map(|search| &search.first_hazard);
         let in_retry = self.retry.iter().flat_map(|retry| &retry.hazards);
         let hazards = self.run.findings.first_hazards.iter().chain(in_search).chain(in_retry);

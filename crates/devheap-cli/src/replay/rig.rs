@@ -42,7 +42,8 @@ impl Rig {
             heap = heap.budget(capacity);
         }
         let heap = heap.build()?;
-        let streams = trace.stream_ids().iter().map(|_| heap.stream_with(options)).collect::<Result<_, _>>()?;
+        let streams =
+            trace.stream_ids().iter().map(|_| heap.stream_with(options)).collect::<Result<_, _>>()?;
         Ok(Self { streams, heap, device, settings })
     }
 

@@ -27,7 +27,12 @@ pub(super) struct Fit {
 }
 
 /// Searches from the bytes `needed` up to what `first` reserved or, if that did not fit, what a run with no cap does.
-pub(super) fn min_capacity(history: &History, needed: u64, settings: Settings, first: &Run) -> Result<Search> {
+pub(super) fn min_capacity(
+    history: &History,
+    needed: u64,
+    settings: Settings,
+    first: &Run,
+) -> Result<Search> {
     let mut search = Search::default();
     if needed == 0 {
         search.smallest = Some(Fit { capacity: 0, costs: first.costs });

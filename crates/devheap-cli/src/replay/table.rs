@@ -79,7 +79,11 @@ impl Report<'_> {
         }
         let is_recorded = self.history.recorded.is_some();
         if let Some(Recorded { peak_reserved_bytes, .. }) = self.history.recorded {
-            table.row("PyTorch reserved", size(peak_reserved_bytes), waste(peak_reserved_bytes, served_bytes));
+            table.row(
+                "PyTorch reserved",
+                size(peak_reserved_bytes),
+                waste(peak_reserved_bytes, served_bytes),
+            );
         }
         let remark = match run.out_of_memory {
             Some(_) => "up to the row that did not fit".into(),
@@ -157,7 +161,7 @@ impl Report<'_> {
         match self.search.as_ref().map(|search| search.smallest) {
             Some(Some(Fit { capacity, costs })) => {
                 let figure = format!("{}{}", self.need.at_least(), size(capacity));
- table.row("Smallest capacity", figure, self.over_peak_live(capacity));
+                table.row("Smallest capacity", figure, self.over_peak_live(capacity));
                 table.row("  driver calls", HumanCount(costs.driver_calls), "");
                 table.row("  remapped", size(costs.remapped_bytes), "");
                 table.row("  stream waits", HumanCount(costs.stream_waits), "");

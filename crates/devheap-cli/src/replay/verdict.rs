@@ -112,7 +112,9 @@ impl Report<'_> {
     pub(super) fn explain(&self, refusal: &Refusal) -> String {
         let text = refusal.error.to_string();
         match text.rsplit_once('\n') {
-            Some((figures, _)) if refusal.error.cause == Cause::Full && self.is_short(refusal) => figures.into(),
+            Some((figures, _)) if refusal.error.cause == Cause::Full && self.is_short(refusal) => {
+                figures.into()
+            }
             _ => text,
         }
     }
@@ -131,7 +133,8 @@ impl Report<'_> {
         let has_history = self.history.trace.rows().len() > recorded.blocks_before_history;
         let theirs = recorded.peak_reserved_bytes.saturating_sub(self.need.served_bytes);
         let ours = self.run.peak_reserved_bytes.saturating_sub(self.need.bytes);
-        let is_notable = theirs >= NOTABLE_WASTE_BYTES.max(recorded.peak_reserved_bytes / NOTABLE_WASTE_SHARE);
+        let is_notable =
+            theirs >= NOTABLE_WASTE_BYTES.max(recorded.peak_reserved_bytes / NOTABLE_WASTE_SHARE);
         let is_rescued = self.retry.as_ref().is_some_and(|retry| retry.refusal.is_none());
         has_history && is_notable && (is_rescued || self.run.out_of_memory.is_none() && ours < theirs / 2)
     }
@@ -206,7 +209,10 @@ impl Report<'_> {
         } else {
             "No allocator could fit it".into()
         };
-        format!("{cause}. Its {what} need {at_least}{needed} at once, which is {at_least}{} too much.", size(lacking))
+        format!(
+            "{cause}. Its {what} need {at_least}{needed} at once, which is {at_least}{} too much.",
+            size(lacking)
+        )
     }
 
     fn unknowns(&self) -> Option<String> {

@@ -11,6 +11,7 @@ mod figures;
 mod files;
 mod pack;
 mod page;
+mod pytorch;
 mod run;
 mod snapshot_file;
 mod snapshots;

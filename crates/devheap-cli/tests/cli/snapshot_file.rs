@@ -44,6 +44,11 @@ impl Recording {
         self
     }
 
+    pub(crate) fn in_expandable_segments(mut self) -> Self {
+        self.events[0]["action"] = "segment_map".into();
+        self
+    }
+
     /// As if recording had been off.
     pub(crate) fn without_history(self) -> Self {
         Self { events: Vec::new(), ..self }
@@ -80,7 +85,11 @@ impl Job {
             "segments": Vec::from_iter(devices.iter().enumerate().map(|(device, each)| each.segment(device))),
             "device_traces": Vec::from_iter(devices.iter().map(|each| &each.events)),
         });
-        fs::write(self.path(name), [b"\x80\x04", &*pickled(&snapshot), b"."].concat()).unwrap();
+        self.with_pickle(name, &snapshot)
+    }
+
+    pub(crate) fn with_pickle(self, name: &str, value: &Value) -> Self {
+        fs::write(self.path(name), [b"\x80\x04", &*pickled(value), b"."].concat()).unwrap();
         self
     }
 }

@@ -135,3 +135,44 @@ fn file_names_and_frames_stay_text() {
     assert!(is_text(&fs::read_to_string(job.path(&format!("{name}.json"))).unwrap()));
     assert!(!fs::read_to_string(job.path("out.csv")).unwrap().contains('='));
 }
+
+#[test]
+fn a_job_that_died_early_lacks_at_least_one_figure_in_one_capacity() {
+    // The first failure lacks 16 MiB, and the job 46.
+    let died = job(&[training().oom(90, 4).oom(120, 4)]);
+    let report = died.object("replay job.pickle", 0);
+    assert_eq!(
+        (number(&report, "lacking_bytes"), &report["peak_needed_is_lower_bound"]),
+        (46 * MIB, &true.into())
+    );
+    for (options, status) in [("", 0), ("--capacity 104MiB", 1)] {
+        let (text, _) = died.output(&format!("replay job.pickle --min-capacity {options}"), status);
+        assert_says(&text, &["need at least 150.00 MiB", "at least 46.00 MiB too much", "  at least 15"]);
+        assert!(!text.contains("Free at least") && !text.contains("TiB"), "{text}");
+    }
+
+    let whole = job(&[training()]);
+    let report = whole.object("replay job.pickle --capacity 50MiB", 1);
+    assert_eq!(
+        (number(&report, "lacking_bytes"), &report["peak_needed_is_lower_bound"]),
+        (10 * MIB, &false.into())
+    );
+    let (text, _) = whole.output("replay job.pickle --capacity 50MiB", 1);
+    assert!(!text.contains("at least"), "{text}");
+}
+
+#[test]
+fn expandable_segments_are_suggested_only_where_the_default_mode_wasted_much() {
+    let cases = [
+        (training(), true),
+        (training().oom(50, 4), true),
+        (training().in_expandable_segments(), false),
+        (training().alloc(20, 40, "head"), false),
+        (training().without_history(), false),
+    ];
+    for (recording, helps) in cases {
+        let job = job(&[recording]);
+        assert_eq!(job.object("replay job.pickle", 0)["expandable_segments_would_help"], helps);
+        assert_eq!(job.output("replay job.pickle", 0).0.contains("expandable_segments:True"), helps);
+    }
+}

@@ -7,7 +7,10 @@ use super::opcode::*;
 use super::values::{Shape, Unused};
 use super::{Flaw, Id, Problem, Values};
 use crate::error::Excerpt;
-use crate::limits::{MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_GROWTH, SPARE_SNAPSHOT_BYTES, SPARE_SNAPSHOT_OPCODES};
+use crate::limits::{
+    MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_GROWTH, SPARE_SNAPSHOT_BYTES,
+    SPARE_SNAPSHOT_OPCODES,
+};
 
 /// Python adds to a list in batches, but PyTorch's own pickler stacks a whole list up first.
 const MAX_STACK: usize = MAX_SNAPSHOT_EVENTS + (1 << 16);
@@ -55,7 +58,8 @@ impl<R: Read> Machine<R> {
 
     /// Stops a file that costs far more memory than its size, or takes time and builds nothing. No snapshot does.
     fn check_costs(&self, opcodes: u64) -> Result<(), Problem> {
-        let held_bytes = (self.values.held_bytes() + size_of_val(&*self.memo) + size_of_val(&*self.stack)) as u64;
+        let held_bytes =
+            (self.values.held_bytes() + size_of_val(&*self.memo) + size_of_val(&*self.stack)) as u64;
         if held_bytes > SPARE_SNAPSHOT_BYTES + MAX_SNAPSHOT_GROWTH * self.input.position() {
             Err(Problem::TooManyValues)
         } else if opcodes > SPARE_SNAPSHOT_OPCODES + held_bytes {
@@ -83,7 +87,9 @@ impl<R: Read> Machine<R> {
                 [LONG_BINGET, a, b, c, d, ref after @ ..] => (u32::from_le_bytes([a, b, c, d]), after),
                 _ => break,
             };
-            let Some(&value) = self.memo.get(entry as usize).filter(|&&value| value != Id::GAP) else { break };
+            let Some(&value) = self.memo.get(entry as usize).filter(|&&value| value != Id::GAP) else {
+                break;
+            };
             self.stack.push(value);
             rest = after;
         }
@@ -227,7 +233,11 @@ impl<R: Read> Machine<R> {
     #[inline]
     fn recall<const N: usize>(&mut self) -> Result<Id, Problem> {
         let entry = self.input.unsigned::<N>()? as usize;
-        self.memo.get(entry).copied().filter(|&value| value != Id::GAP).ok_or_else(|| self.damaged(Flaw::UnknownMemo(entry)))
+        self.memo
+            .get(entry)
+            .copied()
+            .filter(|&value| value != Id::GAP)
+            .ok_or_else(|| self.damaged(Flaw::UnknownMemo(entry)))
     }
 
     /// Where `items` start in the stack. Their mark, if they have one, is closed.

@@ -16,7 +16,8 @@ use std::io::{self, Read};
 
 use crate::error::Excerpt;
 use crate::limits::{
-    MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_GROWTH, MAX_SNAPSHOT_STRING_BYTES, SPARE_SNAPSHOT_OPCODES,
+    MAX_SNAPSHOT_BYTES, MAX_SNAPSHOT_DEPTH, MAX_SNAPSHOT_EVENTS, MAX_SNAPSHOT_GROWTH,
+    MAX_SNAPSHOT_STRING_BYTES, SPARE_SNAPSHOT_OPCODES,
 };
 
 pub(crate) use values::{Id, Value, Values};
@@ -38,7 +39,9 @@ pub(crate) enum Problem {
     AsksTo(&'static str),
     #[error("the pickle is past the limit of {} GiB, after decompression; record less, with max_entries", MAX_SNAPSHOT_BYTES >> 30)]
     TooLarge,
-    #[error("the pickle's values are past the limit of {MAX_SNAPSHOT_GROWTH} times its size in memory, as no snapshot's are")]
+    #[error(
+        "the pickle's values are past the limit of {MAX_SNAPSHOT_GROWTH} times its size in memory, as no snapshot's are"
+    )]
     TooManyValues,
     #[error("the pickle is past the limit of {SPARE_SNAPSHOT_OPCODES} instructions that build nothing")]
     TooManyOpcodes,

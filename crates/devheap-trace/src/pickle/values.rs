@@ -58,7 +58,11 @@ impl Id {
 
     #[inline(always)]
     fn at(tag: Tag, index: usize) -> Result<Self, Problem> {
-        if index > MAX_PAYLOAD as usize { Err(Problem::TooManyValues) } else { Ok(Self::new(tag, index as u32)) }
+        if index > MAX_PAYLOAD as usize {
+            Err(Problem::TooManyValues)
+        } else {
+            Ok(Self::new(tag, index as u32))
+        }
     }
 
     #[inline(always)]
@@ -223,7 +227,9 @@ impl Values {
     #[inline(always)]
     pub(super) fn add_number(&mut self, number: i128) -> Result<Id, Problem> {
         let (tag, bits) = match (u64::try_from(number), i64::try_from(number)) {
-            (Ok(small), _) if small <= MAX_PAYLOAD.into() => return Ok(Id::new(Tag::SmallNumber, small as u32)),
+            (Ok(small), _) if small <= MAX_PAYLOAD.into() => {
+                return Ok(Id::new(Tag::SmallNumber, small as u32));
+            }
             (Ok(unsigned), _) => (Tag::Unsigned, unsigned),
             (_, Ok(negative)) => (Tag::Negative, negative as u64),
             _ => return Ok(Id::unused(Unused::HugeNumber)),

@@ -46,7 +46,8 @@ impl Calls {
         for (range, pool) in segments.iter().filter(|&(_, pool)| pool != Pool::DEFAULT) {
             *bytes_of_pool.entry(pool.number()).or_default() += range.end - range.start;
         }
-        let calls = bytes_of_pool.into_iter().map(|(pool, bytes)| (0, Call::ReservePool { pool, bytes })).collect();
+        let calls =
+            bytes_of_pool.into_iter().map(|(pool, bytes)| (0, Call::ReservePool { pool, bytes })).collect();
         let occupancy = has_private_pools.then(|| Occupancy {
             blocks: Ranges::new(),
             maybe_idle: segments.iter().map(|(range, _)| range.start).collect(),

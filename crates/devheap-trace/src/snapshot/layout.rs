@@ -150,7 +150,7 @@ impl Action {
             b"free_requested" => Self::FreeRequested,
             b"free_completed" => Self::FreeCompleted,
             b"segment_alloc" => Self::Grow { is_expandable: false },
- b"segment_map" => Self::Grow { is_expandable: true },
+            b"segment_map" => Self::Grow { is_expandable: true },
             b"segment_free" | b"segment_unmap" => Self::Release,
             b"oom" => Self::Oom,
             _ => return Ok(None),
@@ -267,14 +267,21 @@ fn device_number(device: &Field<'_>) -> Result<usize, Problem> {
 
 /// Adds an event to the history, unless it changes no memory.
 fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -> Result<(), Problem> {
-    let [action, address, size, stream, frames] = entry.fields(["action", "addr", "size", "stream", "frames"])?;
+    let [action, address, size, stream, frames] =
+        entry.fields(["action", "addr", "size", "stream", "frames"])?;
     let Some(action) = Action::named(&action)? else { return Ok(()) };
     let (size, stream) = (size.number()?, stream.optional(Field::pointer)?.unwrap_or(0));
     let block = |stack| address.pointer().map(|address| Block { address, size, stream, stack });
     let mut segment = || -> Result<_, Problem> {
         let [pool] = entry.fields(["pool_id"])?;
         let address = address.optional(Field::pointer)?.unwrap_or(0);
-        Ok(Segment { address, size, stream, stack: stacks.index_of(&frames)?, pool: device.pools.named(&pool)? })
+        Ok(Segment {
+            address,
+            size,
+            stream,
+            stack: stacks.index_of(&frames)?,
+            pool: device.pools.named(&pool)?,
+        })
     };
     let entry = match action {
         Action::Alloc => Entry::Alloc(block(stacks.index_of(&frames)?)?),
@@ -288,7 +295,8 @@ fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -
         Action::Release => Entry::Release(segment()?),
         Action::Oom => {
             let [pool, device_free] = entry.fields(["pool_id", "device_free"])?;
-            let (pool, device_free_bytes) = (device.pools.named(&pool)?, device_free.optional(Field::number)?);
+            let (pool, device_free_bytes) =
+                (device.pools.named(&pool)?, device_free.optional(Field::number)?);
             Entry::Oom { size, stream, stack: stacks.index_of(&frames)?, pool, device_free_bytes }
         }
     };
@@ -298,8 +306,15 @@ fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -
 
 /// Adds a segment and its blocks that are in use, if it is on the device.
 fn read_segment(segment: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -> Result<(), Problem> {
-    let [number, address, size, stream, pool, is_expandable, blocks] = segment
-        .fields(["device", "address", "total_size", "stream", "segment_pool_id", "is_expandable", "blocks"])?;
+    let [number, address, size, stream, pool, is_expandable, blocks] = segment.fields([
+        "device",
+        "address",
+        "total_size",
+        "stream",
+        "segment_pool_id",
+        "is_expandable",
+        "blocks",
+    ])?;
     if device_number(&number)? != device.number {
         return Ok(());
     }
@@ -326,7 +341,9 @@ fn read_segment(segment: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Devic
             None => [requested, frames],
         };
         let size = requested.optional(Field::number)?.unwrap_or(rounded);
-        device.final_blocks.insert(address, Block { address, size, stream, stack: stacks.index_of(&frames)? });
+        device
+            .final_blocks
+            .insert(address, Block { address, size, stream, stack: stacks.index_of(&frames)? });
     }
     Ok(())
 }

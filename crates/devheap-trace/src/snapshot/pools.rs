@@ -1,17 +1,15 @@
 //! Which of PyTorch's pools each segment belonged to.
 //!
-//! The segments at the dump name their pools. Newer releases also name the pool in each event, but 2.11 does not, so
-//! there a segment that was released counts as a graph's if its stream had begun a capture before it was made.
+//! The segments at the dump name their pools. Newer releases also name the pool in each event, but 2.11 does not.
+//! There, a segment that was released counts as a graph's if it is on the stream that `torch.cuda.graph` keeps for
+//! its captures.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::layout::{Device, Entry, Pool, Segment};
+use super::layout::{Block, Device, Entry, Pool, Segment};
 use super::ranges::Ranges;
 use crate::Frame;
-
-/// The size of the random generator's seed, which `capture_begin` allocates on the stream that it captures.
-const SEED_BYTES: u64 = 8;
 
 /// What is known of a segment's pool while the history is undone.
 #[derive(Clone, Copy)]
@@ -23,14 +21,14 @@ enum Known {
 
 /// Gives each segment event its pool, and returns the segments that were there before the history.
 pub(super) fn assign(device: &mut Device, stacks: &[Vec<Arc<Frame>>]) -> Ranges<Pool> {
-    let first_captures = first_captures(&device.entries, stacks);
+    let mut capture_streams = CaptureStreams::of(&device.entries, stacks);
     let mut segments = Ranges::new();
     for segment in &device.final_segments {
         segments.insert(segment.range(), Known::Named(segment.pool.unwrap_or(Pool::DEFAULT)));
     }
     let mut unnamed_pools = HashMap::new();
     let mut run = 0;
-    for (now, entry) in device.entries.iter_mut().enumerate().rev() {
+    for entry in device.entries.iter_mut().rev() {
         match entry {
             Entry::Release(segment) => {
                 segments.insert(segment.range(), segment.pool.map_or(Known::ReleasedIn(run), Known::Named));
@@ -40,7 +38,7 @@ pub(super) fn assign(device: &mut Device, stacks: &[Vec<Arc<Frame>>]) -> Ranges<
                 let Segment { stream, pool: named, .. } = *segment;
                 segment.pool = named.or(match segments.remove(segment.range()) {
                     Some(Known::Named(pool)) => Some(pool),
-                    Some(Known::ReleasedIn(run)) if first_captures.get(&stream).is_some_and(|&at| at < now) => {
+                    Some(Known::ReleasedIn(run)) if capture_streams.has_captured(*segment) => {
                         Some(*unnamed_pools.entry((stream, run)).or_insert_with(|| device.pools.unnamed()))
                     }
                     _ => None,
@@ -57,19 +55,36 @@ pub(super) fn assign(device: &mut Device, stacks: &[Vec<Arc<Frame>>]) -> Ranges<
     at_start
 }
 
-/// For each stream that was seen to begin a capture, the entry at which it first did.
-fn first_captures(entries: &[Entry], stacks: &[Vec<Arc<Frame>>]) -> HashMap<u64, usize> {
-    let mut begins_capture = vec![None; stacks.len()];
-    let mut first = HashMap::new();
-    for (now, entry) in entries.iter().enumerate() {
-        if let Entry::Alloc(block) = entry
-            && block.size == SEED_BYTES
-            && *begins_capture[block.stack as usize].get_or_insert_with(|| {
-                stacks[block.stack as usize].iter().any(|frame| &*frame.name == "capture_begin")
-            })
-        {
-            first.entry(block.stream).or_insert(now);
+/// The streams whose first request came from `capture_begin`, which allocates the random generator's seed.
+struct CaptureStreams<'a> {
+    stacks: &'a [Vec<Arc<Frame>>],
+    /// By stack, once it is known.
+    begins_capture: Vec<Option<bool>>,
+    /// By stream.
+    first_stack: HashMap<u64, u32>,
+}
+
+impl<'a> CaptureStreams<'a> {
+    fn of(entries: &[Entry], stacks: &'a [Vec<Arc<Frame>>]) -> Self {
+        let mut first_stack = HashMap::new();
+        for entry in entries {
+            // The default stream cannot be captured.
+            if let Entry::Alloc(Block { stream: stream @ 1.., stack, .. }) = *entry {
+                first_stack.entry(stream).or_insert(stack);
+            }
         }
+        Self { stacks, begins_capture: vec![None; stacks.len()], first_stack }
     }
-    first
+
+    /// Whether the segment was made on such a stream, and not for the seed itself.
+    fn has_captured(&mut self, segment: Segment) -> bool {
+        let first = self.first_stack.get(&segment.stream).copied();
+        first.is_some_and(|stack| self.begins_capture(stack)) && !self.begins_capture(segment.stack)
+    }
+
+    fn begins_capture(&mut self, stack: u32) -> bool {
+        let frames = &self.stacks[stack as usize];
+        *self.begins_capture[stack as usize]
+            .get_or_insert_with(|| frames.iter().any(|it| &*it.name == "capture_begin"))
+    }
 }

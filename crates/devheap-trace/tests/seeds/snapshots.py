@@ -88,6 +88,19 @@ def main() -> None:
         [[], late],
     )
 
+    pool: Record = {"pool_id": (1, 0)}
+    graphs = [
+        entry("segment_alloc", 4 * MIB, 4 * MIB, stream=7) | pool,
+        entry("alloc", 4 * MIB, MIB, stream=7) | pool,
+        entry("alloc", MIB, 512, stream=7),
+        entry("oom", 0, 8 * MIB, stream=7),
+        entry("free_completed", MIB, 512, stream=7),
+        entry("free_completed", 4 * MIB, MIB, stream=7),
+        entry("segment_free", 4 * MIB, 4 * MIB, stream=7) | pool,
+        entry("alloc", MIB, 512, stream=7),
+    ]
+    write("graphs", 4, [segment(0, blocks) | {"segment_pool_id": (0, 2)}], [graphs])
+
     history = [{"addr": BASE, "real_size": 1000, "frames": FRAMES}]
     write(
         "old",

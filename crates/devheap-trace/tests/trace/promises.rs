@@ -7,7 +7,7 @@ use std::fmt::Display;
 use devheap_trace::buffers::BufferList;
 use devheap_trace::graph::OpGraph;
 use devheap_trace::timeline::{Activity, Span, Timeline};
-use devheap_trace::{Format, History, Recorded, Row, Trace};
+use devheap_trace::{Call, Format, History, Recorded, Row, Trace};
 
 pub fn check_trace(file: &[u8]) -> bool {
     // This reads recordings that were cut short too.
@@ -112,6 +112,19 @@ fn points_into(recorded: &Recorded, trace: &Trace) {
             .iter()
             .all(|&(row, bytes)| row <= rows.len() && bytes <= recorded.peak_reserved_bytes)
     );
+    assert!(recorded.calls.is_sorted_by_key(|&(row, _)| row));
+    let is_request = |row: usize| matches!(rows[row], Row::Alloc { .. } | Row::Oom { .. });
+    let mut capture_end = 0;
+    for &(row, call) in &recorded.calls {
+        match call {
+            Call::DelayFree { until } => assert!(matches!(rows[row], Row::Free { .. }) && row < until),
+            _ => assert!((capture_end..rows.len()).contains(&row), "{call:?} comes during a capture"),
+        }
+        if let Call::Capture { until, .. } = call {
+            assert!(row < until && is_request(row) && is_request(until - 1));
+            capture_end = until;
+        }
+    }
     assert_eq!(recorded.failures.len() as u64, trace.ooms());
     for failure in &recorded.failures {
         assert!(matches!(rows[failure.row], Row::Oom { size, .. } if size == failure.requested_bytes));

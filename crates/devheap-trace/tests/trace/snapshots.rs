@@ -1,6 +1,6 @@
 use std::io::{self, Read};
 
-use devheap_trace::{Event, History, Recorded};
+use devheap_trace::{Call, Event, History, Recorded};
 
 use crate::snapshots_writer::*;
 
@@ -20,7 +20,7 @@ fn alloc(id: u64, size: u64, stream: u64) -> Event {
 }
 
 #[test]
-fn a_block_lives_until_its_free_completes() {
+fn a_freed_block_is_pending_until_its_free_completes() {
     let events = [
         event("segment_alloc", 0, 4096, 0),
         event("alloc", 0, 100, 0x7f00),
@@ -35,9 +35,13 @@ fn a_block_lives_until_its_free_completes() {
         let segments = [segment(0, 4096, &[block("inactive", 512), block(pending, 512)])];
         let (rows, recorded, warnings) = read(&snapshot(&segments, &[&events]));
         let oom = Event::Oom { size: 9000, stream: 0 };
-        assert_eq!(rows, [alloc(0, 100, 1), alloc(1, 512, 0), Event::Free { id: 0 }, oom]);
+        assert_eq!(
+            rows,
+            [alloc(0, 100, 1), Event::Free { id: 0 }, alloc(1, 512, 0), Event::Free { id: 1 }, oom]
+        );
+        assert_eq!(recorded.calls, [(1, Call::DelayFree { until: 3 }), (3, Call::DelayFree { until: 5 })]);
         assert_eq!(recorded.reserved, [(0, 0), (0, 4096)]);
-        assert_eq!((recorded.failures[0].row, recorded.failures[0].reserved_bytes), (3, 4096));
+        assert_eq!((recorded.failures[0].row, recorded.failures[0].reserved_bytes), (4, 4096));
         assert_eq!((recorded.is_partial, warnings.as_str()), (false, ""));
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use devheap::backend::{
-    DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PinnedRegion, Priority, Region, Result,
-    Span, StreamHandle, TimestampHandle, VirtualMemory,
+    DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PinnedRegion, Priority, Region,
+    Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
 use devheap_raw::pytorch::ALIGNMENT;
 

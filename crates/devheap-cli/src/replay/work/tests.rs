@@ -16,7 +16,18 @@ fn two_blocks() -> Trace {
 
 fn rig(trace: &Trace, backend: BackendKind, verify: bool) -> Rig {
     let backend = DeviceName::new(backend, 0);
-    Rig::new(trace, Settings { backend, capacity: None, virtual_memory: true, learn: false, verify, serves_pytorch: false }).unwrap()
+    Rig::new(
+        trace,
+        Settings {
+            backend,
+            capacity: None,
+            virtual_memory: true,
+            learn: false,
+            verify,
+            serves_pytorch: false,
+        },
+    )
+    .unwrap()
 }
 
 fn begin(work: &mut Work, row: usize) -> Block {
