@@ -99,9 +99,9 @@ impl Calls {
         let is_ordinary = |pool: Option<Pool>| pool.is_none_or(|pool| pool == Pool::DEFAULT);
         let makes_room = match next {
             Some(Entry::Release(_)) => return,
-            Some(&Entry::Oom { stack, pool, .. }) => is_ordinary(pool) && stack == segment.stack,
-            Some(&Entry::Grow(Segment { stack, pool, .. })) => {
-                is_ordinary(pool) && stack == segment.stack && stack != stacks::EMPTY
+            Some(Entry::Oom(failure)) => is_ordinary(failure.pool) && failure.stack == segment.stack,
+            Some(Entry::Grow(new)) => {
+                is_ordinary(new.pool) && new.stack == segment.stack && new.stack != stacks::EMPTY
             }
             _ => false,
         };

@@ -92,7 +92,9 @@ impl Segment {
     }
 }
 
+/// With no padding, so that an [`Entry`] has room for its tag.
 #[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
 pub(super) struct Block {
     pub(super) address: u64,
     /// The bytes requested, where the file has them.
@@ -108,18 +110,28 @@ impl Block {
     }
 }
 
+/// A request that failed.
 #[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub(super) size: u64,
+    pub(super) stream: u64,
+    pub(super) stack: u32,
+    /// `None` if it is not known.
+    pub(super) pool: Option<Pool>,
+    pub(super) device_free_bytes: Option<u64>,
+}
+
+/// The rare kinds are boxed, since an event with no stack takes hardly more of the file than this does of memory.
 pub(super) enum Entry {
     Alloc(Block),
     FreeRequested(Block),
     FreeCompleted(Block),
-    Grow(Segment),
-    Release(Segment),
-    Oom { size: u64, stream: u64, stack: u32, pool: Option<Pool>, device_free_bytes: Option<u64> },
+    Grow(Box<Segment>),
+    Release(Box<Segment>),
+    Oom(Box<Failure>),
 }
 
-// A file may spend no more than this on an event.
-const _: () = assert!(size_of::<Entry>() <= 40);
+const _: () = assert!(size_of::<Entry>() == 32);
 
 impl Entry {
     /// By how many bytes it changes what PyTorch has reserved, if it does.
@@ -290,14 +302,16 @@ fn read_entry(entry: &Field<'_>, stacks: &mut Stacks<'_>, device: &mut Device) -
         Action::FreeCompleted => Entry::FreeCompleted(block(stacks::EMPTY)?),
         Action::Grow { is_expandable } => {
             device.is_expandable |= is_expandable;
-            Entry::Grow(segment()?)
+            Entry::Grow(segment()?.into())
         }
-        Action::Release => Entry::Release(segment()?),
+        Action::Release => Entry::Release(segment()?.into()),
         Action::Oom => {
             let [pool, device_free] = entry.fields(["pool_id", "device_free"])?;
             let (pool, device_free_bytes) =
                 (device.pools.named(&pool)?, device_free.optional(Field::number)?);
-            Entry::Oom { size, stream, stack: stacks.index_of(&frames)?, pool, device_free_bytes }
+            Entry::Oom(
+                Failure { size, stream, stack: stacks.index_of(&frames)?, pool, device_free_bytes }.into(),
+            )
         }
     };
     device.entries.push(entry);

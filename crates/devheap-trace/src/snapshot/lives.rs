@@ -36,8 +36,8 @@ impl Lives {
         let has_allocs = entries.iter().any(|entry| matches!(entry, Entry::Alloc(_)));
         let mut walk =
             Walk { final_blocks, lives: Self::default(), live: BTreeMap::new(), used: HashSet::new() };
-        for (now, &entry) in entries.iter().enumerate() {
-            match entry {
+        for (now, entry) in entries.iter().enumerate() {
+            match *entry {
                 Entry::Alloc(block) => {
                     if !has_frees {
                         walk.displace_overlapped(block, now);
@@ -46,7 +46,7 @@ impl Lives {
                 }
                 Entry::FreeRequested(block) => walk.request_free(block, now),
                 Entry::FreeCompleted(block) => walk.complete_free(block, now),
-                Entry::Grow(_) | Entry::Release(_) | Entry::Oom { .. } => {}
+                Entry::Grow(_) | Entry::Release(_) | Entry::Oom(_) => {}
             }
         }
         let mut lives = walk.finish(entries.len());
@@ -97,7 +97,8 @@ impl Walk<'_> {
 
     /// Begins a block that has no `alloc`. It was there from the start, unless another has had its address since.
     fn begin_unseen(&mut self, block: Block, now: usize) {
-        let start = self.used.contains(&block.address).then_some(now);
+        let address = block.address;
+        let start = self.used.contains(&address).then_some(now);
         self.lives.missing_allocs += usize::from(start.is_some());
         self.begin(block, start, now);
     }
@@ -109,17 +110,19 @@ impl Walk<'_> {
     }
 
     fn request_free(&mut self, block: Block, now: usize) {
-        if self.live.get(&block.address).is_none_or(|tenant| tenant.free_requested.is_some()) {
+        let address = block.address;
+        if self.live.get(&address).is_none_or(|tenant| tenant.free_requested.is_some()) {
             self.begin_unseen(block, now);
         }
-        self.live.entry(block.address).and_modify(|tenant| tenant.free_requested = Some(now));
+        self.live.entry(address).and_modify(|tenant| tenant.free_requested = Some(now));
     }
 
     fn complete_free(&mut self, block: Block, now: usize) {
-        if !self.live.contains_key(&block.address) {
+        let address = block.address;
+        if !self.live.contains_key(&address) {
             self.begin_unseen(block, now);
         }
-        if let Some(tenant) = self.live.remove(&block.address) {
+        if let Some(tenant) = self.live.remove(&address) {
             let (life, end) = (&mut self.lives.all[tenant.life], tenant.free_requested.unwrap_or(now));
             (life.end, life.pending_until) = (Some(end), (now > end + 1).then_some(now));
         }
@@ -143,8 +146,8 @@ impl Walk<'_> {
 
     /// Squares the history with the state at the time of the dump.
     fn finish(mut self, end: usize) -> Lives {
-        for &block in self.final_blocks.values() {
-            match self.live.get(&block.address).map(|tenant| &mut self.lives.all[tenant.life]) {
+        for (&address, &block) in self.final_blocks {
+            match self.live.get(&address).map(|tenant| &mut self.lives.all[tenant.life]) {
                 Some(life) if life.start.is_none() => life.block.stack = block.stack,
                 Some(_) => {}
                 None => self.begin_unseen(block, end),

@@ -35,10 +35,10 @@ pub(super) fn assign(device: &mut Device, stacks: &[Vec<Arc<Frame>>]) -> Ranges<
                 continue;
             }
             Entry::Grow(segment) => {
-                let Segment { stream, pool: named, .. } = *segment;
+                let Segment { stream, pool: named, .. } = **segment;
                 segment.pool = named.or(match segments.remove(segment.range()) {
                     Some(Known::Named(pool)) => Some(pool),
-                    Some(Known::ReleasedIn(run)) if capture_streams.has_captured(*segment) => {
+                    Some(Known::ReleasedIn(run)) if capture_streams.has_captured(**segment) => {
                         Some(*unnamed_pools.entry((stream, run)).or_insert_with(|| device.pools.unnamed()))
                     }
                     _ => None,

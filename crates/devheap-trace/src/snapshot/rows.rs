@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Problem;
 use super::calls::Calls;
-use super::layout::{Device, Entry};
+use super::layout::{Device, Entry, Failure};
 use super::lives::{Life, Lives};
 use crate::{Event, Recorded, RecordedFailure, Trace, TraceBuilder};
 
@@ -53,13 +53,10 @@ pub(super) fn write(
         }
         let Some(entry) = device.entries.get(now) else { break };
         entry.reserves().map_or(Ok(()), |change| rows.reserve(change))?;
-        match *entry {
-            Entry::Grow(segment) => rows.calls.grow(segment),
-            Entry::Release(segment) => rows.calls.release(rows.count, segment, device.entries.get(now + 1)),
-            Entry::Oom { size, stream, stack, pool, device_free_bytes } => {
-                rows.calls.fail(rows.count, pool, stream);
-                rows.fail(size, stream, stack, device_free_bytes)?;
-            }
+        match entry {
+            Entry::Grow(segment) => rows.calls.grow(**segment),
+            Entry::Release(segment) => rows.calls.release(rows.count, **segment, device.entries.get(now + 1)),
+            Entry::Oom(failure) => rows.fail(**failure)?,
             _ => {}
         }
     }
@@ -141,13 +138,9 @@ impl<'a> Rows<'a> {
         }
     }
 
-    fn fail(
-        &mut self,
-        size: u64,
-        handle: u64,
-        stack: u32,
-        device_free_bytes: Option<u64>,
-    ) -> Result<(), Problem> {
+    fn fail(&mut self, failure: Failure) -> Result<(), Problem> {
+        let Failure { size, stream: handle, stack, pool, device_free_bytes } = failure;
+        self.calls.fail(self.count, pool, handle);
         let (row, reserved_bytes) = (self.count, self.reserved_bytes);
         let failure =
             RecordedFailure { row, requested_bytes: size, reserved_bytes, device_free_bytes, stack };

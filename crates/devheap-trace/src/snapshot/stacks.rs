@@ -4,6 +4,7 @@
 //! that it does share is looked at once, so the work is bounded by the file's size.
 
 use std::hash::Hash;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
@@ -20,8 +21,8 @@ pub(super) const EMPTY: u32 = 0;
 pub(super) struct Stacks<'a> {
     values: &'a Values,
     /// For each string, dict and list of the pickle, its number among the texts, the frames or the stacks, once
-    /// it is known.
-    numbers: Vec<u32>,
+    /// it is known, and plus one. Most stay `None`, whose untouched zeros take no memory.
+    numbers: Vec<Option<NonZeroU32>>,
     /// PyTorch gives each event a list of its own, but of the same frames as many others.
     stack_of_frames: HashMap<&'a [Id], u32>,
     texts: Distinct<&'a [u8], Arc<str>>,
@@ -30,13 +31,11 @@ pub(super) struct Stacks<'a> {
     frames_in_stacks: usize,
 }
 
-const UNKNOWN: u32 = u32::MAX;
-
 impl<'a> Stacks<'a> {
     pub(super) fn new(values: &'a Values) -> Self {
         Self {
             values,
-            numbers: vec![UNKNOWN; values.count()],
+            numbers: vec![None; values.count()],
             stack_of_frames: HashMap::new(),
             texts: Distinct::starting_with(b"", "".into()),
             frames: Distinct { numbers: HashMap::new(), items: Vec::new() },
@@ -98,10 +97,12 @@ impl<'a> Stacks<'a> {
         number: impl FnOnce(&mut Self) -> Result<u32, Problem>,
     ) -> Result<u32, Problem> {
         let Some(index) = field.id().map(|id| self.values.index_of(id)) else { return Ok(EMPTY) };
-        if self.numbers[index] == UNKNOWN {
-            self.numbers[index] = number(self)?;
+        if let Some(known) = self.numbers[index] {
+            return Ok(known.get() - 1);
         }
-        Ok(self.numbers[index])
+        let number = number(self)?;
+        self.numbers[index] = NonZeroU32::new(number + 1);
+        Ok(number)
     }
 }
 

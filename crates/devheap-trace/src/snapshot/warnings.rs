@@ -56,7 +56,7 @@ fn missing_start(device: &Device, lives: &Lives, reserved: &Reserved) -> Option<
             device.number,
             counted(blocks, "block")
         ),
-        [Entry::Oom { .. }] if reserved.bytes == 0 => return None,
+        [Entry::Oom(_)] if reserved.bytes == 0 => return None,
         [_] => {
             "The history is truncated to one event, as _record_memory_history(True) does. The figures are \
             those of the time of the dump, and the true peak may be higher."
