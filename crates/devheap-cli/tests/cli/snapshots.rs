@@ -151,6 +151,14 @@ fn a_job_that_died_early_lacks_at_least_one_figure_in_one_capacity() {
         assert!(!text.contains("Free at least") && !text.contains("TiB"), "{text}");
     }
 
+    died.output("replay job.pickle --report page.html", 0);
+    let page = fs::read_to_string(died.path("page.html")).unwrap();
+    assert!(
+        page.contains("at least 46.00 MiB too much")
+            && !page.contains("Free at least")
+            && !page.contains("1.00 TiB")
+    );
+
     let whole = job(&[training()]);
     let report = whole.object("replay job.pickle --capacity 50MiB", 1);
     assert_eq!(
