@@ -13,21 +13,22 @@ use crate::status::{Failure, Result};
 const POOLS: &str = "A trace has no private pools, so it holds the memory that each graph's pool takes in place of \
     the pool's blocks.";
 
-const STREAMS: &str = "A trace is replayed on a plain heap, whose streams share freed memory sooner than PyTorch's. \
-    For the figures of devheap.torch, replay the snapshot.";
+const PLAIN_HEAP: &str = "A trace is replayed on a plain heap, with none of PyTorch's rules for streams, captures \
+    and empty_cache, so its figures can differ from the job's, and near the limit its verdict too. For those of \
+    devheap.torch, replay the snapshot.";
 
-/// Makes a snapshot's trace fit the devices that the job fits, and says in the warnings how the two still differ.
+/// Makes a snapshot's trace need the memory that its pools keep, and says in the warnings how the two still differ.
 pub(super) fn make_plain(history: &mut History) -> Result<()> {
     let Some(recorded) = &history.recorded else { return Ok(()) };
-    let has_side_streams = history.trace.stream_ids().len() > 1;
+    let differs = history.trace.stream_ids().len() > 1 || !recorded.calls.is_empty();
     if recorded.has_private_pools() {
         let observations = replay::observe(history)?;
         history.trace = with_pools_as_blocks(history, &observations)
             .map_err(|error| Failure::BadInput(format!("cannot make a trace of the snapshot: {error}")))?;
         history.warnings.push(POOLS.into());
     }
-    if has_side_streams {
-        history.warnings.push(STREAMS.into());
+    if differs {
+        history.warnings.push(PLAIN_HEAP.into());
     }
     Ok(())
 }

@@ -174,7 +174,7 @@ fn a_mem_pool_is_replayed_with_a_word_that_the_plug_in_refuses_it() {
 }
 
 #[test]
-fn a_converted_snapshot_fits_the_same_devices() {
+fn a_converted_snapshot_needs_the_memory_of_its_pools_and_says_what_it_lost() {
     let dead_pool =
         "stream=7 pool=1 a=12 out=2 -a stream=0 pool=0 b=4 in=empty_cache !a in=step c=10 -out d=4";
     for (script, [_, smallest]) in JOBS.into_iter().chain([(dead_pool, [18, 18])]) {
@@ -182,8 +182,9 @@ fn a_converted_snapshot_fits_the_same_devices() {
         let (_, warnings) = job.output("convert job job.csv", 0);
         assert_eq!([figures(&job, "job")[1], figures(&job, "job.csv")[1]], [smallest; 2], "{script}");
         assert_eq!(warnings.contains("private pools"), script.contains("pool="), "{warnings}");
-        assert_eq!(warnings.contains("replay the snapshot"), script.contains("stream="), "{warnings}");
+        assert_says(&warnings, &["replay the snapshot"]);
     }
+    assert_eq!(Allocator::play("a=12 -a b=10", Release::Newer).output("convert job job.csv", 0).1, "");
 }
 
 /// PyTorch recorded it on the stand-in driver: 20 MiB of weights, a graph with 120 of scratch, and a request
