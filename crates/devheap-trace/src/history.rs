@@ -62,6 +62,11 @@ pub struct Recorded {
 }
 
 impl Recorded {
+    /// Whether a private pool had memory before the history starts.
+    pub fn has_pools_from_before(&self) -> bool {
+        matches!(self.calls.first(), Some((_, Call::ReservePool { .. })))
+    }
+
     /// Whether any of the job's memory is in a private pool.
     pub fn has_private_pools(&self) -> bool {
         self.calls.iter().any(|(_, call)| matches!(call, Call::Capture { .. } | Call::ReservePool { .. }))

@@ -12,7 +12,7 @@ pub(super) struct Need {
     pub(super) served_bytes: u64,
     /// The same, had the requests that failed been served too.
     pub(super) bytes: u64,
-    /// Whether the job may need more than the file shows, because it was cut short or partly recorded.
+    /// Whether the job may need more than the file shows, because it was cut short or partly recorded, and not less.
     pub(super) is_lower_bound: bool,
 }
 
@@ -26,8 +26,9 @@ impl Need {
         }
         let [served_bytes, bytes] = [served, all].map(|bytes| u64::try_from(bytes).unwrap_or(u64::MAX));
         let is_partial = history.recorded.as_ref().is_some_and(|it| it.is_partial);
-        let lacks_frees = history.recorded.as_ref().is_some_and(|it| it.lacks_frees);
-        Self { served_bytes, bytes, is_lower_bound: (history.trace.ooms() > 0 || is_partial) && !lacks_frees }
+        let may_be_less =
+            history.recorded.as_ref().is_some_and(|it| it.lacks_frees || it.has_pools_from_before());
+        Self { served_bytes, bytes, is_lower_bound: (history.trace.ooms() > 0 || is_partial) && !may_be_less }
     }
 
     /// What goes before a figure that follows from the need.

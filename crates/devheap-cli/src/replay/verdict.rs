@@ -130,7 +130,12 @@ impl Report<'_> {
         let Some(recorded) = self.history.recorded.as_ref().filter(|it| !it.has_expandable_segments) else {
             return false;
         };
-        let has_history = self.history.trace.rows().len() > recorded.blocks_before_history;
+        // In a short history, what looks like waste may be the cache of a peak that came before it.
+        let sizes = self.history.trace.rows()[recorded.blocks_before_history..].iter().map(|row| match row {
+            Row::Alloc { size, .. } => u128::from(*size),
+            _ => 0,
+        });
+        let has_history = sizes.sum::<u128>() >= self.history.trace.peak_live_bytes().into();
         let theirs = recorded.peak_reserved_bytes.saturating_sub(self.need.served_bytes);
         let ours = self.run.peak_reserved_bytes.saturating_sub(self.need.bytes);
         let is_notable =
@@ -232,6 +237,10 @@ impl Report<'_> {
         }
         if self.history.recorded.as_ref().is_some_and(|recorded| recorded.is_partial) {
             text += " The history is partial, so the job's true peak may be higher.";
+        }
+        if self.history.recorded.as_ref().is_some_and(Recorded::has_pools_from_before) {
+            text +=
+                " Graphs' pools from before it are counted at PyTorch's size, and devheap's may be smaller.";
         }
         Some(text)
     }

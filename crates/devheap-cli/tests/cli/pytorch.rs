@@ -201,3 +201,16 @@ fn a_recorded_job_that_ran_out_beside_its_graph_does_not_fit() {
     let (text, _) = job.output("replay job --capacity 256MiB", 1);
     assert_says(&text, &["Does not fit", "pool keeps", "at least 44.00 MiB too much", "held by graphs"]);
 }
+
+#[test]
+fn a_short_history_claims_no_more_than_it_shows() {
+    let late = Allocator::play("a=100 -a weights=20 forget b=2", Release::Older).object("replay job", 0);
+    assert_eq!([&late["peak_needed_is_lower_bound"], &late["expandable_segments_would_help"]], [true, false]);
+
+    let old_pool = Allocator::play("stream=7 pool=1 a=12 -a stream=0 pool=0 forget b=16", Release::Older);
+    assert_eq!(old_pool.object("replay job", 0)["peak_needed_is_lower_bound"], false);
+    assert_says(
+        &old_pool.output("replay job --capacity 20MiB", 1).0,
+        &["is 8.00 MiB too much", "may be smaller"],
+    );
+}
