@@ -48,7 +48,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
 fn bundle(sh: &Shell, program: &Path, package: &Path, folder: &Path) -> Result<()> {
     sh.create_dir(folder)?;
     sh.copy_file(program, folder.join("gpu-check"))?;
-    sh.copy_file(format!("crates/{PACKAGE}/gpu-check.txt"), folder)?;
+    sh.copy_file("xtask/gpu-check/gpu-check.txt", folder)?;
     copy_folder(sh, package, &folder.join("python"))?;
     eprintln!("Copy {folder:?} to the machine with the device, and run ./gpu-check in it.");
     Ok(())

@@ -1,4 +1,4 @@
-//! The programs in `compat/programs`, a workspace of their own that sees devheap as its users do.
+//! The programs in `ci/compat/programs`, a workspace of their own that sees devheap as its users do.
 
 use anyhow::{Result, ensure};
 use devheap_standin::Library;
@@ -6,7 +6,7 @@ use xshell::{Shell, cmd};
 
 use crate::{build, drivers};
 
-const WORKSPACE: &str = "compat/programs";
+const WORKSPACE: &str = "ci/compat/programs";
 
 /// Runs each program on the CUDA stand-in and on the shell's Vulkan driver, under the validation layer.
 pub fn test(sh: &Shell) -> Result<()> {

@@ -14,5 +14,5 @@ pub fn run(sh: &Shell) -> Result<()> {
     test().args(["--package=devheap-host", "--tests"]).env("ASAN_OPTIONS", MAY_REFUSE).run()?;
     // Some of the heap's tests forget its handles, or lose its device, on purpose.
     let options = format!("{MAY_REFUSE}:detect_leaks=0");
-    Ok(test().args(["--package=devheap", "--test=heap"]).env("ASAN_OPTIONS", options).run()?)
+    Ok(test().args(["--package=devheap-alloc", "--test=heap"]).env("ASAN_OPTIONS", options).run()?)
 }

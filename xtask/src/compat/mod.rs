@@ -1,4 +1,4 @@
-//! Checks that the public surfaces still have all that the listings in `compat/` promise.
+//! Checks that the public surfaces still have all that the listings in `ci/compat/` promise.
 
 mod header;
 

@@ -1,4 +1,4 @@
-//! The files in `compat/stored` are of the first release's formats, and must always read as they did then.
+//! The files in `ci/compat/stored` are of the first release's formats, and must always read as they did then.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::{Job, MIB, assert_says};
 impl Job {
     pub(crate) fn stored() -> Self {
         let job = Self::empty();
-        for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../compat/stored")).unwrap() {
+        for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../ci/compat/stored")).unwrap() {
             let entry = entry.unwrap();
             fs::copy(entry.path(), job.0.path().join(entry.file_name())).unwrap();
         }

@@ -1,4 +1,4 @@
-//! The command's flags and JSON keys, against their listings in `compat/`.
+//! The command's flags and JSON keys, against their listings in `ci/compat/`.
 
 use std::collections::BTreeSet;
 use std::{env, fs};

@@ -1,0 +1,14 @@
+//! The executor and the scheduler, on the simulator.
+
+mod executor;
+mod failures;
+mod host_kernels;
+mod lending;
+mod offload;
+mod random;
+#[path = "../../../devheap-alloc/tests/heap/rig.rs"]
+#[allow(dead_code)]
+mod rig;
+mod scheduler;
+mod staging;
+mod work;

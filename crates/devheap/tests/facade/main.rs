@@ -1,0 +1,7 @@
+//! What the facade adds to the heap, whatever the backend.
+
+mod registry;
+#[path = "../../../devheap-alloc/tests/heap/rig.rs"]
+#[allow(dead_code)]
+mod rig;
+mod trace_file;
