@@ -29,7 +29,7 @@ pub enum ActivityKind {
     /// A tensor had device memory, from the first work on it there to the last.
     #[non_exhaustive]
     Resident {
-        /// The tensor. Tensors that share memory in place go by the first of them.
+        /// The tensor. Tensors that share memory in place are all reported as the first of them.
         tensor: TensorId,
         /// Where inside the budget a plan put it.
         offset: Option<u64>,

@@ -4,8 +4,8 @@
 //! tells a [`Scheduler`] about each op as it comes. Both keep their tensors in one runtime, which follows a plan
 //! while it can and otherwise fetches and evicts on demand.
 //!
-//! The plan is only advice. The runtime never drops the last copy of live data, and the heap orders every use and
-//! reuse of memory, so this crate's only `unsafe` block is the one that lends an op as a job.
+//! A wrong plan can cost time, but never data: the runtime keeps the last copy of every live tensor, and the heap
+//! orders every use and reuse of memory. The crate's only `unsafe` block makes a `Job` from an op's tensors.
 
 #![deny(unsafe_code)]
 

@@ -8,9 +8,9 @@ pub struct Stats {
     pub resident_bytes: u64,
     /// The most that `resident_bytes` has been. With no budget, that is the step's peak.
     pub peak_resident_bytes: u64,
-    /// All that was brought to the device, in every step so far, but for a graph's own copy ops.
+    /// The bytes uploaded in all steps so far. A graph's own copy ops do not count.
     pub uploaded_bytes: u64,
-    /// All that was copied to the host, likewise.
+    /// The bytes downloaded, counted in the same way.
     pub downloaded_bytes: u64,
     /// How many plans were made.
     pub plans: u64,

@@ -30,7 +30,7 @@ impl ByteSet {
     }
 }
 
-/// Offsets up to `end`, with a wall at every multiple of `max_range`.
+/// Offsets up to `end`, cut into ranges of `max_range` bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Space {
     pub end: u64,
@@ -38,10 +38,10 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    /// The lowest offset from `offset` on where `size` bytes, at most a range, straddle no wall.
+    /// The lowest offset from `offset` on where `size` bytes, at most a range, lie within one range.
     pub fn next_offset(self, offset: u64, size: u64) -> Option<u64> {
-        let to_wall = self.max_range - offset % self.max_range;
-        let offset = if size <= to_wall { offset } else { offset.checked_add(to_wall)? };
+        let to_boundary = self.max_range - offset % self.max_range;
+        let offset = if size <= to_boundary { offset } else { offset.checked_add(to_boundary)? };
         (offset.checked_add(size)? <= self.end).then_some(offset)
     }
 

@@ -11,11 +11,11 @@ use devheap_backend::{
 use crate::adoption::unsuitable;
 use crate::context::Context;
 use crate::export::{Exporter, UNSUPPORTED};
-use crate::landings::Landings;
 use crate::limits::{ALIGNMENT, Survey};
 use crate::loader::Instance;
 use crate::memory::{BufferFactory, HostBuffer, Memory, Purpose};
 use crate::queue::Roles;
+use crate::readbacks::PendingReadbacks;
 use crate::sparse::Sparse;
 use crate::streams::{Stream, Streams};
 use crate::table::Table;
@@ -35,7 +35,7 @@ pub struct VulkanDevice {
     pub(crate) context: Arc<Context>,
     pub(crate) streams: Streams,
     pub(crate) timestamps: Timestamps,
-    pub(crate) landings: Landings,
+    pub(crate) readbacks: PendingReadbacks,
     pub(crate) memory: Arc<Memory>,
     pub(crate) pinned: Table<HostBuffer>,
     pub(crate) fill_words: HostBuffer,
@@ -123,7 +123,7 @@ impl VulkanDevice {
             context,
             streams,
             timestamps,
-            landings: Landings::default(),
+            readbacks: PendingReadbacks::default(),
             pinned: Table::new(),
             fill_words: fill_words(&memory)?,
             memory,
@@ -174,7 +174,7 @@ impl VulkanDevice {
     /// Every answer about progress passes through here, so that the host's share of the work is done first.
     fn report(&self, has_passed: bool) -> Result<bool> {
         if has_passed {
-            self.landings.finish_arrived()?;
+            self.readbacks.finish_completed()?;
             self.collect()?;
         }
         Ok(has_passed)

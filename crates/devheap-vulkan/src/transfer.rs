@@ -9,8 +9,8 @@ use devheap_backend::{HostSpan, Result, Span};
 
 use crate::VulkanDevice;
 use crate::context::lock;
-use crate::landings::Landing;
 use crate::memory::{HostBuffer, Memory, Purpose};
+use crate::readbacks::Readback;
 use crate::staging::Staging;
 use crate::streams::Stream;
 
@@ -122,7 +122,7 @@ impl VulkanDevice {
             })
         }?;
         if direction == Direction::Download && (host.atom.is_some() || destination.is_some()) {
-            self.landings.add(stream, Landing { value, buffer: host.clone(), bytes, destination });
+            self.readbacks.add(stream, Readback { value, buffer: host.clone(), bytes, destination });
         }
         Ok(value)
     }

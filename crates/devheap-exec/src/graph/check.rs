@@ -1,4 +1,4 @@
-//! What a graph is refused for, but for a cycle.
+//! Validates a graph. Cycles are found later, in `order`.
 
 use devheap_alloc::Heap;
 
@@ -11,7 +11,7 @@ use crate::{Error, Result, TensorId};
 impl Graph<'_> {
     pub(super) fn check(&self, heap: &Heap) -> Result<()> {
         let ordered = self.orders.iter().flat_map(|&(earlier, later)| [earlier, later]);
-        let mut named = self.ops.iter().flat_map(|it| it.outline.after.iter().copied()).chain(ordered);
+        let mut named = self.ops.iter().flat_map(|it| it.spec.after.iter().copied()).chain(ordered);
         if let Some(foreign) = named.find(|id| id.0 >= self.ops.len()) {
             return Err(Error::invalid(format!(
                 "a dependency names op {}, which is another graph's",
@@ -21,34 +21,33 @@ impl Graph<'_> {
         let mut has_contents: Vec<_> =
             self.tensors.iter().map(|tensor| matches!(tensor.kind, Kind::Persistent | Kind::Input)).collect();
         for op in &self.ops {
-            let outline = &op.outline;
-            self.check_tensors(op)
-                .map_err(|why| Error::invalid(format!("the op {:?} {why}", outline.name)))?;
-            let streams = outline.stream.iter().chain(outline.communicator.iter().map(|it| it.stream()));
+            let spec = &op.spec;
+            self.check_tensors(op).map_err(|why| Error::invalid(format!("the op {:?} {why}", spec.name)))?;
+            let streams = spec.stream.iter().chain(spec.communicator.iter().map(|it| it.stream()));
             streams.into_iter().try_for_each(|stream| ensure_owns(heap, stream))?;
-            if let Some(&read) = outline.reads.iter().find(|read| !has_contents[read.index()]) {
-                return Err(Error::NeverWritten { op: outline.name.clone(), tensor: self.describe(read) });
+            if let Some(&read) = spec.reads.iter().find(|read| !has_contents[read.index()]) {
+                return Err(Error::NeverWritten { op: spec.name.clone(), tensor: self.describe(read) });
             }
-            outline.writes.iter().for_each(|write| has_contents[write.index()] = true);
+            spec.writes.iter().for_each(|write| has_contents[write.index()] = true);
         }
         Ok(())
     }
 
-    fn check_tensors(&self, Op { work, outline }: &Op<'_>) -> Result<(), String> {
-        let (reads, writes) = (&outline.reads, &outline.writes);
-        if let Some(foreign) = [reads, writes, &outline.shape_only]
+    fn check_tensors(&self, Op { work, spec }: &Op<'_>) -> Result<(), String> {
+        let (reads, writes) = (&spec.reads, &spec.writes);
+        if let Some(foreign) = [reads, writes, &spec.shape_only]
             .into_iter()
             .flatten()
             .find(|id| id.index() >= self.tensors.len())
         {
             return Err(format!("names tensor {}, which is another graph's", foreign.0));
         }
-        if !outline.in_place.iter().all(|(read, write)| reads.contains(read) && writes.contains(write)) {
+        if !spec.in_place.iter().all(|(read, write)| reads.contains(read) && writes.contains(write)) {
             return Err("has an in-place pair that is not one of its reads and one of its writes".into());
         }
         let (reads_host, writes_host) = match work {
             Work::Device(_) => (false, false),
-            Work::Host(_) if outline.stream.is_some() => {
+            Work::Host(_) if spec.stream.is_some() => {
                 return Err("runs on the host, and so on no stream".into());
             }
             Work::Host(_) => (true, true),

@@ -6,11 +6,11 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 
 use devheap_alloc::{Marker, Ticket};
 
-use super::failure::{guarded, named};
+use super::failure::{catch_failure, name_op};
 use super::host::HostRun;
 use super::op::{HostWork, Work};
 use super::program::{Program, Task};
-use crate::runtime::{Runtime, Slot, Uses, keep};
+use crate::runtime::{OpInfo, Runtime, StorageId, keep_ticket};
 use crate::{Result, RunningOp};
 
 /// Dispatches every task, or stops at the first that fails. Host work has ended when this returns.
@@ -23,11 +23,11 @@ pub(super) fn run(
     thread::scope(|scope| {
         let (threads, borrowers) = Default::default();
         let mut run = Run { runtime, program, markers, scope, threads, borrowers };
-        for (place, work) in works.iter_mut().enumerate() {
-            run.dispatch(place, work).map_err(|error| named(&program.tasks[place], error))?;
+        for (position, work) in works.iter_mut().enumerate() {
+            run.dispatch(position, work).map_err(|error| name_op(&program.tasks[position], error))?;
         }
-        while let Some(&place) = run.threads.keys().next() {
-            run.join(place)?;
+        while let Some(&position) = run.threads.keys().next() {
+            run.join(position)?;
         }
         Ok(())
     })
@@ -36,35 +36,35 @@ pub(super) fn run(
 struct Run<'scope, 'env> {
     runtime: &'env Runtime,
     program: &'env Program,
-    /// By task, behind its latest run.
+    /// For each task, the marker after its latest run.
     markers: &'env mut [Option<Marker>],
     scope: &'scope Scope<'scope, 'env>,
     /// By task, the host work that has not been joined.
     threads: BTreeMap<usize, ScopedJoinHandle<'scope, Result<()>>>,
     /// Which of those tasks took each host tensor last.
-    borrowers: HashMap<Slot, usize>,
+    borrowers: HashMap<StorageId, usize>,
 }
 
 impl<'env> Run<'_, 'env> {
-    fn dispatch(&mut self, place: usize, work: &'env mut Work<'_>) -> Result<()> {
-        let task = &self.program.tasks[place];
+    fn dispatch(&mut self, position: usize, work: &'env mut Work<'_>) -> Result<()> {
+        let task = &self.program.tasks[position];
         if !self.threads.is_empty() {
             task.joins.iter().try_for_each(|&other| self.join(other))?;
             // A thread has its tensors to itself, even those that it only reads.
-            for slot in task.reads.iter().chain(&task.writes) {
-                self.borrowers.remove(slot).map_or(Ok(()), |other| self.join(other))?;
+            for storage_id in task.reads.iter().chain(&task.writes) {
+                self.borrowers.remove(storage_id).map_or(Ok(()), |other| self.join(other))?;
             }
         }
         match work {
-            Work::Host(work) => return self.dispatch_to_host(place, work),
-            Work::Device(work) => {
-                self.dispatch_to_device(place, &task.reads, &task.writes, |op| guarded(task, || work(op)))
-            }
-            Work::Upload => self.copy(place, &[], &task.writes, task.reads[0], |op, host, kept| {
-                keep(kept, op.stream().upload(&mut op.write(0)?, host))
+            Work::Host(work) => return self.dispatch_to_host(position, work),
+            Work::Device(work) => self.dispatch_to_device(position, &task.reads, &task.writes, |op| {
+                catch_failure(task, || work(op))
             }),
-            Work::Download => self.copy(place, &task.reads, &[], task.writes[0], |op, host, kept| {
-                keep(kept, op.stream().download(&op.read(0)?, host))
+            Work::Upload => self.copy(position, &[], &task.writes, task.reads[0], |op, host, kept| {
+                keep_ticket(kept, op.stream().upload(&mut op.write(0)?, host))
+            }),
+            Work::Download => self.copy(position, &task.reads, &[], task.writes[0], |op, host, kept| {
+                keep_ticket(kept, op.stream().download(&op.read(0)?, host))
             }),
         }?;
         release(self.runtime, task);
@@ -73,35 +73,35 @@ impl<'env> Run<'_, 'env> {
 
     fn dispatch_to_device(
         &mut self,
-        place: usize,
-        reads: &[Slot],
-        writes: &[Slot],
+        position: usize,
+        reads: &[StorageId],
+        writes: &[StorageId],
         queue: impl FnOnce(&mut RunningOp<'_>) -> Result<()>,
     ) -> Result<()> {
-        let task = &self.program.tasks[place];
+        let task = &self.program.tasks[position];
         let stream = &self.program.streams[task.stream.expect("device work has a stream")];
-        self.awaited(task).try_for_each(|marker| stream.wait_for_marker(marker))?;
-        let uses = Uses { index: task.index, name: &task.name, reads, writes };
-        queue(&mut self.runtime.begin_op(stream, uses, &task.shape_only_lens, Some(place))?)?;
-        if task.is_awaited {
-            self.markers[place] = Some(stream.mark()?);
+        self.markers_to_wait_for(task).try_for_each(|marker| stream.wait_for_marker(marker))?;
+        let info = OpInfo { index: task.index, name: &task.name, reads, writes };
+        queue(&mut self.runtime.begin_op(stream, info, &task.shape_only_lens, Some(position))?)?;
+        if task.needs_marker {
+            self.markers[position] = Some(stream.mark()?);
         }
         if task.is_synchronous {
-            guarded(task, || Ok(stream.synchronize()?))?;
+            catch_failure(task, || Ok(stream.synchronize()?))?;
         }
         Ok(())
     }
 
     fn copy(
         &mut self,
-        place: usize,
-        reads: &[Slot],
-        writes: &[Slot],
-        host: Slot,
+        position: usize,
+        reads: &[StorageId],
+        writes: &[StorageId],
+        host: StorageId,
         queue: impl FnOnce(&mut RunningOp<'_>, Ticket, &mut Option<Ticket>) -> Result<()>,
     ) -> Result<()> {
         let runtime = self.runtime;
-        self.dispatch_to_device(place, reads, writes, |op| {
+        self.dispatch_to_device(position, reads, writes, |op| {
             let (ticket, mut kept) = (runtime.lock().store.take_host(host)?, None);
             let outcome = queue(op, ticket, &mut kept);
             runtime.lock().store.put_host(host, kept);
@@ -109,26 +109,28 @@ impl<'env> Run<'_, 'env> {
         })
     }
 
-    fn dispatch_to_host(&mut self, place: usize, work: &'env mut HostWork<'_>) -> Result<()> {
-        let (runtime, task) = (self.runtime, &self.program.tasks[place]);
-        runtime.lock().advance(Some(place))?;
-        let host = HostRun::new(runtime, task, self.awaited(task).cloned().collect())?;
-        let run = move || host.run(work).map(|()| release(runtime, task)).map_err(|error| named(task, error));
+    fn dispatch_to_host(&mut self, position: usize, work: &'env mut HostWork<'_>) -> Result<()> {
+        let (runtime, task) = (self.runtime, &self.program.tasks[position]);
+        runtime.lock().advance(Some(position))?;
+        let host = HostRun::new(runtime, task, self.markers_to_wait_for(task).cloned().collect())?;
+        let run =
+            move || host.run(work).map(|()| release(runtime, task)).map_err(|error| name_op(task, error));
         if task.is_synchronous {
             return run();
         }
         let thread = thread::Builder::new().spawn_scoped(self.scope, run);
-        self.threads.insert(place, guarded(task, || Ok(thread?))?);
-        self.borrowers.extend(task.reads.iter().chain(&task.writes).map(|&slot| (slot, place)));
+        self.threads.insert(position, catch_failure(task, || Ok(thread?))?);
+        self.borrowers
+            .extend(task.reads.iter().chain(&task.writes).map(|&storage_id| (storage_id, position)));
         Ok(())
     }
 
-    fn awaited(&self, task: &Task) -> impl Iterator<Item = &Marker> {
+    fn markers_to_wait_for(&self, task: &Task) -> impl Iterator<Item = &Marker> {
         task.waits.iter().filter_map(|&other| self.markers[other].as_ref())
     }
 
-    fn join(&mut self, place: usize) -> Result<()> {
-        let thread = self.threads.remove(&place);
+    fn join(&mut self, position: usize) -> Result<()> {
+        let thread = self.threads.remove(&position);
         thread.map_or(Ok(()), |thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
     }
 }
@@ -136,6 +138,6 @@ impl<'env> Run<'_, 'env> {
 fn release(runtime: &Runtime, task: &Task) {
     if !task.releases.is_empty() {
         let store = &mut runtime.lock().store;
-        task.releases.iter().for_each(|&slot| store.release(slot));
+        task.releases.iter().for_each(|&storage_id| store.release(storage_id));
     }
 }

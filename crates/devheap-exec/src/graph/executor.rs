@@ -5,7 +5,7 @@ use devheap_alloc::{Heap, Marker, Stream};
 use super::op::Work;
 use super::program::Program;
 use super::{Graph, dispatch};
-use crate::runtime::{Runtime, Slot};
+use crate::runtime::{Runtime, StorageId};
 use crate::tensor::Kind;
 use crate::{Activity, Error, Options, Result, Stats, TensorId};
 
@@ -19,46 +19,46 @@ pub struct Executor<'a> {
     program: Program,
     works: Vec<Work<'a>>,
     markers: Vec<Option<Marker>>,
-    outputs: Vec<Slot>,
+    outputs: Vec<StorageId>,
     /// By tensor, what it was declared as.
     kinds: Vec<Kind>,
 }
 
 impl<'a> Executor<'a> {
     pub(super) fn new(graph: Graph<'a>, order: &[usize], heap: &Heap, options: &Options) -> Result<Self> {
-        let mut outlines = graph.ops.iter().map(|op| &op.outline);
-        let may_block =
-            outlines.any(|outline| outline.communicator.is_some() && outline.is_on_default_stream);
+        let mut specs = graph.ops.iter().map(|op| &op.spec);
+        let may_block = specs.any(|spec| spec.communicator.is_some() && spec.is_on_default_stream);
         let runtime = Runtime::new(heap, options, may_block)?;
         let kinds = graph.tensors.iter().map(|tensor| tensor.kind).collect();
         let (program, works) = Program::new(graph, order, &runtime.streams);
         let mut state = runtime.lock();
-        for (slot, tensor) in program.storage.iter().enumerate() {
-            state.store.add(TensorId(slot as u64), tensor.clone());
+        for (storage_id, tensor) in program.storage.iter().enumerate() {
+            state.store.add(TensorId(storage_id as u64), tensor.clone());
         }
         if options.budget.is_some() && !works.is_empty() {
-            state.set_course(program.course(options.link_speed))?;
+            state.set_plan_input(program.plan_input(options.link_speed))?;
         }
         drop(state);
-        let outputs =
-            (0..program.storage.len()).filter(|&slot| program.storage[slot].kind == Kind::Output).collect();
+        let outputs = (0..program.storage.len())
+            .filter(|&storage_id| program.storage[storage_id].kind == Kind::Output)
+            .collect();
         Ok(Self { runtime, markers: vec![None; works.len()], program, works, outputs, kinds })
     }
 
     /// Copies in the contents of a persistent tensor, or of an input for the next step. It may wait for the copies of
     /// the step before the last, which keeps the host from running far ahead.
     pub fn set(&mut self, tensor: TensorId, bytes: &[u8]) -> Result<()> {
-        self.runtime.set(self.slot(tensor, Kind::Input, "set")?, bytes)
+        self.runtime.set(self.storage_id(tensor, Kind::Input, "set")?, bytes)
     }
 
     /// As [`Self::set`], with no copy: `fill` writes straight into pinned memory, which holds anything at first.
     pub fn set_with(&mut self, tensor: TensorId, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        self.runtime.set_with(self.slot(tensor, Kind::Input, "set")?, fill)
+        self.runtime.set_with(self.storage_id(tensor, Kind::Input, "set")?, fill)
     }
 
     /// Waits for the contents of a persistent tensor, or of an output of the last step.
     pub fn get(&mut self, tensor: TensorId) -> Result<Vec<u8>> {
-        self.runtime.get(self.slot(tensor, Kind::Output, "got")?)
+        self.runtime.get(self.storage_id(tensor, Kind::Output, "got")?)
     }
 
     /// Dispatches one step, and returns while the device works on it.
@@ -68,8 +68,8 @@ impl<'a> Executor<'a> {
     /// the ops so far made of them.
     pub fn run(&mut self) -> Result<()> {
         let mut state = self.runtime.lock();
-        self.program.needed.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
-        self.outputs.iter().for_each(|&slot| state.store.release_at_end(slot));
+        self.program.needed.iter().try_for_each(|&storage_id| state.store.ensure_contents(storage_id))?;
+        self.outputs.iter().for_each(|&storage_id| state.store.release_at_end(storage_id));
         drop(state);
         self.runtime.start_step(true)?;
         let outcome = dispatch::run(&self.runtime, &self.program, &mut self.works, &mut self.markers);
@@ -108,10 +108,10 @@ impl<'a> Executor<'a> {
         self.runtime.finish_profile()
     }
 
-    fn slot(&self, tensor: TensorId, allowed: Kind, verb: &str) -> Result<Slot> {
+    fn storage_id(&self, tensor: TensorId, allowed: Kind, verb: &str) -> Result<StorageId> {
         match self.kinds.get(tensor.index()) {
             Some(&kind) if kind == allowed || kind == Kind::Persistent => {
-                Ok(self.program.slots[tensor.index()])
+                Ok(self.program.storage_ids[tensor.index()])
             }
             Some(kind) => {
                 let tensor = self.program.storage[tensor.index()].describe(tensor);

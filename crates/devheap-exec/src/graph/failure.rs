@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::program::Task;
 use crate::{BoxError, Error, Result};
 
-pub(super) fn named(task: &Task, error: Error) -> Error {
+pub(super) fn name_op(task: &Task, error: Error) -> Error {
     match error {
         Error::Heap(error) => Error::Failed { op: task.name.clone(), source: error.into() },
         named => named,
@@ -13,7 +13,7 @@ pub(super) fn named(task: &Task, error: Error) -> Error {
 }
 
 /// Turns a failure or a panic into an error that names the task.
-pub(super) fn guarded<T>(task: &Task, work: impl FnOnce() -> Result<T, BoxError>) -> Result<T> {
+pub(super) fn catch_failure<T>(task: &Task, work: impl FnOnce() -> Result<T, BoxError>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(outcome) => outcome.map_err(|source| Error::Failed { op: task.name.clone(), source }),
         Err(panic) => {

@@ -12,7 +12,8 @@ impl Hazards {
         Self(vec![History::default(); tensors])
     }
 
-    /// The earlier ops that the next one must follow. It follows all others that it conflicts with by way of these.
+    /// Adds the next op, and returns the earlier ops that it must follow. Its other conflicts are ordered
+    /// transitively through these.
     pub fn next(
         &mut self,
         op: usize,

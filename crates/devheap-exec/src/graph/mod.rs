@@ -61,7 +61,7 @@ impl<'a> Graph<'a> {
     pub fn build(mut self, heap: &Heap, options: Options) -> Result<Executor<'a>> {
         self.check(heap)?;
         for (earlier, later) in self.orders.drain(..) {
-            self.ops[later.0].outline.after.push(earlier);
+            self.ops[later.0].spec.after.push(earlier);
         }
         let order = self.dispatch_order()?;
         Executor::new(self, &order, heap, &options)

@@ -35,12 +35,12 @@ impl OpId {
 #[must_use]
 pub struct Op<'a> {
     pub(super) work: Work<'a>,
-    pub(super) outline: Outline,
+    pub(super) spec: OpSpec,
 }
 
 /// All of an op but its work.
 #[derive(Debug, Default)]
-pub(super) struct Outline {
+pub(super) struct OpSpec {
     pub name: String,
     pub reads: Vec<TensorId>,
     pub writes: Vec<TensorId>,
@@ -57,7 +57,7 @@ pub(super) struct Outline {
 
 impl<'a> Op<'a> {
     fn new(name: impl Into<String>, work: Work<'a>) -> Self {
-        Self { work, outline: Outline { name: name.into(), ..Outline::default() } }
+        Self { work, spec: OpSpec { name: name.into(), ..OpSpec::default() } }
     }
 
     /// `work` queues device work on the op's stream, once in every step. Its tensors are the device's.
@@ -79,7 +79,7 @@ impl<'a> Op<'a> {
         work: impl FnMut(&mut RunningOp<'_>) -> Result<(), BoxError> + Send + 'a,
     ) -> Self {
         let mut op = Self::device(name, work);
-        op.outline.communicator = Some(communicator.clone());
+        op.spec.communicator = Some(communicator.clone());
         op
     }
 
@@ -104,71 +104,71 @@ impl<'a> Op<'a> {
 
     /// Adds tensors that it reads.
     pub fn reads(mut self, tensors: impl IntoIterator<Item = TensorId>) -> Self {
-        self.outline.reads.extend(tensors);
+        self.spec.reads.extend(tensors);
         self
     }
 
     /// Adds tensors that it writes, in whole or in part. It may read them too, once they have contents.
     pub fn writes(mut self, tensors: impl IntoIterator<Item = TensorId>) -> Self {
-        self.outline.writes.extend(tensors);
+        self.spec.writes.extend(tensors);
         self
     }
 
     /// Adds tensors of which it needs only the length. That keeps no memory alive, and causes no wait.
     pub fn shape_only(mut self, tensors: impl IntoIterator<Item = TensorId>) -> Self {
-        self.outline.shape_only.extend(tensors);
+        self.spec.shape_only.extend(tensors);
         self
     }
 
     /// Says that the work is right even if one of its writes has the memory of one of its reads. They then share it,
     /// if they have one length, the read is a temporary that nothing needs later, and the write is new.
     pub fn in_place(mut self, read: TensorId, write: TensorId) -> Self {
-        self.outline.in_place.push((read, write));
+        self.spec.in_place.push((read, write));
         self
     }
 
     /// Has it begin only after another op's work has ended, though no tensor says so.
     pub fn after(mut self, other: OpId) -> Self {
-        self.outline.after.push(other);
+        self.spec.after.push(other);
         self
     }
 
     /// Names its stream. The stream's [priority](devheap_alloc::StreamOptions::priority) is how urgently the
     /// device runs it.
     pub fn on(mut self, stream: &Stream) -> Self {
-        self.outline.stream = Some(stream.clone());
+        self.spec.stream = Some(stream.clone());
         self
     }
 
     /// Runs a collective on the default stream, and not on its communicator's.
     pub fn on_default_stream(mut self) -> Self {
-        self.outline.is_on_default_stream = true;
+        self.spec.is_on_default_stream = true;
         self
     }
 
     /// Whether dispatch waits until the work has ended. By default it does for the host's work and not for the device's.
     /// Host work that is not synchronous gets a thread, which the step waits for.
     pub fn synchronous(mut self, is_synchronous: bool) -> Self {
-        self.outline.is_synchronous = is_synchronous;
+        self.spec.is_synchronous = is_synchronous;
         self
     }
 
     /// Of the ops that are ready, the one with the highest priority is dispatched first, and then the one that
     /// was pushed first. The default is 0. It has no effect on the device.
     pub fn priority(mut self, priority: i32) -> Self {
-        self.outline.priority = priority;
+        self.spec.priority = priority;
         self
     }
 
     /// How long the plan should expect the work to take. By default it guesses from the tensors' lengths.
     pub fn duration(mut self, duration: Duration) -> Self {
-        self.outline.duration = Some(duration);
+        self.spec.duration = Some(duration);
         self
     }
 }
 
 impl fmt::Debug for Op<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.outline.fmt(f)
+        self.spec.fmt(f)
     }
 }

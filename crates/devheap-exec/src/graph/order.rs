@@ -16,14 +16,15 @@ impl Graph<'_> {
             earlier.iter().for_each(|&other| later[other].push(op));
         }
         let mut blockers: Vec<_> = earlier.iter().map(Vec::len).collect();
-        let turn = |op: usize| (self.ops[op].outline.priority, Reverse(op));
-        let mut ready: BinaryHeap<_> = (0..earlier.len()).filter(|&op| blockers[op] == 0).map(turn).collect();
+        let sort_key = |op: usize| (self.ops[op].spec.priority, Reverse(op));
+        let mut ready: BinaryHeap<_> =
+            (0..earlier.len()).filter(|&op| blockers[op] == 0).map(sort_key).collect();
         let mut order = Vec::with_capacity(earlier.len());
         while let Some((_, Reverse(op))) = ready.pop() {
             order.push(op);
             for &next in &later[op] {
                 blockers[next] -= 1;
-                ready.extend((blockers[next] == 0).then(|| turn(next)));
+                ready.extend((blockers[next] == 0).then(|| sort_key(next)));
             }
         }
         match blockers.iter().position(|&count| count > 0) {
@@ -34,13 +35,13 @@ impl Graph<'_> {
 
     fn dependencies(&self) -> Vec<Vec<usize>> {
         let (mut hazards, mut last_collective) = (Hazards::new(self.tensors.len()), None);
-        let outlines = self.ops.iter().map(|op| &op.outline).enumerate();
-        let dependencies = outlines.map(|(op, outline)| {
+        let specs = self.ops.iter().map(|op| &op.spec).enumerate();
+        let dependencies = specs.map(|(op, spec)| {
             let [reads, writes] =
-                [&outline.reads, &outline.writes].map(|ids| ids.iter().copied().map(TensorId::index));
+                [&spec.reads, &spec.writes].map(|ids| ids.iter().copied().map(TensorId::index));
             let mut earlier = hazards.next(op, reads, writes);
-            earlier.extend(outline.after.iter().map(|other| other.0));
-            if outline.communicator.is_some() {
+            earlier.extend(spec.after.iter().map(|other| other.0));
+            if spec.communicator.is_some() {
                 earlier.extend(last_collective.replace(op));
             }
             earlier
@@ -50,10 +51,10 @@ impl Graph<'_> {
 
     /// Every blocked op has a blocked one before it, so going back from one ends in a cycle.
     fn cycle_behind(&self, mut op: usize, earlier: &[Vec<usize>], blockers: &[usize]) -> Error {
-        let (mut path, mut places) = (Vec::new(), vec![None; earlier.len()]);
+        let (mut path, mut positions) = (Vec::new(), vec![None; earlier.len()]);
         loop {
-            if let Some(start) = places[op].replace(path.len()) {
-                let names = path[start..].iter().rev().map(|&op: &usize| self.ops[op].outline.name.clone());
+            if let Some(start) = positions[op].replace(path.len()) {
+                let names = path[start..].iter().rev().map(|&op: &usize| self.ops[op].spec.name.clone());
                 return Error::Cycle { ops: names.collect() };
             }
             path.push(op);

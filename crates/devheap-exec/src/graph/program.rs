@@ -8,89 +8,90 @@ use devheap_plan::offload;
 
 use super::Graph;
 use super::in_place::share_in_place;
-use super::op::{Outline, Work};
-use crate::runtime::{Course, Slot, Streams, guess_duration};
+use super::op::{OpSpec, Work};
+use crate::runtime::{PlanInput, StorageId, Streams, guess_duration};
 use crate::tensor::Kind;
 use crate::{Tensor, TensorId};
 
-/// An op, ready to dispatch. Other tasks are named by their places in the program.
+/// An op, ready to dispatch. It refers to other tasks by their positions in the program.
 #[derive(Debug)]
 pub(super) struct Task {
-    /// In the graph.
+    /// The op's index in the graph.
     pub index: usize,
     pub name: String,
-    pub reads: Vec<Slot>,
-    pub writes: Vec<Slot>,
+    pub reads: Vec<StorageId>,
+    pub writes: Vec<StorageId>,
     pub shape_only_lens: Vec<u64>,
-    /// Its place in [`Program::streams`], unless it runs on the host.
+    /// An index into [`Program::streams`], or `None` for host work.
     pub stream: Option<usize>,
     pub is_synchronous: bool,
     pub duration: Duration,
     pub after: Vec<usize>,
-    /// The storage whose last use it is.
-    pub releases: Vec<Slot>,
-    /// The device work to wait for. A task that is not earlier in the program stands for its run in the step before.
+    /// The storage that this task is the last to use.
+    pub releases: Vec<StorageId>,
+    /// The device tasks to wait for. A position at or after this task's own means that task's run in the previous
+    /// step.
     pub waits: Vec<usize>,
     /// The host work to wait for.
     pub joins: Vec<usize>,
     /// Whether any task waits for it.
-    pub is_awaited: bool,
+    pub needs_marker: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Program {
     pub tasks: Vec<Task>,
     pub streams: Vec<Stream>,
-    /// By slot. A tensor has the slot of its own number, unless it is written in place.
+    /// By storage id. A tensor's storage id is its own index, unless it is written in place.
     pub storage: Vec<Tensor>,
     /// By tensor.
-    pub slots: Vec<Slot>,
+    pub storage_ids: Vec<StorageId>,
     /// What must have contents when a step starts.
-    pub needed: Vec<Slot>,
+    pub needed: Vec<StorageId>,
 }
 
 impl Program {
     /// Also returns each task's work.
     pub fn new<'a>(graph: Graph<'a>, order: &[usize], streams: &Streams) -> (Self, Vec<Work<'a>>) {
         let Graph { tensors: mut storage, ops, .. } = graph;
-        let mut places = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(place, &index)| places[index] = place);
+        let mut positions = vec![0; order.len()];
+        order.iter().enumerate().for_each(|(position, &index)| positions[index] = position);
         let mut ops: Vec<_> = ops.into_iter().enumerate().collect();
-        ops.sort_by_key(|&(index, _)| places[index]);
-        let slots = share_in_place(&mut storage, &ops.iter().map(|it| &it.1.outline).collect::<Vec<_>>());
+        ops.sort_by_key(|&(index, _)| positions[index]);
+        let storage_ids = share_in_place(&mut storage, &ops.iter().map(|it| &it.1.spec).collect::<Vec<_>>());
 
         let (mut distinct, mut numbers) = (Vec::new(), HashMap::new());
         let tasks = ops.into_iter().map(|(index, op)| {
-            let (work, outline) = (op.work, op.outline);
-            let stream = choose_stream(&work, &outline, streams).map(|stream| {
+            let (work, spec) = (op.work, op.spec);
+            let stream = choose_stream(&work, &spec, streams).map(|stream| {
                 *numbers.entry(stream.id()).or_insert_with(|| {
                     distinct.push(stream.clone());
                     distinct.len() - 1
                 })
             });
-            let slots_of = |ids: &[TensorId]| ids.iter().map(|id| slots[id.index()]).collect();
+            let storage_ids_of = |ids: &[TensorId]| ids.iter().map(|id| storage_ids[id.index()]).collect();
             let len = |id: &TensorId| storage[id.index()].len;
             let task = Task {
                 index,
-                reads: slots_of(&outline.reads),
-                writes: slots_of(&outline.writes),
-                shape_only_lens: outline.shape_only.iter().map(len).collect(),
+                reads: storage_ids_of(&spec.reads),
+                writes: storage_ids_of(&spec.writes),
+                shape_only_lens: spec.shape_only.iter().map(len).collect(),
                 stream,
-                is_synchronous: outline.is_synchronous,
-                duration: outline
+                is_synchronous: spec.is_synchronous,
+                duration: spec
                     .duration
-                    .unwrap_or_else(|| guess_duration(outline.reads.iter().chain(&outline.writes).map(len))),
-                after: outline.after.iter().map(|other| places[other.0]).collect(),
-                name: outline.name,
+                    .unwrap_or_else(|| guess_duration(spec.reads.iter().chain(&spec.writes).map(len))),
+                after: spec.after.iter().map(|other| positions[other.0]).collect(),
+                name: spec.name,
                 releases: Vec::new(),
                 waits: Vec::new(),
                 joins: Vec::new(),
-                is_awaited: false,
+                needs_marker: false,
             };
             (task, work)
         });
         let (tasks, works) = tasks.unzip();
-        let mut program = Self { tasks, streams: distinct, storage, slots, needed: Vec::new() };
+        let mut program = Self { tasks, streams: distinct, storage, storage_ids, needed: Vec::new() };
         program.find_lifetimes();
         program.find_waits();
         (program, works)
@@ -98,22 +99,24 @@ impl Program {
 
     fn find_lifetimes(&mut self) {
         let mut last_uses = vec![None; self.storage.len()];
-        for (place, task) in self.tasks.iter().enumerate() {
-            for (at, &slot) in task.reads.iter().chain(&task.writes).enumerate() {
-                if last_uses[slot].replace(place).is_none() && at < task.reads.len() {
-                    self.needed.push(slot);
+        for (position, task) in self.tasks.iter().enumerate() {
+            for (at, &storage_id) in task.reads.iter().chain(&task.writes).enumerate() {
+                if last_uses[storage_id].replace(position).is_none() && at < task.reads.len() {
+                    self.needed.push(storage_id);
                 }
             }
         }
-        for (slot, last_use) in last_uses.into_iter().enumerate() {
-            if let (Some(place), Kind::Input | Kind::Temporary) = (last_use, self.storage[slot].kind) {
-                self.tasks[place].releases.push(slot);
+        for (storage_id, last_use) in last_uses.into_iter().enumerate() {
+            if let (Some(position), Kind::Input | Kind::Temporary) = (last_use, self.storage[storage_id].kind)
+            {
+                self.tasks[position].releases.push(storage_id);
             }
         }
     }
 
-    /// The planner sees one stream. What overlaps on others only ends sooner than it expects.
-    pub fn course(&self, link_speed: u64) -> Course {
+    /// Describes the program to the planner, as if it ran on one stream. Work that overlaps on other streams can
+    /// only make the step shorter than planned.
+    pub fn plan_input(&self, link_speed: u64) -> PlanInput {
         let tensors = self.storage.iter().map(|tensor| offload::Tensor {
             size: tensor.len,
             kind: match tensor.kind {
@@ -124,16 +127,17 @@ impl Program {
             kept_through: self.tasks.len().checked_sub(1).filter(|_| tensor.kind == Kind::Output),
             offload: tensor.offload,
         });
-        let on_device =
-            |slots: &[Slot]| slots.iter().copied().filter(|&slot| !self.storage[slot].is_on_host).collect();
+        let on_device = |storage_ids: &[StorageId]| {
+            storage_ids.iter().copied().filter(|&storage_id| !self.storage[storage_id].is_on_host).collect()
+        };
         let ops = self.tasks.iter().map(|task| offload::Op {
             reads: on_device(&task.reads),
             writes: on_device(&task.writes),
             duration: task.duration,
         });
-        Course {
+        PlanInput {
             step: offload::Step { tensors: tensors.collect(), ops: ops.collect() },
-            slots: (0..self.storage.len()).collect(),
+            storage_ids: (0..self.storage.len()).collect(),
             names: self.tasks.iter().map(|task| task.name.clone()).collect(),
             link_speeds: [link_speed as f64; 2],
             only_to_offload: false,
@@ -141,13 +145,13 @@ impl Program {
     }
 }
 
-fn choose_stream<'s>(work: &Work<'_>, outline: &'s Outline, streams: &'s Streams) -> Option<&'s Stream> {
-    let communicator = outline.communicator.as_ref().filter(|_| !outline.is_on_default_stream);
+fn choose_stream<'s>(work: &Work<'_>, spec: &'s OpSpec, streams: &'s Streams) -> Option<&'s Stream> {
+    let communicator = spec.communicator.as_ref().filter(|_| !spec.is_on_default_stream);
     let unnamed = match work {
         Work::Host(_) => return None,
         Work::Upload => &streams.upload,
         Work::Download => &streams.download,
         Work::Device(_) => communicator.map_or(&streams.default, |communicator| communicator.stream()),
     };
-    Some(outline.stream.as_ref().unwrap_or(unnamed))
+    Some(spec.stream.as_ref().unwrap_or(unnamed))
 }

@@ -1,7 +1,8 @@
 //! The fewest waits that cover a program's hazards, within a step and from one step to the next.
 //!
-//! The heap would find the waits by itself. Knowing them in advance lets the executor record a marker right behind
-//! the work that is waited for, where the heap's own would come later and cover more.
+//! The heap would insert these waits by itself, but only when the waiting op arrives, so its marker would also
+//! cover whatever was queued in between. Knowing them in advance lets the executor put the marker directly after
+//! the work that is waited for.
 
 use std::cmp::Reverse;
 
@@ -9,28 +10,28 @@ use super::hazards::Hazards;
 use super::program::Program;
 use crate::tensor::Kind;
 
-/// By stream, the latest turn whose work ends before some point.
-type Clock = Vec<Option<usize>>;
+/// For each stream, the latest run that is known to have ended. A run is one task in one step, numbered in order.
+type VectorClock = Vec<Option<usize>>;
 
 impl Program {
-    /// Goes through the program twice. The second time it has the step before it, as every later step has.
+    /// Walks through two steps and keeps the waits of the second, which include those for the step before it.
     pub(super) fn find_waits(&mut self) {
         let count = self.tasks.len();
         let mut hazards = Hazards::new(self.storage.len());
         let mut by_stream = vec![vec![None; self.streams.len()]; self.streams.len()];
-        let mut by_turn: Vec<Clock> = Vec::with_capacity(2 * count);
+        let mut by_run: Vec<VectorClock> = Vec::with_capacity(2 * count);
         // What the dispatching thread has seen end.
         let mut ended = vec![None; self.streams.len()];
-        for turn in 0..2 * count {
-            if turn == count {
-                let renewed =
+        for run in 0..2 * count {
+            if run == count {
+                let per_step =
                     self.storage.iter().enumerate().filter(|(_, tensor)| tensor.kind != Kind::Persistent);
-                renewed.for_each(|(slot, _)| hazards.forget(slot));
+                per_step.for_each(|(storage_id, _)| hazards.forget(storage_id));
             }
-            let (task, step_start) = (&self.tasks[turn % count], turn - turn % count);
-            let mut earlier = hazards.next(turn, task.reads.iter().copied(), task.writes.iter().copied());
-            earlier.extend(task.after.iter().map(|place| step_start + place));
-            // A later turn may stand for an earlier one, and never the other way round.
+            let (task, step_start) = (&self.tasks[run % count], run - run % count);
+            let mut earlier = hazards.next(run, task.reads.iter().copied(), task.writes.iter().copied());
+            earlier.extend(task.after.iter().map(|position| step_start + position));
+            // Latest first: waiting for a later run can make the wait for an earlier one unnecessary.
             earlier.sort_unstable_by_key(|&other| Reverse(other));
             earlier.dedup();
 
@@ -45,25 +46,25 @@ impl Program {
                     None if !source.is_synchronous && other >= step_start => joins.push(other % count),
                     None => {}
                 }
-                merge(&mut clock, &by_turn[other]);
+                merge(&mut clock, &by_run[other]);
             }
             if let Some(stream) = task.stream {
-                clock[stream] = Some(turn);
+                clock[stream] = Some(run);
                 by_stream[stream].clone_from(&clock);
             }
             if task.is_synchronous {
                 ended.clone_from(&clock);
             }
-            by_turn.push(clock);
-            if turn >= count {
-                waits.iter().for_each(|&place| self.tasks[place].is_awaited = true);
-                let task = &mut self.tasks[turn - count];
+            by_run.push(clock);
+            if run >= count {
+                waits.iter().for_each(|&position| self.tasks[position].needs_marker = true);
+                let task = &mut self.tasks[run - count];
                 (task.waits, task.joins) = (waits, joins);
             }
         }
     }
 }
 
-fn merge(clock: &mut Clock, other: &Clock) {
+fn merge(clock: &mut VectorClock, other: &VectorClock) {
     clock.iter_mut().zip(other).for_each(|(known, &other)| *known = other.max(*known));
 }

@@ -38,7 +38,7 @@ impl Memory {
     }
 
     #[inline]
-    pub fn used(&mut self, is_written: bool) -> Use<'_> {
+    pub fn as_use(&mut self, is_written: bool) -> Use<'_> {
         match (self, is_written) {
             (Self::Planned(part, _), false) => Use::read(part),
             (Self::Planned(part, _), true) => Use::write(part),

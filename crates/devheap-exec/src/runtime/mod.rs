@@ -3,10 +3,10 @@
 //! All of it is behind one lock, which the heap's recovery takes to reclaim memory. So device memory is never
 //! allocated, and no op runs, while the lock is held.
 
-mod course;
 mod eviction;
 mod memory;
-mod pilot;
+mod plan_cursor;
+mod plan_input;
 mod profile;
 mod running;
 mod staging;
@@ -18,13 +18,13 @@ use std::time::{Duration, Instant};
 
 use devheap_alloc::{Error as HeapError, Heap, InvalidRequest, Reclaimer, Stream, StreamOptions};
 
-pub(crate) use self::course::{Course, guess_duration};
+pub(crate) use self::plan_input::{PlanInput, guess_duration};
 use self::profile::Profiler;
+pub(crate) use self::running::OpInfo;
 pub use self::running::RunningOp;
-pub(crate) use self::running::Uses;
 use self::state::State;
 use self::store::Store;
-pub(crate) use self::store::{Slot, keep};
+pub(crate) use self::store::{StorageId, keep_ticket};
 use crate::{Activity, Error, Options, Result};
 
 /// How many ever smaller plans are tried before a step runs on demand.
@@ -48,13 +48,14 @@ pub(crate) struct Runtime {
     pub streams: Streams,
 }
 
-/// No op runs under the lock, so poison marks nothing half done.
+/// Ignores poison: no op runs under the lock, so an op's panic cannot leave the state half changed.
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Gives up in the end: the lock's holder may be in a copy that blocks on the caller's work, or be the caller
-/// itself, in an observer of the heap.
+/// Frees memory for the heap, unless the lock is still taken after [`RECLAIM_WAIT`]. Waiting for ever could
+/// deadlock: the holder may be blocked in a copy that waits for the caller's work, or may be the caller itself,
+/// inside one of the heap's observers.
 fn reclaim(state: &Mutex<State>, lacking: u64) {
     let started = Instant::now();
     while started.elapsed() < RECLAIM_WAIT {
@@ -67,7 +68,7 @@ fn reclaim(state: &Mutex<State>, lacking: u64) {
 }
 
 impl Runtime {
-    /// `may_block` is for a default stream of the runtime's own.
+    /// `may_block` applies to the default stream, if the options name none and the runtime creates it.
     pub fn new(heap: &Heap, options: &Options, may_block: bool) -> Result<Self> {
         if options.link_speed == 0 {
             return Err(Error::invalid("the link's speed is 0"));
@@ -89,17 +90,18 @@ impl Runtime {
         lock(&self.state)
     }
 
-    /// For a caller that no op can be borrowing from. If one still holds tensors, it was forgotten.
+    /// Locks the state for a caller that knows that no op is running. An op that still holds tensors must have been
+    /// leaked with `mem::forget`, so those tensors are dropped.
     pub fn lock_between_ops(&self) -> MutexGuard<'_, State> {
         let mut state = self.lock();
-        state.store.write_off_lent();
+        state.store.drop_leaked();
         state
     }
 
-    /// Takes up the plan, if there is one and `follow` says so, and the heap has room for it.
+    /// Activates the plan if there is one, `follow` is set and the heap has room for it.
     pub fn start_step(&self, follow: bool) -> Result<()> {
         let mut attempts = if follow { ATTEMPTS } else { 0 };
-        while attempts > 0 && !self.take_up_plan()? {
+        while attempts > 0 && !self.activate_plan()? {
             attempts -= 1;
         }
         self.lock().start_step(follow);
@@ -107,12 +109,12 @@ impl Runtime {
     }
 
     /// Returns `false` if the heap had no room, and a smaller plan should be tried.
-    fn take_up_plan(&self) -> Result<bool> {
+    fn activate_plan(&self) -> Result<bool> {
         let mut state = self.lock();
         state.fit_plan();
-        let Some(pilot) = &state.pilot else { return Ok(true) };
-        if pilot.workspaces.is_empty() {
-            let (ranges, height) = (pilot.ranges(), pilot.plan.height);
+        let Some(cursor) = &state.cursor else { return Ok(true) };
+        if cursor.workspaces.is_empty() {
+            let (ranges, height) = (cursor.ranges(), cursor.plan.height);
             state.store.evict_unless(|_, _| false)?;
             drop(state);
             let workspaces =
@@ -121,7 +123,7 @@ impl Runtime {
             state = self.lock();
             match workspaces {
                 Ok(workspaces) => {
-                    state.pilot.as_mut().expect("only its owner drops a plan").workspaces = workspaces
+                    state.cursor.as_mut().expect("only its owner drops a plan").workspaces = workspaces
                 }
                 Err(HeapError::OutOfMemory(_)) => {
                     state.shrink_below(height);
@@ -135,26 +137,27 @@ impl Runtime {
     }
 
     /// Gives a tensor new contents, which `fill` writes. After an error it has its old ones.
-    pub fn set_with(&self, slot: Slot, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        let mut ticket = self.lock_between_ops().store.new_host_memory(slot)?;
+    pub fn set_with(&self, storage_id: StorageId, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut ticket = self.lock_between_ops().store.new_host_memory(storage_id)?;
         fill(ticket.wait_mut()?);
-        self.lock().store.set(slot, ticket);
+        self.lock().store.set(storage_id, ticket);
         Ok(())
     }
 
-    pub fn set(&self, slot: Slot, bytes: &[u8]) -> Result<()> {
-        self.lock().store.ensure_len(slot, bytes.len() as u64)?;
-        self.set_with(slot, |to| to.copy_from_slice(bytes))
+    pub fn set(&self, storage_id: StorageId, bytes: &[u8]) -> Result<()> {
+        self.lock().store.ensure_len(storage_id, bytes.len() as u64)?;
+        self.set_with(storage_id, |to| to.copy_from_slice(bytes))
     }
 
     /// Blocks until the host has a tensor's contents.
-    pub fn get(&self, slot: Slot) -> Result<Vec<u8>> {
+    pub fn get(&self, storage_id: StorageId) -> Result<Vec<u8>> {
         let mut state = self.lock_between_ops();
-        state.store.ensure_contents(slot)?;
-        state.store.download(slot)?;
-        let entry = &mut state.store.entries[slot];
+        state.store.ensure_contents(storage_id)?;
+        state.store.download(storage_id)?;
+        let entry = &mut state.store.entries[storage_id];
         let mut ticket = entry.host.take().ok_or_else(|| entry.no_contents())?;
-        // The copy may be behind work that another thread needs memory to queue.
+        // Wait unlocked. The copy may depend on work that another thread cannot queue until it has reclaimed
+        // memory.
         drop(state);
         let bytes = ticket.wait_mut().and_then(|contents| {
             let mut bytes = Vec::new();
@@ -164,7 +167,7 @@ impl Runtime {
             bytes.extend_from_slice(contents);
             Ok(bytes)
         });
-        self.lock().store.put_host(slot, Some(ticket));
+        self.lock().store.put_host(storage_id, Some(ticket));
         Ok(bytes?)
     }
 

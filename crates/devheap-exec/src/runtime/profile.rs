@@ -16,13 +16,13 @@ pub(super) struct Profiler(Option<Box<Log>>);
 #[derive(Debug)]
 struct Log {
     origin: Timestamp,
-    records: Vec<Record>,
+    events: Vec<Event>,
     failure: Option<devheap_alloc::Error>,
 }
 
 #[derive(Debug)]
-enum Record {
-    Arrived { tensor: TensorId, offset: Option<u64>, bytes: u64, was_there: bool },
+enum Event {
+    Arrived { tensor: TensorId, offset: Option<u64>, bytes: u64, was_resident: bool },
     Left(TensorId),
     Touched(TensorId, Timestamp),
     Work { kind: ActivityKind, tensors: SmallVec<[(TensorId, u64); 3]>, start: Timestamp, end: Timestamp },
@@ -33,7 +33,7 @@ impl Profiler {
         let origin = stream.timestamp()?;
         // No other stream's work may come before the origin.
         stream.synchronize()?;
-        Ok(Self(Some(Box::new(Log { origin, records: Vec::new(), failure: None }))))
+        Ok(Self(Some(Box::new(Log { origin, events: Vec::new(), failure: None }))))
     }
 
     pub fn is_on(&self) -> bool {
@@ -44,7 +44,7 @@ impl Profiler {
         self.0.as_mut()?.unless_failed(stream.timestamp())
     }
 
-    /// Queues a copy's waits early, so that its time leaves them out.
+    /// Starts timing a copy. Its waits are queued first, so that they do not count as copying time.
     pub fn start_copy(
         &mut self,
         stream: &Stream,
@@ -68,28 +68,28 @@ impl Profiler {
         if let Some(start) = start
             && let Some(end) = self.start(stream)
         {
-            self.push(|| Record::Work { kind, tensors: tensors.into_iter().collect(), start, end });
+            self.push(|| Event::Work { kind, tensors: tensors.into_iter().collect(), start, end });
         }
     }
 
     pub fn touch(&mut self, tensor: TensorId, at: Option<Timestamp>) {
-        at.into_iter().for_each(|at| self.push(|| Record::Touched(tensor, at)));
+        at.into_iter().for_each(|at| self.push(|| Event::Touched(tensor, at)));
     }
 
-    pub fn arrive(&mut self, tensor: TensorId, memory: &Memory, was_there: bool) {
+    pub fn arrive(&mut self, tensor: TensorId, memory: &Memory, was_resident: bool) {
         self.push(|| {
             let offset = memory.placement().map(|placement| placement.offset);
-            Record::Arrived { tensor, offset, bytes: memory.span().len, was_there }
+            Event::Arrived { tensor, offset, bytes: memory.span().len, was_resident }
         });
     }
 
     pub fn leave(&mut self, tensor: TensorId) {
-        self.push(|| Record::Left(tensor));
+        self.push(|| Event::Left(tensor));
     }
 
-    fn push(&mut self, record: impl FnOnce() -> Record) {
+    fn push(&mut self, event: impl FnOnce() -> Event) {
         if let Some(log) = &mut self.0 {
-            log.records.push(record());
+            log.events.push(event());
         }
     }
 
@@ -97,29 +97,29 @@ impl Profiler {
     pub fn finish(self) -> Result<Vec<Activity>> {
         let log = self.0.ok_or_else(|| Error::invalid("no profile was started"))?;
         log.failure.map_or(Ok(()), Err)?;
-        let (mut activities, mut stays) = (Vec::new(), BTreeMap::<TensorId, Activity>::new());
+        let (mut activities, mut residencies) = (Vec::new(), BTreeMap::<TensorId, Activity>::new());
         let mut last_end = Duration::ZERO;
-        for record in log.records {
-            let mut stretch = |tensor, start: Duration, end: Duration| {
+        for event in log.events {
+            let mut extend_residency = |tensor, start: Duration, end: Duration| {
                 last_end = last_end.max(end);
-                stays
-                    .entry(tensor)
-                    .and_modify(|stay| (stay.start, stay.end) = (stay.start.min(start), stay.end.max(end)));
+                residencies.entry(tensor).and_modify(|residency| {
+                    (residency.start, residency.end) = (residency.start.min(start), residency.end.max(end))
+                });
             };
-            match record {
-                Record::Arrived { tensor, offset, bytes, was_there } => {
-                    let start = if was_there { Duration::ZERO } else { Duration::MAX };
+            match event {
+                Event::Arrived { tensor, offset, bytes, was_resident } => {
+                    let start = if was_resident { Duration::ZERO } else { Duration::MAX };
                     let kind = ActivityKind::Resident { tensor, offset };
-                    stays.insert(tensor, Activity { kind, start, end: Duration::ZERO, bytes });
+                    residencies.insert(tensor, Activity { kind, start, end: Duration::ZERO, bytes });
                 }
-                Record::Left(tensor) => activities.extend(stays.remove(&tensor)),
-                Record::Touched(tensor, at) => {
+                Event::Left(tensor) => activities.extend(residencies.remove(&tensor)),
+                Event::Touched(tensor, at) => {
                     let at = at.since(&log.origin)?;
-                    stretch(tensor, at, at);
+                    extend_residency(tensor, at, at);
                 }
-                Record::Work { kind, tensors, start, end } => {
+                Event::Work { kind, tensors, start, end } => {
                     let (start, end) = (start.since(&log.origin)?, end.since(&log.origin)?);
-                    tensors.iter().for_each(|&(tensor, _)| stretch(tensor, start, end));
+                    tensors.iter().for_each(|&(tensor, _)| extend_residency(tensor, start, end));
                     activities.push(Activity {
                         kind,
                         start,
@@ -129,7 +129,7 @@ impl Profiler {
                 }
             }
         }
-        activities.extend(stays.into_values().map(|stay| Activity { end: last_end, ..stay }));
+        activities.extend(residencies.into_values().map(|residency| Activity { end: last_end, ..residency }));
         activities.retain(|activity| activity.start != Duration::MAX);
         activities.sort_by_key(|activity| activity.start);
         Ok(activities)

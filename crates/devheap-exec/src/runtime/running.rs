@@ -8,17 +8,17 @@ use smallvec::SmallVec;
 
 use super::Runtime;
 use super::memory::Memory;
-use super::store::{Device, Slot, Store};
+use super::store::{Residency, StorageId, Store};
 use crate::error::declared;
 use crate::{ActivityKind, Error, Result};
 
-/// What an op is and uses.
+/// An op's identity and its tensors.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Uses<'a> {
+pub(crate) struct OpInfo<'a> {
     pub index: usize,
     pub name: &'a str,
-    pub reads: &'a [Slot],
-    pub writes: &'a [Slot],
+    pub reads: &'a [StorageId],
+    pub writes: &'a [StorageId],
 }
 
 /// An op whose tensors are resident, and whose stream has waited for all that conflicts with it. Queue its work with
@@ -32,11 +32,11 @@ pub struct RunningOp<'a> {
     stream: &'a Stream,
     index: usize,
     shape_only_lens: &'a [u64],
-    lists: Lists,
+    scratch: Scratch,
     read_count: usize,
     stage: Stage,
     /// Whether a view has been given out, through which any stream may have used a tensor.
-    has_lent: Cell<bool>,
+    has_given_view: Cell<bool>,
     started: Option<Timestamp>,
 }
 
@@ -49,22 +49,22 @@ enum Stage {
     Submitted,
 }
 
-/// Each op takes these over from the last, so that none allocates.
+/// Vectors that each op reuses from the one before, so that running an op allocates no host memory.
 #[derive(Debug, Default)]
-pub(super) struct Lists {
+pub(super) struct Scratch {
     /// Each tensor once.
     held: Vec<Held>,
-    /// For each declared read and then each write, its place in `held` and its bytes.
-    places: Vec<usize>,
+    /// For each declared read and then each write, its index in `held` and its bytes.
+    held_indices: Vec<usize>,
     spans: Vec<Span>,
     /// The tensors that are about to get memory from the heap.
-    absent: Vec<(Slot, u64)>,
+    absent: Vec<(StorageId, u64)>,
     buffers: Vec<Buffer>,
 }
 
 #[derive(Debug)]
 struct Held {
-    slot: Slot,
+    storage_id: StorageId,
     is_written: bool,
     memory: Memory,
 }
@@ -79,12 +79,12 @@ impl<'a> RunningOp<'a> {
     /// keeps none of its addresses. A write holds its tensor's contents, if that has any.
     #[allow(unsafe_code)]
     pub fn submit<R>(&mut self, queue: impl FnOnce(&Job<'_>) -> R) -> Result<R> {
-        // Even with nothing new to order, work that may block needs a tick of its own.
-        if self.has_lent.get() { self.declare() } else { self.stream.declare(&[]) }?;
+        // Declare even if there is nothing new to order, because work that may block needs a tick of its own.
+        if self.has_given_view.get() { self.declare() } else { self.stream.declare(&[]) }?;
         self.stage = Stage::Submitting;
-        let (reads, writes) = self.lists.spans.split_at(self.read_count);
-        // SAFETY: this memory has been declared since it was last lent. The op owns it, and lends it to no one
-        // until it has declared it again.
+        let (reads, writes) = self.scratch.spans.split_at(self.read_count);
+        // SAFETY: the memory has been declared since the last view of it was given out. The op owns it, and gives
+        // out no other view until it has declared it again.
         let result = queue(&unsafe { Job::new(self.stream, reads, writes) });
         self.declare()?;
         self.stage = Stage::Submitted;
@@ -99,64 +99,64 @@ impl<'a> RunningOp<'a> {
     /// One declared read, for copies. Launch kernels through [`Self::submit`]: other streams do not know of work
     /// on a view's address until the op ends.
     pub fn read(&self, index: usize) -> Result<View<'_>> {
-        self.lend()?;
-        Ok(self.lists.held[self.place_of_read(index)?].memory.view()?)
+        self.note_view()?;
+        Ok(self.scratch.held[self.held_index_of_read(index)?].memory.view()?)
     }
 
     /// As [`Self::read`], one declared write, for fills and copies.
     pub fn write(&mut self, index: usize) -> Result<ViewMut<'_>> {
-        self.lend()?;
-        let place = self.place_of_write(index)?;
-        Ok(self.lists.held[place].memory.view_mut()?)
+        self.note_view()?;
+        let held_index = self.held_index_of_write(index)?;
+        Ok(self.scratch.held[held_index].memory.view_mut()?)
     }
 
     /// Queues a copy from a declared read to a declared write of the same length, unless they share their memory.
     pub fn copy(&mut self, write: usize, read: usize) -> Result<()> {
-        let places = [self.place_of_write(write)?, self.place_of_read(read)?];
-        let Ok([to, from]) = self.lists.held.get_disjoint_mut(places) else { return Ok(()) };
+        let held_indices = [self.held_index_of_write(write)?, self.held_index_of_read(read)?];
+        let Ok([to, from]) = self.scratch.held.get_disjoint_mut(held_indices) else { return Ok(()) };
         Ok(self.stream.copy(&mut to.memory.view_mut()?, &from.memory.view()?)?)
     }
 
-    fn lend(&self) -> Result<()> {
+    fn note_view(&self) -> Result<()> {
         if self.stage == Stage::Submitting {
             return Err(Error::invalid("the op's last submit did not finish"));
         }
-        self.has_lent.set(true);
+        self.has_given_view.set(true);
         Ok(())
     }
 
-    fn place_of_read(&self, index: usize) -> Result<usize> {
-        declared(&self.lists.places[..self.read_count], "read", index)
+    fn held_index_of_read(&self, index: usize) -> Result<usize> {
+        declared(&self.scratch.held_indices[..self.read_count], "read", index)
     }
 
-    fn place_of_write(&self, index: usize) -> Result<usize> {
-        declared(&self.lists.places[self.read_count..], "write", index)
+    fn held_index_of_write(&self, index: usize) -> Result<usize> {
+        declared(&self.scratch.held_indices[self.read_count..], "write", index)
     }
 
     /// Declares the op's uses to the heap: before its work to order it, and after to protect it.
     fn declare(&mut self) -> devheap_alloc::Result<()> {
         let mut uses = SmallVec::<[Use<'_>; 8]>::new();
-        self.lists.held.iter_mut().for_each(|held| uses.push(held.memory.used(held.is_written)));
+        self.scratch.held.iter_mut().for_each(|held| uses.push(held.memory.as_use(held.is_written)));
         self.stream.declare(&uses)
     }
 
     /// Takes hold of those of the tensors that are resident, and says whether all are.
-    fn hold(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<bool> {
+    fn hold(&mut self, store: &mut Store, info: OpInfo<'_>) -> Result<bool> {
         let mut has_all = true;
-        for &slot in uses.reads.iter().chain(uses.writes) {
-            let entry = &store.entries[slot];
+        for &storage_id in info.reads.iter().chain(info.writes) {
+            let entry = &store.entries[storage_id];
             if !entry.is_on_device && entry.host.is_some() {
-                store.upload(slot)?;
+                store.upload(storage_id)?;
             }
-            let device = &mut store.entries[slot].device;
-            match device {
-                Device::Absent => has_all = false,
-                Device::Lent(_) => {}
-                Device::Resident(_) => {
-                    if let Device::Resident(memory) =
-                        std::mem::replace(device, Device::Lent(self.lists.held.len()))
+            let residency = &mut store.entries[storage_id].residency;
+            match residency {
+                Residency::Absent => has_all = false,
+                Residency::Lent(_) => {}
+                Residency::Resident(_) => {
+                    if let Residency::Resident(memory) =
+                        std::mem::replace(residency, Residency::Lent(self.scratch.held.len()))
                     {
-                        self.lists.held.push(Held { slot, is_written: false, memory });
+                        self.scratch.held.push(Held { storage_id, is_written: false, memory });
                     }
                 }
             }
@@ -164,17 +164,19 @@ impl<'a> RunningOp<'a> {
         Ok(has_all)
     }
 
-    fn begin(&mut self, store: &mut Store, uses: Uses<'_>) -> Result<()> {
-        for (at, &slot) in uses.reads.iter().chain(uses.writes).enumerate() {
-            let Device::Lent(place) = store.entries[slot].device else { unreachable!("all are held") };
-            self.lists.held[place].is_written |= at >= self.read_count;
-            self.lists.places.push(place);
-            self.lists.spans.push(self.lists.held[place].memory.span());
+    fn begin(&mut self, store: &mut Store, info: OpInfo<'_>) -> Result<()> {
+        for (at, &storage_id) in info.reads.iter().chain(info.writes).enumerate() {
+            let Residency::Lent(held_index) = store.entries[storage_id].residency else {
+                unreachable!("all are held")
+            };
+            self.scratch.held[held_index].is_written |= at >= self.read_count;
+            self.scratch.held_indices.push(held_index);
+            self.scratch.spans.push(self.scratch.held[held_index].memory.span());
         }
         self.declare()?;
-        for &slot in uses.writes {
-            store.entries[slot].is_on_device = true;
-            store.drop_host_copy(slot);
+        for &storage_id in info.writes {
+            store.entries[storage_id].is_on_device = true;
+            store.drop_host_copy(storage_id);
         }
         (self.stage, self.started) = (Stage::Begun, store.profiler.start(self.stream));
         Ok(())
@@ -186,43 +188,44 @@ impl Drop for RunningOp<'_> {
         let may_have_unknown_work = match self.stage {
             Stage::Preparing => false,
             Stage::Begun | Stage::Submitting => true,
-            Stage::Submitted => self.has_lent.get(),
+            Stage::Submitted => self.has_given_view.get(),
         };
         let is_protected =
             !may_have_unknown_work || self.declare().or_else(|_| self.stream.synchronize()).is_ok();
         let store = &mut self.runtime.lock().store;
         let tensors =
-            self.lists.held.iter().map(|held| (store.entries[held.slot].id, held.memory.span().len));
+            self.scratch.held.iter().map(|held| (store.entries[held.storage_id].id, held.memory.span().len));
         store.profiler.end(self.stream, self.started.take(), ActivityKind::Op(self.index), tensors);
         store.is_lending = false;
-        for Held { slot, memory, .. } in self.lists.held.drain(..) {
+        for Held { storage_id, memory, .. } in self.scratch.held.drain(..) {
             if is_protected {
-                store.put_back(slot, memory);
+                store.put_back(storage_id, memory);
             } else {
                 std::mem::forget(memory);
-                store.vacate(slot);
+                store.free_device_memory(storage_id);
             }
         }
-        self.lists.places.clear();
-        self.lists.spans.clear();
-        std::mem::swap(&mut store.op_lists, &mut self.lists);
+        self.scratch.held_indices.clear();
+        self.scratch.spans.clear();
+        std::mem::swap(&mut store.op_scratch, &mut self.scratch);
     }
 }
 
 impl Runtime {
-    /// Makes the op's tensors resident: where the plan says if `planned` is its place there, or else on demand.
+    /// Makes the op's tensors resident. `planned` is its position in the plan. Without one, they are placed on
+    /// demand.
     pub fn begin_op<'a>(
         &'a self,
         stream: &'a Stream,
-        uses: Uses<'_>,
+        info: OpInfo<'_>,
         shape_only_lens: &'a [u64],
         planned: Option<usize>,
     ) -> Result<RunningOp<'a>> {
-        match self.try_op(stream, uses, shape_only_lens, planned) {
+        match self.try_op(stream, info, shape_only_lens, planned) {
             Err(Error::Heap(HeapError::OutOfMemory(_))) => {
                 // The op's own tensors may be what splits the free memory.
                 self.lock().store.evict_unless(|_, _| false)?;
-                self.try_op(stream, uses, shape_only_lens, None)
+                self.try_op(stream, info, shape_only_lens, None)
             }
             outcome => outcome,
         }
@@ -231,32 +234,32 @@ impl Runtime {
     fn try_op<'a>(
         &'a self,
         stream: &'a Stream,
-        uses: Uses<'_>,
+        info: OpInfo<'_>,
         shape_only_lens: &'a [u64],
         planned: Option<usize>,
     ) -> Result<RunningOp<'a>> {
         let mut op = RunningOp {
             runtime: self,
             stream,
-            index: uses.index,
+            index: info.index,
             shape_only_lens,
-            lists: Lists::default(),
-            read_count: uses.reads.len(),
+            scratch: Scratch::default(),
+            read_count: info.reads.len(),
             stage: Stage::Preparing,
-            has_lent: Cell::new(false),
+            has_given_view: Cell::new(false),
             started: None,
         };
-        // Declared after the op, whose drop takes the lock.
+        // This guard comes after `op` so that it is dropped first: dropping `op` takes the lock.
         let mut state = self.lock_between_ops();
-        std::mem::swap(&mut state.store.op_lists, &mut op.lists);
-        uses.reads.iter().try_for_each(|&slot| state.store.ensure_contents(slot))?;
+        std::mem::swap(&mut state.store.op_scratch, &mut op.scratch);
+        info.reads.iter().try_for_each(|&storage_id| state.store.ensure_contents(storage_id))?;
         state.advance(planned)?;
         state.store.is_lending = true;
-        if !op.hold(&mut state.store, uses)? {
+        if !op.hold(&mut state.store, info)? {
             state.leave_plan();
-            let Lists { held, absent, buffers, .. } = &mut op.lists;
-            let held_bytes = held.iter().map(|held| state.store.padded_len(held.slot)).sum();
-            state.make_room(uses, held_bytes, absent)?;
+            let Scratch { held, absent, buffers, .. } = &mut op.scratch;
+            let held_bytes = held.iter().map(|held| state.store.padded_len(held.storage_id)).sum();
+            state.make_room(info, held_bytes, absent)?;
             state.is_allocating = true;
             // The heap may call on any reclaimer, and this runtime is one.
             drop(state);
@@ -266,12 +269,12 @@ impl Runtime {
             state = self.lock();
             state.is_allocating = false;
             allocated?;
-            for (&(slot, _), buffer) in absent.iter().zip(buffers.drain(..)) {
-                state.store.admit(slot, Memory::on_demand(buffer));
+            for (&(storage_id, _), buffer) in absent.iter().zip(buffers.drain(..)) {
+                state.store.make_resident(storage_id, Memory::on_demand(buffer));
             }
-            op.hold(&mut state.store, uses)?;
+            op.hold(&mut state.store, info)?;
         }
-        op.begin(&mut state.store, uses)?;
+        op.begin(&mut state.store, info)?;
         drop(state);
         Ok(op)
     }

@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, VecDeque};
 
 use devheap_alloc::{Heap, Result, Ticket};
 
-/// Blocks whose contents are no longer needed.
+/// A cache of pinned blocks whose contents are no longer needed.
 ///
-/// The heap's pool can reuse a block only once the host has seen its last copy end, and the host runs whole steps
-/// ahead. A ticket can be reused at once, behind that copy. So a step that repeats has no more blocks of a length than
-/// tensors of that length are on the host together, and one more for each that the host sets.
+/// The heap's pinned pool reuses a block only after the host has seen its last copy end, and the host runs whole
+/// steps ahead of the device. This cache holds tickets instead, which can be reused at once because the next copy
+/// is ordered after the last. For each length, a repeating step then needs one block for each tensor that is on the
+/// host at the same time, plus one for each tensor that the host sets.
 ///
-/// When shapes vary, a length that a whole step had no use for is retired, and its blocks serve any length of their size
-/// class: the lengths that round up to the same power of two. If a class has retired blocks and all are too short, the
-/// next is pinned at the full size of the class, which is never too short. So a class holds at most four steps' worth of
-/// blocks, however far ahead the host is, and the host never waits for the sake of this bound.
+/// When shapes vary, a length that goes unused for a whole step is retired. Its blocks then serve any length in the
+/// same size class, which is all lengths that round up to the same power of two. If every retired block in a class
+/// is too short, the new block gets the class's full size, so it will fit any later request. A class therefore
+/// holds at most four steps' worth of blocks however far ahead the host is, and the host never has to wait to keep
+/// that bound.
 #[derive(Debug, Default)]
 pub(super) struct Staging {
     /// By length.

@@ -1,9 +1,9 @@
 //! When to follow a plan, to leave it and to make another.
 
-use super::course::Course;
-use super::pilot::Pilot;
-use super::running::Uses;
-use super::store::{Device, Entry, Slot, Store};
+use super::plan_cursor::PlanCursor;
+use super::plan_input::PlanInput;
+use super::running::OpInfo;
+use super::store::{Entry, Residency, StorageId, Store};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -13,13 +13,13 @@ pub(crate) struct State {
     budget: u64,
     /// What the heap can hold, in whole pages.
     heap_budget: u64,
-    course: Option<Course>,
-    pub(super) pilot: Option<Pilot>,
-    /// The memory that the course was last planned for, with or without success.
+    plan_input: Option<PlanInput>,
+    pub(super) cursor: Option<PlanCursor>,
+    /// The budget of the last attempt to plan, whether or not it succeeded.
     planned_for: u64,
     /// What the heap's other users need during a step, beyond what they hold between steps.
     headroom: u64,
-    /// Set during a step: the most that they have been seen to need in it.
+    /// During a step, the most memory that the heap's other users have needed in it so far.
     others_peak: Option<u64>,
     pub(super) is_allocating: bool,
 }
@@ -36,8 +36,8 @@ impl State {
             store,
             budget,
             heap_budget,
-            course: None,
-            pilot: None,
+            plan_input: None,
+            cursor: None,
             planned_for: 0,
             headroom: 0,
             others_peak: None,
@@ -46,22 +46,22 @@ impl State {
     }
 
     /// Plans for the whole budget. After an error, nothing has changed.
-    pub fn set_course(&mut self, course: Course) -> Result<()> {
+    pub fn set_plan_input(&mut self, plan_input: PlanInput) -> Result<()> {
         let budget = self.budget.min(self.heap_budget);
-        self.pilot = course.plan(&mut self.store, budget)?;
-        (self.course, self.planned_for) = (Some(course), budget);
+        self.cursor = plan_input.plan(&mut self.store, budget)?;
+        (self.plan_input, self.planned_for) = (Some(plan_input), budget);
         Ok(())
     }
 
-    pub fn drop_course(&mut self) {
-        (self.course, self.pilot) = (None, None);
+    pub fn drop_plan(&mut self) {
+        (self.plan_input, self.cursor) = (None, None);
     }
 
     /// Plans anew. After an error from that, nothing has changed.
     pub fn set_budget(&mut self, budget: u64) -> Result<()> {
         let usable = budget.min(self.heap_budget);
-        if let Some(course) = &self.course {
-            (self.pilot, self.planned_for) = (course.plan(&mut self.store, usable)?, usable);
+        if let Some(plan_input) = &self.plan_input {
+            (self.cursor, self.planned_for) = (plan_input.plan(&mut self.store, usable)?, usable);
         }
         (self.budget, self.headroom) = (budget, 0);
         self.leave_plan();
@@ -69,7 +69,7 @@ impl State {
     }
 
     pub fn clear(&mut self) {
-        self.drop_course();
+        self.drop_plan();
         (self.headroom, self.others_peak) = (0, None);
         self.store.clear();
     }
@@ -91,25 +91,25 @@ impl State {
     /// Plans anew if the plan no longer fits beside the heap's other users, or if they have left much more room.
     /// Where there is too little for any plan, the step runs on demand.
     pub(super) fn fit_plan(&mut self) {
-        let Some(course) = &self.course else { return };
+        let Some(plan_input) = &self.plan_input else { return };
         let left = self.left_by_others().saturating_sub(self.headroom);
         let room = self.budget.min(left - left % self.store.heap.granularity());
-        let is_too_large = match &self.pilot {
-            Some(pilot) => pilot.workspaces.is_empty() && pilot.plan.height > room,
+        let is_too_large = match &self.cursor {
+            Some(cursor) => cursor.workspaces.is_empty() && cursor.plan.height > room,
             None => room < self.planned_for.min(self.store.stats.planned_bytes),
         };
         if is_too_large || room.saturating_sub(self.planned_for) > self.planned_for / 8 {
-            (self.pilot, self.planned_for) = (course.plan(&mut self.store, room).unwrap_or(None), room);
+            (self.cursor, self.planned_for) = (plan_input.plan(&mut self.store, room).unwrap_or(None), room);
         }
     }
 
-    /// Learns that the heap has no block of `height` bytes, whatever its figures say: its memory is in pieces.
+    /// Makes the next plan smaller, after the heap proved too fragmented to allocate `height` bytes.
     pub(super) fn shrink_below(&mut self, height: u64) {
         self.headroom = self.left_by_others().saturating_sub(height - height.div_ceil(16));
     }
 
     pub(super) fn rewind(&mut self) -> Result<()> {
-        if !self.pilot.as_mut().map_or(Ok(true), |pilot| pilot.rewind(&mut self.store))? {
+        if !self.cursor.as_mut().map_or(Ok(true), |cursor| cursor.rewind(&mut self.store))? {
             self.leave_plan();
         }
         Ok(())
@@ -117,20 +117,20 @@ impl State {
 
     /// Follows the plan up to one of its ops, or leaves it.
     pub fn advance(&mut self, op: Option<usize>) -> Result<()> {
-        let Some(pilot) = self.pilot.as_mut().filter(|pilot| !pilot.workspaces.is_empty()) else {
+        let Some(cursor) = self.cursor.as_mut().filter(|cursor| !cursor.workspaces.is_empty()) else {
             return Ok(());
         };
-        if !op.map_or(Ok(false), |op| pilot.advance(&mut self.store, op))? {
+        if !op.map_or(Ok(false), |op| cursor.advance(&mut self.store, op))? {
             self.leave_plan();
         }
         Ok(())
     }
 
-    /// Gives the heap back the plan's memory that no tensor has. The tensors stay where they are.
+    /// Stops following the plan, and frees the part of its memory that holds no tensor. No tensor moves.
     pub fn leave_plan(&mut self) {
-        if let Some(pilot) = self.pilot.as_mut().filter(|pilot| !pilot.workspaces.is_empty()) {
-            pilot.workspaces.clear();
-            pilot.next = 0;
+        if let Some(cursor) = self.cursor.as_mut().filter(|cursor| !cursor.workspaces.is_empty()) {
+            cursor.workspaces.clear();
+            cursor.next = 0;
             self.store.stats.plan_interruptions += 1;
         }
     }
@@ -139,24 +139,25 @@ impl State {
     /// its other tensors.
     pub(super) fn make_room(
         &mut self,
-        uses: Uses<'_>,
+        info: OpInfo<'_>,
         held_bytes: u64,
-        absent: &mut Vec<(Slot, u64)>,
+        absent: &mut Vec<(StorageId, u64)>,
     ) -> Result<()> {
         let store = &mut self.store;
         absent.clear();
-        for &slot in uses.reads.iter().chain(uses.writes) {
-            if let Entry { device: Device::Absent, tensor, .. } = &store.entries[slot] {
-                absent.push((slot, tensor.len));
+        for &storage_id in info.reads.iter().chain(info.writes) {
+            if let Entry { residency: Residency::Absent, tensor, .. } = &store.entries[storage_id] {
+                absent.push((storage_id, tensor.len));
             }
         }
         absent.sort_unstable();
         absent.dedup();
-        let lacking = absent.iter().map(|&(slot, _)| store.padded_len(slot)).fold(0, u64::saturating_add);
+        let lacking =
+            absent.iter().map(|&(storage_id, _)| store.padded_len(storage_id)).fold(0, u64::saturating_add);
         let (needed, budget) = (lacking.saturating_add(held_bytes), self.budget.min(self.heap_budget));
         if needed > budget {
             return Err(Error::BudgetTooSmall {
-                op: uses.name.into(),
+                op: info.name.into(),
                 smallest_budget_bytes: needed,
                 budget_bytes: budget,
             });
@@ -172,12 +173,12 @@ impl State {
             *peak = others_need.max(*peak);
         }
         self.leave_plan();
-        // What cannot leave stays intact, and the request fails with the heap's own error.
+        // A tensor that fails to leave is still intact, and the request then fails with the heap's own error.
         _ = self.store.shrink_to(target);
     }
 
     fn own_bytes(&self) -> u64 {
-        let workspaces = self.pilot.iter().flat_map(|pilot| &pilot.workspaces);
+        let workspaces = self.cursor.iter().flat_map(|cursor| &cursor.workspaces);
         workspaces.map(|workspace| workspace.span().len).sum::<u64>().max(self.store.stats.resident_bytes)
     }
 

@@ -10,19 +10,19 @@ use slab::Slab;
 use super::Streams;
 use super::memory::Memory;
 use super::profile::Profiler;
-use super::running::Lists;
+use super::running::Scratch;
 use super::staging::Staging;
 use crate::tensor::Kind;
 use crate::{ActivityKind, Error, Result, Stats, Tensor, TensorId};
 
-/// A tensor's place in the store.
-pub(crate) type Slot = usize;
+/// The index of an [`Entry`] in the store. Tensors that an op writes in place share one.
+pub(crate) type StorageId = usize;
 
 #[derive(Debug)]
 pub(super) struct Entry {
     pub id: TensorId,
     pub tensor: Tensor,
-    pub device: Device,
+    pub residency: Residency,
     /// Whether the device has the contents.
     pub is_on_device: bool,
     /// The contents, if the host has them or a copy is bringing them.
@@ -31,11 +31,11 @@ pub(super) struct Entry {
 }
 
 #[derive(Debug, Default)]
-pub(super) enum Device {
+pub(super) enum Residency {
     #[default]
     Absent,
     Resident(Memory),
-    /// An op holds the memory, at this index.
+    /// A running op holds the memory, at this index in its list.
     Lent(usize),
 }
 
@@ -45,8 +45,8 @@ impl Entry {
     }
 
     pub fn memory(&self) -> Option<&Memory> {
-        match &self.device {
-            Device::Resident(memory) => Some(memory),
+        match &self.residency {
+            Residency::Resident(memory) => Some(memory),
             _ => None,
         }
     }
@@ -67,11 +67,12 @@ pub(crate) struct Store {
     pub stats: Stats,
     /// Set while an op holds tensors.
     pub(super) is_lending: bool,
-    pub(super) op_lists: Lists,
-    /// Uses of resident tensors, oldest first. Only a tensor's last one counts. It is kept only from a step's first
-    /// eviction on demand to its end, so that other steps do not pay for it.
-    pub(super) recency: Option<VecDeque<(u64, Slot)>>,
-    uses: u64,
+    pub(super) op_scratch: Scratch,
+    /// Resident tensors with the time of a use, oldest first. An item is stale unless it is the tensor's last use.
+    /// The queue is built at a step's first eviction on demand and dropped at its end, so other steps do not pay
+    /// for it.
+    pub(super) lru: Option<VecDeque<(u64, StorageId)>>,
+    use_count: u64,
 }
 
 impl Store {
@@ -85,29 +86,29 @@ impl Store {
             alignment: heap.backend().info().alignment.max(256),
             stats: Stats::default(),
             is_lending: false,
-            op_lists: Lists::default(),
-            recency: None,
-            uses: 0,
+            op_scratch: Scratch::default(),
+            lru: None,
+            use_count: 0,
         }
     }
 
-    pub fn add(&mut self, id: TensorId, tensor: Tensor) -> Slot {
-        let device = Device::Absent;
-        self.entries.insert(Entry { id, tensor, device, is_on_device: false, host: None, last_use: 0 })
+    pub fn add(&mut self, id: TensorId, tensor: Tensor) -> StorageId {
+        let residency = Residency::Absent;
+        self.entries.insert(Entry { id, tensor, residency, is_on_device: false, host: None, last_use: 0 })
     }
 
-    /// Describes a tensor anew. Its contents go, unless only its name or its mark has changed.
-    pub fn replace(&mut self, slot: Slot, tensor: Tensor) {
-        let old = &self.entries[slot].tensor;
+    /// Replaces a tensor's description. Its contents are discarded if its length or kind has changed.
+    pub fn replace(&mut self, storage_id: StorageId, tensor: Tensor) {
+        let old = &self.entries[storage_id].tensor;
         if (old.len, old.kind) != (tensor.len, tensor.kind) {
-            self.release(slot);
+            self.release(storage_id);
         }
-        self.entries[slot].tensor = tensor;
+        self.entries[storage_id].tensor = tensor;
     }
 
-    pub fn remove(&mut self, slot: Slot) {
-        self.release(slot);
-        self.entries.remove(slot);
+    pub fn remove(&mut self, storage_id: StorageId) {
+        self.release(storage_id);
+        self.entries.remove(storage_id);
     }
 
     pub(super) fn clear(&mut self) {
@@ -117,50 +118,51 @@ impl Store {
         };
     }
 
-    pub fn ensure_contents(&self, slot: Slot) -> Result<()> {
-        let entry = &self.entries[slot];
+    pub fn ensure_contents(&self, storage_id: StorageId) -> Result<()> {
+        let entry = &self.entries[storage_id];
         if entry.has_contents() { Ok(()) } else { Err(entry.no_contents()) }
     }
 
-    pub(super) fn padded_len(&self, slot: Slot) -> u64 {
-        self.entries[slot].tensor.len.checked_next_multiple_of(self.alignment).unwrap_or(u64::MAX)
+    pub(super) fn padded_len(&self, storage_id: StorageId) -> u64 {
+        self.entries[storage_id].tensor.len.checked_next_multiple_of(self.alignment).unwrap_or(u64::MAX)
     }
 
     /// Gives an absent tensor its device memory.
-    pub(super) fn admit(&mut self, slot: Slot, memory: Memory) {
-        self.stats.resident_bytes += self.padded_len(slot);
+    pub(super) fn make_resident(&mut self, storage_id: StorageId, memory: Memory) {
+        self.stats.resident_bytes += self.padded_len(storage_id);
         self.stats.peak_resident_bytes = self.stats.peak_resident_bytes.max(self.stats.resident_bytes);
-        self.profiler.arrive(self.entries[slot].id, &memory, false);
-        self.put_back(slot, memory);
+        self.profiler.arrive(self.entries[storage_id].id, &memory, false);
+        self.put_back(storage_id, memory);
     }
 
     /// Makes a tensor resident, as the one that was used last.
     #[inline]
-    pub(super) fn put_back(&mut self, slot: Slot, memory: Memory) {
-        self.uses += 1;
-        let entry = &mut self.entries[slot];
-        (entry.device, entry.last_use) = (Device::Resident(memory), self.uses);
-        let Some(recency) = &mut self.recency else { return };
-        recency.push_back((self.uses, slot));
-        if recency.len() > 4 * self.entries.len() {
-            recency
-                .retain(|&(used, slot)| self.entries.get(slot).is_some_and(|entry| entry.last_use == used));
+    pub(super) fn put_back(&mut self, storage_id: StorageId, memory: Memory) {
+        self.use_count += 1;
+        let entry = &mut self.entries[storage_id];
+        (entry.residency, entry.last_use) = (Residency::Resident(memory), self.use_count);
+        let Some(lru) = &mut self.lru else { return };
+        lru.push_back((self.use_count, storage_id));
+        if lru.len() > 4 * self.entries.len() {
+            lru.retain(|&(last_use, storage_id)| {
+                self.entries.get(storage_id).is_some_and(|entry| entry.last_use == last_use)
+            });
         }
     }
 
     pub(super) fn end_step(&mut self) {
-        self.recency = None;
+        self.lru = None;
         self.staging.end_step();
     }
 
     /// Brings the host's contents to a resident tensor that lacks them.
-    pub(super) fn upload(&mut self, slot: Slot) -> Result<()> {
-        let (entry, stream) = (&mut self.entries[slot], &self.streams.upload);
-        let Device::Resident(memory) = &mut entry.device else { return Ok(()) };
+    pub(super) fn upload(&mut self, storage_id: StorageId) -> Result<()> {
+        let (entry, stream) = (&mut self.entries[storage_id], &self.streams.upload);
+        let Residency::Resident(memory) = &mut entry.residency else { return Ok(()) };
         let mut to = memory.view_mut()?;
         let Some(from) = entry.host.take_if(|_| !entry.is_on_device) else { return Ok(()) };
         let start = self.profiler.start_copy(stream, &from, &[], &mut [&mut to]);
-        keep(&mut entry.host, stream.upload(&mut to, from))?;
+        keep_ticket(&mut entry.host, stream.upload(&mut to, from))?;
         self.profiler.end(stream, start, ActivityKind::Upload(entry.id), [(entry.id, entry.tensor.len)]);
         entry.is_on_device = true;
         self.stats.uploaded_bytes += entry.tensor.len;
@@ -168,9 +170,10 @@ impl Store {
     }
 
     /// Brings the device's contents to the host, if it lacks them.
-    pub(super) fn download(&mut self, slot: Slot) -> Result<()> {
-        let (entry, stream) = (&mut self.entries[slot], &self.streams.download);
-        let (Device::Resident(memory), true, None) = (&entry.device, entry.is_on_device, &entry.host) else {
+    pub(super) fn download(&mut self, storage_id: StorageId) -> Result<()> {
+        let (entry, stream) = (&mut self.entries[storage_id], &self.streams.download);
+        let (Residency::Resident(memory), true, None) = (&entry.residency, entry.is_on_device, &entry.host)
+        else {
             return Ok(());
         };
         let (from, to) = (memory.view()?, self.staging.take(&self.heap, entry.tensor.len)?);
@@ -182,15 +185,15 @@ impl Store {
     }
 
     /// Ends the life of a tensor's contents.
-    pub fn release(&mut self, slot: Slot) {
-        self.vacate(slot);
-        self.drop_host_copy(slot);
+    pub fn release(&mut self, storage_id: StorageId) {
+        self.free_device_memory(storage_id);
+        self.drop_host_copy(storage_id);
     }
 
     /// Releases a tensor that has lived to the end of its step, after all that step's work on the default stream.
-    pub fn release_at_end(&mut self, slot: Slot) {
-        let (entry, stream) = (&self.entries[slot], &self.streams.default);
-        // These only keep the timeline as the plan has it. The heap protects the bytes either way.
+    pub fn release_at_end(&mut self, storage_id: StorageId) {
+        let (entry, stream) = (&self.entries[storage_id], &self.streams.default);
+        // These waits only make the device's timeline match the plan's. The heap protects the bytes without them.
         if let Some(memory @ Memory::Planned(..)) = entry.memory() {
             let start = stream.submit(&[memory.readable()], &mut [], |_| self.profiler.start(stream));
             self.profiler.touch(entry.id, start.ok().flatten());
@@ -198,70 +201,73 @@ impl Store {
         if let Some(ticket) = entry.host.as_ref().filter(|_| self.profiler.is_on()) {
             _ = stream.wait_for_copy(ticket);
         }
-        self.release(slot);
+        self.release(storage_id);
     }
 
     /// Releases all that lives for one step.
     pub fn release_step(&mut self) {
-        let holds = |entry: &Entry| entry.host.is_some() || !matches!(entry.device, Device::Absent);
+        let holds = |entry: &Entry| entry.host.is_some() || !matches!(entry.residency, Residency::Absent);
         let ended =
             self.entries.iter().filter(|(_, entry)| entry.tensor.kind != Kind::Persistent && holds(entry));
         ended
-            .map(|(slot, _)| slot)
+            .map(|(storage_id, _)| storage_id)
             .collect::<Vec<_>>()
             .into_iter()
-            .for_each(|slot| self.release_at_end(slot));
+            .for_each(|storage_id| self.release_at_end(storage_id));
     }
 
-    /// Writes off the tensors of an op that was forgotten instead of dropped. Their memory has leaked with it.
-    pub(super) fn write_off_lent(&mut self) {
+    /// Drops the tensors of an op that was leaked with `mem::forget`. Their memory has leaked with it.
+    pub(super) fn drop_leaked(&mut self) {
         if std::mem::take(&mut self.is_lending) {
-            let lent = self.entries.iter().filter(|(_, entry)| matches!(entry.device, Device::Lent(_)));
-            lent.map(|(slot, _)| slot).collect::<Vec<_>>().into_iter().for_each(|slot| self.vacate(slot));
+            let lent = self.entries.iter().filter(|(_, entry)| matches!(entry.residency, Residency::Lent(_)));
+            lent.map(|(storage_id, _)| storage_id)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|storage_id| self.free_device_memory(storage_id));
         }
     }
 
-    pub(super) fn drop_host_copy(&mut self, slot: Slot) {
-        if let Some(stale) = self.entries[slot].host.take() {
+    pub(super) fn drop_host_copy(&mut self, storage_id: StorageId) {
+        if let Some(stale) = self.entries[storage_id].host.take() {
             self.staging.put(stale);
         }
     }
 
-    pub(super) fn vacate(&mut self, slot: Slot) {
-        let entry = &mut self.entries[slot];
+    pub(super) fn free_device_memory(&mut self, storage_id: StorageId) {
+        let entry = &mut self.entries[storage_id];
         entry.is_on_device = false;
-        if !matches!(std::mem::take(&mut entry.device), Device::Absent) {
+        if !matches!(std::mem::take(&mut entry.residency), Residency::Absent) {
             self.profiler.leave(entry.id);
-            self.stats.resident_bytes -= self.padded_len(slot);
+            self.stats.resident_bytes -= self.padded_len(storage_id);
         }
     }
 
-    pub(super) fn ensure_len(&self, slot: Slot, len: u64) -> Result<()> {
-        let Entry { id, tensor, .. } = &self.entries[slot];
+    pub(super) fn ensure_len(&self, storage_id: StorageId, len: u64) -> Result<()> {
+        let Entry { id, tensor, .. } = &self.entries[storage_id];
         let mismatch =
             || format!("{} has {} bytes, and cannot be set to {len}", tensor.describe(*id), tensor.len);
         if len == tensor.len { Ok(()) } else { Err(Error::invalid(mismatch())) }
     }
 
-    pub(super) fn new_host_memory(&mut self, slot: Slot) -> Result<Ticket> {
-        Ok(self.staging.take_for_host(&self.heap, self.entries[slot].tensor.len)?)
+    pub(super) fn new_host_memory(&mut self, storage_id: StorageId) -> Result<Ticket> {
+        Ok(self.staging.take_for_host(&self.heap, self.entries[storage_id].tensor.len)?)
     }
 
     /// The device gets the new contents when an op needs them.
-    pub(super) fn set(&mut self, slot: Slot, contents: Ticket) {
-        self.drop_host_copy(slot);
-        let entry = &mut self.entries[slot];
+    pub(super) fn set(&mut self, storage_id: StorageId, contents: Ticket) {
+        self.drop_host_copy(storage_id);
+        let entry = &mut self.entries[storage_id];
         (entry.host, entry.is_on_device) = (Some(contents), false);
     }
 
     /// Takes a host tensor's memory, or new memory if it has no contents. [`Self::put_host`] gives it back.
-    pub fn take_host(&mut self, slot: Slot) -> Result<Ticket> {
-        let Entry { host, tensor, .. } = &mut self.entries[slot];
+    pub fn take_host(&mut self, storage_id: StorageId) -> Result<Ticket> {
+        let Entry { host, tensor, .. } = &mut self.entries[storage_id];
         Ok(host.take().map_or_else(|| self.staging.take(&self.heap, tensor.len), Ok)?)
     }
 
-    pub fn put_host(&mut self, slot: Slot, ticket: Option<Ticket>) {
-        self.entries[slot].host = ticket;
+    pub fn put_host(&mut self, storage_id: StorageId, ticket: Option<Ticket>) {
+        self.entries[storage_id].host = ticket;
     }
 
     pub(super) fn start_profile(&mut self, profiler: Profiler) {
@@ -273,7 +279,7 @@ impl Store {
 }
 
 /// Keeps the host side of a copy, whether or not the copy could be queued.
-pub(crate) fn keep(host: &mut Option<Ticket>, copy: Result<Ticket, TransferError>) -> Result<()> {
+pub(crate) fn keep_ticket(host: &mut Option<Ticket>, copy: Result<Ticket, TransferError>) -> Result<()> {
     match copy {
         Ok(ticket) => *host = Some(ticket),
         Err(TransferError { error, host: kept, .. }) => {

@@ -1,22 +1,22 @@
 use std::collections::HashMap;
 
-use crate::runtime::Slot;
+use crate::runtime::StorageId;
 use crate::{Error, Result, Tensor};
 
 /// The tensors that have been declared.
 #[derive(Debug, Default)]
-pub(super) struct Keys(pub HashMap<u64, Known>);
+pub(super) struct Keys(pub HashMap<u64, Declared>);
 
 #[derive(Debug)]
-pub(super) struct Known {
-    pub slot: Slot,
+pub(super) struct Declared {
+    pub storage_id: StorageId,
     pub tensor: Tensor,
-    /// Whether the plan may name its slot.
+    /// Whether the current plan refers to it.
     pub is_planned: bool,
 }
 
 impl Keys {
-    pub fn get(&self, key: u64) -> Result<&Known> {
+    pub fn get(&self, key: u64) -> Result<&Declared> {
         self.0.get(&key).ok_or_else(|| Error::invalid(format!("the key {key} has not been declared")))
     }
 }

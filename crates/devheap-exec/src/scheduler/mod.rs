@@ -10,11 +10,11 @@ use std::collections::hash_map::Entry;
 use devheap_alloc::{Heap, Stream};
 use smallvec::SmallVec;
 
-use self::keys::{Keys, Known};
-use self::recorder::{Recorder, Verdict};
+use self::keys::{Declared, Keys};
+use self::recorder::{Recorder, StepOutcome};
 pub use self::registry::SchedulerRegistry;
 pub use self::script::Script;
-use crate::runtime::{Runtime, Slot, Uses};
+use crate::runtime::{OpInfo, Runtime, StorageId};
 use crate::{Activity, ActivityKind, Error, Options, Result, RunningOp, Stats, Tensor, TensorId};
 
 /// Keeps a loop's tensors within a budget, by moving them to the host while they are idle.
@@ -23,9 +23,9 @@ use crate::{Activity, ActivityKind, Error, Options, Result, RunningOp, Stats, Te
 /// [`end_step`](Self::end_step) after the last. The first step fetches and evicts on demand, and is profiled and
 /// recorded as the [`Script`]. Later steps follow a plan for that, which hides the copies behind the ops.
 ///
-/// A step may depart from the script in any way, and then goes on on demand. Two that depart alike, one after the
-/// other, become the new script. For the same reason the scheduler never guesses that data is dead: all that is not
-/// persistent lives until it is [released](Self::release), or else to the end of its step.
+/// A step may depart from the script in any way, and runs on demand from there. If two steps in a row depart in the
+/// same way, they become the new script. Since any step may depart, the scheduler never assumes that data is dead:
+/// a tensor that is not persistent lives until it is [released](Self::release) or its step ends.
 ///
 /// It is one of the heap's reclaimers. An allocation that would fail, inside an op too, takes memory from it, and its
 /// next plan leaves that much room.
@@ -60,7 +60,7 @@ impl Scheduler {
         })
     }
 
-    /// Describes a key's tensor, for this step and later ones. Another length or kind ends its old contents.
+    /// Describes a key's tensor, for this step and later ones. Changing its length or kind discards its contents.
     pub fn declare(&mut self, key: u64, tensor: Tensor) -> Result<()> {
         if tensor.is_on_host {
             return Err(Error::invalid(format!(
@@ -71,18 +71,18 @@ impl Scheduler {
         let store = &mut self.runtime.lock_between_ops().store;
         match self.keys.0.entry(key) {
             Entry::Vacant(entry) => {
-                entry.insert(Known {
-                    slot: store.add(TensorId(key), tensor.clone()),
+                entry.insert(Declared {
+                    storage_id: store.add(TensorId(key), tensor.clone()),
                     tensor,
                     is_planned: false,
                 });
             }
             Entry::Occupied(entry) => {
-                let known = entry.into_mut();
-                self.needs_plan |= known.is_planned
-                    && (known.tensor.kind, known.tensor.offload) != (tensor.kind, tensor.offload);
-                store.replace(known.slot, tensor.clone());
-                known.tensor = tensor;
+                let declared = entry.into_mut();
+                self.needs_plan |= declared.is_planned
+                    && (declared.tensor.kind, declared.tensor.offload) != (tensor.kind, tensor.offload);
+                store.replace(declared.storage_id, tensor.clone());
+                declared.tensor = tensor;
             }
         }
         Ok(())
@@ -91,37 +91,37 @@ impl Scheduler {
     /// Forgets a key, with its contents. A plan needs the same keys in every step, so [release](Self::release) those
     /// that will be used again.
     pub fn remove(&mut self, key: u64) -> Result<()> {
-        let &Known { slot, is_planned, .. } = self.keys.get(key)?;
+        let &Declared { storage_id, is_planned, .. } = self.keys.get(key)?;
         self.recorder.note_release(key);
         let mut state = self.runtime.lock_between_ops();
         if is_planned {
-            state.drop_course();
+            state.drop_plan();
             self.needs_plan = true;
         }
-        state.store.remove(slot);
+        state.store.remove(storage_id);
         self.keys.0.remove(&key);
         Ok(())
     }
 
     /// Copies in a tensor's contents.
     pub fn set(&mut self, key: u64, bytes: &[u8]) -> Result<()> {
-        self.runtime.set(self.slot(key)?, bytes)
+        self.runtime.set(self.storage_id(key)?, bytes)
     }
 
     /// As [`Self::set`], with no copy: `fill` writes straight into pinned memory, which holds anything at first.
     pub fn set_with(&mut self, key: u64, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        self.runtime.set_with(self.slot(key)?, fill)
+        self.runtime.set_with(self.storage_id(key)?, fill)
     }
 
     /// Waits for a tensor's contents.
     pub fn get(&mut self, key: u64) -> Result<Vec<u8>> {
-        self.runtime.get(self.slot(key)?)
+        self.runtime.get(self.storage_id(key)?)
     }
 
     /// Says that a tensor's contents are no longer needed. Its memory is reused behind the ops so far, with no host wait.
     pub fn release(&mut self, key: u64) -> Result<()> {
-        let slot = self.slot(key)?;
-        self.runtime.lock_between_ops().store.release(slot);
+        let storage_id = self.storage_id(key)?;
+        self.runtime.lock_between_ops().store.release(storage_id);
         self.recorder.note_release(key);
         Ok(())
     }
@@ -131,20 +131,20 @@ impl Scheduler {
     /// A tensor that is written keeps the contents that it has, so it may be updated in part. After an error the op
     /// has not begun, and may be tried again.
     pub fn before<'a>(&'a mut self, name: &str, reads: &[u64], writes: &[u64]) -> Result<RunningOp<'a>> {
-        let (mut slots, mut lens) = (SmallVec::<[Slot; 8]>::new(), SmallVec::<[u64; 8]>::new());
+        let (mut storage_ids, mut lens) = (SmallVec::<[StorageId; 8]>::new(), SmallVec::<[u64; 8]>::new());
         for &key in reads.iter().chain(writes) {
-            let known = self.keys.get(key)?;
-            slots.push(known.slot);
-            lens.push(known.tensor.len);
+            let declared = self.keys.get(key)?;
+            storage_ids.push(declared.storage_id);
+            lens.push(declared.tensor.len);
         }
         if !self.is_in_step {
             self.start_step()?;
         }
-        let (place, index) = (self.recorder.place_of(name, reads, writes, &lens), self.recorder.position);
-        let (read_slots, write_slots) = slots.split_at(reads.len());
-        let uses = Uses { index, name, reads: read_slots, writes: write_slots };
-        let op = self.runtime.begin_op(&self.runtime.streams.default, uses, &[], place)?;
-        self.recorder.note_op(place, name, reads, writes, &lens);
+        let (planned, index) = (self.recorder.match_op(name, reads, writes, &lens), self.recorder.position);
+        let (read_ids, write_ids) = storage_ids.split_at(reads.len());
+        let info = OpInfo { index, name, reads: read_ids, writes: write_ids };
+        let op = self.runtime.begin_op(&self.runtime.streams.default, info, &[], planned)?;
+        self.recorder.note_op(planned, name, reads, writes, &lens);
         Ok(op)
     }
 
@@ -157,15 +157,15 @@ impl Scheduler {
         }
         state.end_step();
         drop(state);
-        let verdict = self.recorder.end_step();
-        self.needs_plan |= verdict == Verdict::Recorded;
+        let outcome = self.recorder.end_step();
+        self.needs_plan |= outcome == StepOutcome::Recorded;
         if std::mem::take(&mut self.is_profiling) {
             self.profile = self.runtime.finish_profile()?;
-            if verdict != Verdict::Departed {
+            if outcome != StepOutcome::Departed {
                 self.learn_from_profile();
             }
         } else {
-            self.should_profile |= verdict == Verdict::Recorded;
+            self.should_profile |= outcome == StepOutcome::Recorded;
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl Scheduler {
         if self.is_in_step {
             return Err(Error::invalid("a script cannot be set while a step is under way"));
         }
-        script.size(&self.keys)?;
+        script.fill_lens(&self.keys)?;
         self.plan(&script)?;
         (self.recorder, self.should_profile) = (Recorder::with(script), false);
         Ok(())
@@ -199,7 +199,7 @@ impl Scheduler {
 
     /// Whether a step has been recorded, or a script was [set](Self::set_script).
     pub fn has_script(&self) -> bool {
-        !self.recorder.script.lines.is_empty()
+        !self.recorder.script.ops.is_empty()
     }
 
     /// Forgets every key and the script, and gives all device and pinned memory back to the heap.
@@ -225,14 +225,14 @@ impl Scheduler {
         self.runtime.lock().store.stats
     }
 
-    fn slot(&self, key: u64) -> Result<Slot> {
-        Ok(self.keys.get(key)?.slot)
+    fn storage_id(&self, key: u64) -> Result<StorageId> {
+        Ok(self.keys.get(key)?.storage_id)
     }
 
     fn start_step(&mut self) -> Result<()> {
         // A script that cannot be planned, say because a key of it is gone, leaves the step to run on demand.
         if self.needs_plan && self.plan(&self.recorder.script.clone()).is_err() {
-            self.runtime.lock().drop_course();
+            self.runtime.lock().drop_plan();
             self.needs_plan = false;
         }
         self.runtime.start_step(!self.recorder.is_erratic)?;
@@ -245,11 +245,11 @@ impl Scheduler {
     }
 
     fn plan(&mut self, script: &Script) -> Result<()> {
-        let course = script.course(&self.keys, self.link_speeds)?;
-        self.runtime.lock_between_ops().set_course(course)?;
-        self.keys.0.values_mut().for_each(|known| known.is_planned = false);
-        for key in script.lines.iter().flat_map(|line| line.reads.iter().chain(&line.writes)) {
-            self.keys.0.entry(*key).and_modify(|known| known.is_planned = true);
+        let plan_input = script.plan_input(&self.keys, self.link_speeds)?;
+        self.runtime.lock_between_ops().set_plan_input(plan_input)?;
+        self.keys.0.values_mut().for_each(|declared| declared.is_planned = false);
+        for key in script.ops.iter().flat_map(|op| op.reads.iter().chain(&op.writes)) {
+            self.keys.0.entry(*key).and_modify(|declared| declared.is_planned = true);
         }
         self.needs_plan = false;
         Ok(())

@@ -1,7 +1,7 @@
-//! Comparing each step with the script, and deciding when to take another step for the script.
+//! Compares each step with the script, and decides when a step replaces the script.
 
 use super::Script;
-use super::script::Line;
+use super::script::ScriptOp;
 
 #[derive(Debug, Default)]
 pub(super) struct Recorder {
@@ -13,14 +13,14 @@ pub(super) struct Recorder {
     departed: Option<Script>,
     /// The step before, if it departed.
     last_departed: Option<Script>,
-    /// Whether the last two steps both departed, in different ways. Taking up a plan costs a round trip of all
-    /// resident data, so that waits until the steps settle.
+    /// Whether the last two steps both departed, in different ways. Activating a plan moves all resident data to
+    /// the host and back, so it is put off until the steps repeat again.
     pub is_erratic: bool,
 }
 
 /// How a step compares with those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum StepOutcome {
     Followed,
     Departed,
     /// It was the first, or departed just as the one before did. It is the script now.
@@ -32,16 +32,23 @@ impl Recorder {
         Self { script, ..Self::default() }
     }
 
-    /// The op's place in the script, unless this step has departed from it.
-    pub fn place_of(&self, name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) -> Option<usize> {
-        let line = self.script.lines.get(self.position).filter(|_| self.departed.is_none())?;
-        line.is(name, reads, writes, lens).then_some(self.position)
+    /// The op's position in the script, or `None` if the op or an earlier one in this step does not match it.
+    pub fn match_op(&self, name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) -> Option<usize> {
+        let op = self.script.ops.get(self.position).filter(|_| self.departed.is_none())?;
+        op.matches(name, reads, writes, lens).then_some(self.position)
     }
 
-    /// Notes an op that has begun, at the place that [`Self::place_of`] gave.
-    pub fn note_op(&mut self, place: Option<usize>, name: &str, reads: &[u64], writes: &[u64], lens: &[u64]) {
-        if place.is_none() {
-            self.depart().lines.push(Line::new(name, reads, writes, lens));
+    /// Notes an op that has begun. `matched` is what [`Self::match_op`] returned for it.
+    pub fn note_op(
+        &mut self,
+        matched: Option<usize>,
+        name: &str,
+        reads: &[u64],
+        writes: &[u64],
+        lens: &[u64],
+    ) {
+        if matched.is_none() {
+            self.depart().ops.push(ScriptOp::new(name, reads, writes, lens));
         }
         self.position += 1;
     }
@@ -50,23 +57,23 @@ impl Recorder {
         self.departed.iter_mut().for_each(|departed| _ = departed.release(key));
     }
 
-    pub fn end_step(&mut self) -> Verdict {
-        if self.position < self.script.lines.len() {
+    pub fn end_step(&mut self) -> StepOutcome {
+        if self.position < self.script.ops.len() {
             self.depart();
         }
         self.position = 0;
         let (step, before) = (self.departed.take(), self.last_departed.take());
         self.is_erratic = false;
-        let Some(step) = step else { return Verdict::Followed };
-        if self.script.lines.is_empty() || before.as_ref().is_some_and(|before| before.has_same_ops(&step)) {
+        let Some(step) = step else { return StepOutcome::Followed };
+        if self.script.ops.is_empty() || before.as_ref().is_some_and(|before| before.has_same_ops(&step)) {
             self.script = step;
-            return Verdict::Recorded;
+            return StepOutcome::Recorded;
         }
         (self.is_erratic, self.last_departed) = (before.is_some(), Some(step));
-        Verdict::Departed
+        StepOutcome::Departed
     }
 
     fn depart(&mut self) -> &mut Script {
-        self.departed.get_or_insert_with(|| Script { lines: self.script.lines[..self.position].to_vec() })
+        self.departed.get_or_insert_with(|| Script { ops: self.script.ops[..self.position].to_vec() })
     }
 }

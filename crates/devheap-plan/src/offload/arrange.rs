@@ -6,7 +6,7 @@ use super::PlanError;
 use super::problem::Problem;
 use crate::occupancy::{ByteSet, Space};
 
-/// Fitting tensors between walls is bin packing, which is solved exactly for up to this many.
+/// Fitting tensors into ranges of limited length is bin packing, which is solved exactly for up to this many.
 const EXACT_TENSORS: usize = 10;
 
 /// Refuses a budget in which some op cannot be arranged.

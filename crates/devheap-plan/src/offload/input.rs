@@ -53,7 +53,7 @@ pub struct Limits {
     pub budget: u64,
     /// Offsets are multiples of this, and sizes are rounded up to it.
     pub alignment: u64,
-    /// No tensor straddles a multiple of this. A multiple of the alignment, or `u64::MAX` for no walls.
+    /// No tensor straddles a multiple of this. A multiple of the alignment, or `u64::MAX` for no limit.
     pub max_range: u64,
     /// The speed from the host to the device, at least 1.
     pub upload_bytes_per_second: f64,

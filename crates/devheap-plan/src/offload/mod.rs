@@ -34,34 +34,36 @@
 //!
 //! # Algorithm
 //!
-//! A tensor's life is cut into *stays* on the device, at some of the *gaps* between its uses.
+//! A *gap* is the ops between two uses of a tensor. Where the tensor is offloaded during a gap, its life is cut in
+//! two. Each piece is a residency *interval*, which has one offset.
 //!
-//! 1. **Select.** Gaps are spent on the device, shortest first, while the bytes fit at every op.
-//! 2. **Pace.** A rehearsal that counts bytes finds how long before and after its ops each stay needs its
-//!    memory, if its copies are to cost no more time than they must.
-//! 3. **Place.** Stays are packed by first fit, largest first, with those margins where there is room. One
-//!    that finds no room is cut again; one that cannot be cut displaces others.
-//! 4. **Schedule.** Offsets fix who waits for whom. A second rehearsal gives each direction of the link the
-//!    most urgent copy that is ready, and notes the op that it follows.
+//! 1. **Select.** Tensors are kept resident through their gaps, shortest gap first, as long as the bytes fit at
+//!    every op.
+//! 2. **Prefetch.** A simulation that only counts bytes finds each interval's *margins*: how many ops early its
+//!    upload should start, and for how many ops its download runs on, to delay the step as little as possible.
+//! 3. **Place.** Intervals are packed by first fit, largest first, with their margins where there is room. One that
+//!    does not fit is cut again, and one that cannot be cut displaces others.
+//! 4. **Schedule.** The offsets decide which copies and ops wait for which. A second simulation gives each
+//!    direction of the link the most urgent copy that is ready, and notes which op that copy is queued after.
 //!
 //! This is tried with a bounded number of settings, and the timing model picks the best. A step that fits by
 //! bytes but not by first fit also goes to the [packer](crate::pack), for a bounded effort.
 
 mod arrange;
 mod input;
+mod interval;
 mod load;
 mod output;
 mod owners;
-mod pace;
 mod place;
+mod prefetch;
 mod problem;
 mod program;
+mod repack;
 mod repair;
 mod schedule;
 mod search;
 mod select;
-mod squeeze;
-mod stay;
 mod timing;
 
 pub use input::{Kind, Limits, Op, Step, Tensor};

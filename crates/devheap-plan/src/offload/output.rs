@@ -51,7 +51,7 @@ pub enum PlanError {
         /// The smallest budget that works.
         needed: u64,
     },
-    /// A tensor does not fit between two walls.
+    /// A tensor is larger than [`Limits::max_range`](super::Limits::max_range).
     #[error("tensor {tensor} of op {op} is larger than the device's largest range")]
     TooLargeForRange {
         /// The first op that uses it.

@@ -1,4 +1,4 @@
-//! Who had each byte last.
+//! The last owner of each byte.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

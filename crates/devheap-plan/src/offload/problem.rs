@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{Kind, Limits, PlanError, Step};
 use crate::occupancy::Space;
 
-/// Ops are counted on into the next step, so `op + self.ops()` is the same op one step later.
+/// Op numbers continue into the next step, so `op + self.ops()` is the same op one step later.
 pub(super) struct Problem<'a> {
     pub step: &'a Step,
     pub limits: &'a Limits,
@@ -67,7 +67,7 @@ impl<'a> Problem<'a> {
         self.step.tensors[tensor].kind
     }
 
-    pub fn is_marked(&self, tensor: usize) -> bool {
+    pub fn is_forced_out(&self, tensor: usize) -> bool {
         self.step.tensors[tensor].offload
     }
 

@@ -1,68 +1,66 @@
-//! Decides when each copy is queued, by rehearsing the placed stays.
-//!
-//! A slot is the stretch of the host's program before an op, and has that op's number.
+//! Decides when each copy is queued, by simulating the placed intervals.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::mem::take;
 
 use super::Kind;
+use super::interval::Interval;
 use super::owners::Owners;
-use super::pace::STEPS;
+use super::prefetch::STEPS;
 use super::problem::Problem;
-use super::stay::Stay;
 
-/// A place in the host's program. Slots are counted from the start of the step before the stay's own.
+/// Where in the host's program a copy is queued. Ops are numbered from the start of the step before the interval's.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Moment {
-    pub slot: usize,
-    /// Seconds since the op before the slot ended, which orders the slot's copies.
+pub(super) struct IssuePoint {
+    pub before_op: usize,
+    /// Seconds since the previous op ended. This orders the copies that are queued before the same op.
     pub delay: f64,
 }
 
-/// When a stay gets its bytes, and when it is written back.
+/// When an interval gets its bytes, and when it is written back.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Moves {
-    pub arrival: Moment,
-    pub download: Option<Moment>,
+    pub arrival: IssuePoint,
+    pub download: Option<IssuePoint>,
 }
 
-/// Times the moves of `stays`, which are sorted by first op and are not permanent.
-pub(super) fn schedule(problem: &Problem, stays: &[Stay]) -> Vec<Moves> {
-    let mut rehearsal = Rehearsal::new(problem, stays);
-    rehearsal.play();
-    (stays.len()..2 * stays.len()).map(|visit| rehearsal.steady_moves(visit)).collect()
+/// Times the moves of `intervals`, which are sorted by first op and are not permanent.
+pub(super) fn schedule(problem: &Problem, intervals: &[Interval]) -> Vec<Moves> {
+    let mut simulation = Simulation::new(problem, intervals);
+    simulation.run();
+    (intervals.len()..2 * intervals.len()).map(|instance| simulation.steady_moves(instance)).collect()
 }
 
-/// A stay in one of the rehearsed steps.
-struct Visit<'a> {
-    stay: &'a Stay,
+/// An interval in one of the simulated steps.
+struct Instance<'a> {
+    interval: &'a Interval,
     /// The first op of that step.
     base: usize,
     downloads: bool,
-    /// The visits that take over its bytes, and its tensor's next one.
-    heirs: Vec<usize>,
+    /// The instances that reuse its bytes, and the next instance of its tensor.
+    successors: Vec<usize>,
     /// How many things must happen before it may have its bytes.
     waits: usize,
     moves: Moves,
 }
 
-impl Visit<'_> {
+impl Instance<'_> {
     fn first(&self) -> usize {
-        self.base + self.stay.first
+        self.base + self.interval.first
     }
 
     fn last(&self) -> usize {
-        self.base + self.stay.last
+        self.base + self.interval.last
     }
 
-    /// The slot from which it would like to have its bytes.
+    /// The op before which its prefetch should start.
     fn wanted(&self) -> usize {
-        self.first().saturating_sub(self.stay.lead)
+        self.first().saturating_sub(self.interval.prefetch_ops)
     }
 }
 
-/// Something that happens to a visit.
+/// Something that happens to an instance.
 #[derive(Clone, Copy)]
 enum Event {
     /// One of its waits is over.
@@ -76,28 +74,28 @@ enum Event {
 /// One direction of the link, which takes the most urgent copy that is ready.
 #[derive(Default)]
 struct Link {
-    /// Visits by deadline.
+    /// Instances by deadline.
     ready: BinaryHeap<Reverse<(usize, usize)>>,
-    /// When the current copy ends, and its visit.
+    /// When the current copy ends, and its instance.
     busy: Option<(f64, usize)>,
 }
 
 impl Link {
     fn start(&mut self, now: f64, seconds: impl Fn(usize) -> f64) -> Option<usize> {
-        let Reverse((_, visit)) = self.busy.is_none().then(|| self.ready.pop())??;
-        self.busy = Some((now + seconds(visit), visit));
-        Some(visit)
+        let Reverse((_, instance)) = self.busy.is_none().then(|| self.ready.pop())??;
+        self.busy = Some((now + seconds(instance), instance));
+        Some(instance)
     }
 
     fn finish(&mut self, now: f64) -> Option<usize> {
-        self.busy.take_if(|(end, _)| *end <= now).map(|(_, visit)| visit)
+        self.busy.take_if(|(end, _)| *end <= now).map(|(_, instance)| instance)
     }
 }
 
-struct Rehearsal<'a> {
+struct Simulation<'a> {
     problem: &'a Problem<'a>,
-    visits: Vec<Visit<'a>>,
-    /// What happens when each slot begins.
+    instances: Vec<Instance<'a>>,
+    /// For each op, what happens when the op before it ends.
     events: Vec<Vec<Event>>,
     /// How many arrivals each op still waits for.
     missing: Vec<usize>,
@@ -105,80 +103,84 @@ struct Rehearsal<'a> {
     downloads: Link,
 }
 
-impl<'a> Rehearsal<'a> {
-    fn new(problem: &'a Problem, stays: &'a [Stay]) -> Self {
+impl<'a> Simulation<'a> {
+    fn new(problem: &'a Problem, intervals: &'a [Interval]) -> Self {
         let ops = problem.ops();
-        let mut visits: Vec<Visit> = Vec::with_capacity(STEPS * stays.len());
+        let mut instances: Vec<Instance> = Vec::with_capacity(STEPS * intervals.len());
         let mut events = vec![Vec::new(); (STEPS + 1) * ops];
         let mut missing = vec![0; STEPS * ops];
         let mut owners = Owners::default();
         let mut previous = vec![None; problem.sizes.len()];
-        for (base, stay) in (0..STEPS).flat_map(|step| stays.iter().map(move |stay| (step * ops, stay))) {
-            let (index, write) = (visits.len(), problem.download_after(stay));
-            let mut visit = Visit {
-                stay,
+        for (base, interval) in
+            (0..STEPS).flat_map(|step| intervals.iter().map(move |interval| (step * ops, interval)))
+        {
+            let (index, write) = (instances.len(), problem.download_after(interval));
+            let mut instance = Instance {
+                interval,
                 base,
                 downloads: write.is_some(),
-                heirs: Vec::new(),
+                successors: Vec::new(),
                 waits: 1,
                 moves: Moves::default(),
             };
-            let mut inherit = |former: usize| {
-                visits[former].heirs.push(index);
-                visit.waits += 1 + usize::from(visits[former].downloads);
+            let mut succeed = |former: usize| {
+                instances[former].successors.push(index);
+                instance.waits += 1 + usize::from(instances[former].downloads);
             };
-            owners.replace(problem.bytes(stay), index, &mut inherit);
-            let before = previous[stay.tensor].replace(index).inspect(|&former| inherit(former));
+            owners.replace(problem.bytes(interval), index, &mut succeed);
+            let before = previous[interval.tensor].replace(index).inspect(|&former| succeed(former));
             let earliest = match before {
-                // A marked tensor stays away for at least one op, even if nobody wants its bytes.
-                Some(former) if problem.is_marked(stay.tensor) => {
-                    visit.wanted().max(visits[former].last() + 2).min(visit.first())
+                // A tensor with `offload` set is absent for at least one op, even if nothing needs its bytes.
+                Some(former) if problem.is_forced_out(interval.tensor) => {
+                    instance.wanted().max(instances[former].last() + 2).min(instance.first())
                 }
                 _ => 0,
             };
-            let exists = if problem.kind(stay.tensor) == Kind::Persistent { 0 } else { base };
+            let exists = if problem.kind(interval.tensor) == Kind::Persistent { 0 } else { base };
             events[earliest.max(exists)].push(Event::Unblocked(index));
-            events[visit.last() + 1].push(Event::Released(index));
+            events[instance.last() + 1].push(Event::Released(index));
             if let Some(write) = write {
                 events[base + write + 1].push(Event::Written(index));
             }
-            missing[visit.first()] += 1;
-            visits.push(visit);
+            missing[instance.first()] += 1;
+            instances.push(instance);
         }
-        Self { problem, visits, events, missing, uploads: Link::default(), downloads: Link::default() }
+        Self { problem, instances, events, missing, uploads: Link::default(), downloads: Link::default() }
     }
 
-    fn play(&mut self) {
+    fn run(&mut self) {
         let problem = self.problem;
-        let (mut now, mut slot, mut slot_began, mut op_end) = (0.0, 0, 0.0, None);
+        let (mut now, mut before_op, mut previous_op_end, mut op_end) = (0.0, 0, 0.0, None);
         loop {
-            take(&mut self.events[slot]).into_iter().for_each(|event| self.handle(event));
-            let (moment, visits) = (Moment { slot, delay: now - slot_began }, &mut self.visits);
-            if let Some(visit) = self.uploads.start(now, |it| problem.upload_seconds(visits[it].stay.tensor))
+            take(&mut self.events[before_op]).into_iter().for_each(|event| self.handle(event));
+            let (point, instances) =
+                (IssuePoint { before_op, delay: now - previous_op_end }, &mut self.instances);
+            if let Some(instance) =
+                self.uploads.start(now, |it| problem.upload_seconds(instances[it].interval.tensor))
             {
-                visits[visit].moves.arrival = moment;
+                instances[instance].moves.arrival = point;
             }
-            if let Some(visit) =
-                self.downloads.start(now, |it| problem.download_seconds(visits[it].stay.tensor))
+            if let Some(instance) =
+                self.downloads.start(now, |it| problem.download_seconds(instances[it].interval.tensor))
             {
-                visits[visit].moves.download = Some(moment);
+                instances[instance].moves.download = Some(point);
             }
-            if op_end.is_none() && self.missing.get(slot) == Some(&0) {
-                op_end = Some(now + problem.op_seconds(slot));
+            if op_end.is_none() && self.missing.get(before_op) == Some(&0) {
+                op_end = Some(now + problem.op_seconds(before_op));
             }
 
             let copy_ends =
                 [self.uploads.busy, self.downloads.busy].into_iter().flatten().map(|(end, _)| end);
             let Some(next) = copy_ends.chain(op_end).reduce(f64::min) else { return };
             now = next;
-            if let Some(visit) = self.uploads.finish(now) {
-                self.missing[visits[visit].first()] -= 1;
+            if let Some(instance) = self.uploads.finish(now) {
+                self.missing[instances[instance].first()] -= 1;
             }
-            if let Some(visit) = self.downloads.finish(now) {
-                self.handle(Event::Released(visit));
+            if let Some(instance) = self.downloads.finish(now) {
+                self.handle(Event::Released(instance));
             }
             if op_end.take_if(|end| *end <= now).is_some() {
-                (slot, slot_began) = (slot + 1, now);
+                (before_op, previous_op_end) = (before_op + 1, now);
             }
         }
     }
@@ -186,42 +188,47 @@ impl<'a> Rehearsal<'a> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Unblocked(index) => {
-                let visit = &mut self.visits[index];
-                visit.waits -= 1;
-                if visit.waits == 0 && self.problem.begins_with_upload(visit.stay) {
-                    self.uploads.ready.push(Reverse((visit.first(), index)));
-                } else if visit.waits == 0 {
-                    visit.moves.arrival.slot = visit.first();
-                    self.missing[visit.first()] -= 1;
+                let instance = &mut self.instances[index];
+                instance.waits -= 1;
+                if instance.waits == 0 && self.problem.begins_with_upload(instance.interval) {
+                    self.uploads.ready.push(Reverse((instance.first(), index)));
+                } else if instance.waits == 0 {
+                    instance.moves.arrival.before_op = instance.first();
+                    self.missing[instance.first()] -= 1;
                 }
             }
             Event::Written(index) => {
-                let deadline = self.visits[index].heirs.iter().map(|&heir| self.visits[heir].wanted()).min();
+                let deadline = self.instances[index]
+                    .successors
+                    .iter()
+                    .map(|&successor| self.instances[successor].wanted())
+                    .min();
                 self.downloads.ready.push(Reverse((deadline.unwrap_or(usize::MAX), index)));
             }
             Event::Released(index) => {
-                for heir in 0..self.visits[index].heirs.len() {
-                    self.handle(Event::Unblocked(self.visits[index].heirs[heir]));
+                for successor in 0..self.instances[index].successors.len() {
+                    self.handle(Event::Unblocked(self.instances[index].successors[successor]));
                 }
             }
         }
     }
 
-    /// The moves of a visit in the middle step. Every step will repeat that one, so a download must
-    /// precede its heirs' arrivals as they were timed there, and its tensor's death.
+    /// The moves of an instance in the middle step, which every real step will repeat. Its download must therefore
+    /// be queued before its successors arrive, by their timing in the middle step, and before its tensor dies.
     fn steady_moves(&self, index: usize) -> Moves {
-        let (problem, ops, stays) = (self.problem, self.problem.ops(), self.visits.len() / STEPS);
-        let (visit, tensor) = (&self.visits[index], self.visits[index].stay.tensor);
-        let deadline = |&heir: &usize| {
-            let twin = &self.visits[stays + heir % stays];
-            let ops_away = usize::from(twin.stay.tensor == tensor && problem.is_marked(tensor));
-            twin.moves.arrival.slot + self.visits[heir].base - ops - ops_away
+        let (problem, ops, intervals) = (self.problem, self.problem.ops(), self.instances.len() / STEPS);
+        let (instance, tensor) = (&self.instances[index], self.instances[index].interval.tensor);
+        let deadline = |&successor: &usize| {
+            let steady = &self.instances[intervals + successor % intervals];
+            let ops_away = usize::from(steady.interval.tensor == tensor && problem.is_forced_out(tensor));
+            steady.moves.arrival.before_op + self.instances[successor].base - ops - ops_away
         };
         let life = problem.whole_life(tensor).filter(|life| !problem.is_permanent(life));
-        let deadlines = visit.heirs.iter().map(deadline).chain(life.map(|life| ops + life.last));
-        let slot = deadlines.min().unwrap_or(0).max(visit.last() + 1);
-        let in_time =
-            |moment: Moment| if moment.slot > slot { Moment { slot, delay: f64::INFINITY } } else { moment };
-        Moves { download: visit.moves.download.map(in_time), ..visit.moves }
+        let deadlines = instance.successors.iter().map(deadline).chain(life.map(|life| ops + life.last));
+        let before_op = deadlines.min().unwrap_or(0).max(instance.last() + 1);
+        let in_time = |point: IssuePoint| {
+            if point.before_op > before_op { IssuePoint { before_op, delay: f64::INFINITY } } else { point }
+        };
+        Moves { download: instance.moves.download.map(in_time), ..instance.moves }
     }
 }

@@ -1,15 +1,15 @@
 //! Tries a few settings of the planner, one change at a time, and keeps the best plan.
 
-use super::pace::pace;
+use super::interval::Interval;
 use super::place::place;
+use super::prefetch::set_margins;
 use super::problem::Problem;
 use super::program::program;
+use super::repack::repack;
 use super::select::{Ranking, select};
-use super::squeeze::squeeze;
-use super::stay::Stay;
 use super::{Action, Plan};
 
-/// Trials times the step's ops and tensors: a small step can afford more of them.
+/// The number of trials is this divided by the step's ops and tensors, so a small step gets more.
 const EFFORT: usize = 120_000;
 const MIN_TRIALS: usize = 7;
 
@@ -24,9 +24,9 @@ struct Settings {
     /// The share of the budget that is left for copies in flight and for holes.
     reserve: f64,
     ranking: Ranking,
-    /// The share of each download's trail that packing respects. The rest may stall an op, which is free
-    /// while the link is the bottleneck.
-    trail: f64,
+    /// The share of each download's margin that packing keeps free. Reusing the bytes sooner may stall an op, which
+    /// costs nothing while the link is the bottleneck.
+    writeback_share: f64,
 }
 
 /// Those that most often help come first.
@@ -34,26 +34,29 @@ const CHANGES: &[fn(&mut Settings)] = &[
     |it| it.reserve = 0.02,
     |it| it.ranking.clean_weight = 4.0,
     |it| it.reserve = 0.06,
-    |it| it.trail = 0.6,
+    |it| it.writeback_share = 0.6,
     |it| it.reserve = 0.15,
     |it| it.reserve = 0.007,
     |it| it.ranking.clean_weight = 16.0,
     |it| it.reserve = 0.035,
     |it| it.ranking.size_exponent = 0.25,
-    |it| it.trail = 0.3,
+    |it| it.writeback_share = 0.3,
     |it| it.reserve = 0.4,
     |it| it.ranking.clean_weight = 1.0,
-    |it| it.trail = 1.0,
+    |it| it.writeback_share = 1.0,
     |it| it.reserve = 0.0,
 ];
 
 pub(super) fn search(problem: &Problem) -> Plan {
-    let mut settings =
-        Settings { reserve: 0.0, ranking: Ranking { clean_weight: 1.0, size_exponent: 0.0 }, trail: 1.0 };
+    let mut settings = Settings {
+        reserve: 0.0,
+        ranking: Ranking { clean_weight: 1.0, size_exponent: 0.0 },
+        writeback_share: 1.0,
+    };
     let chosen = choose(problem, settings);
-    let stays = place(problem, chosen.clone());
-    let all_fits = nothing_leaves(problem, &stays);
-    let mut best = program(problem, stays);
+    let intervals = place(problem, chosen.clone());
+    let all_fits = nothing_leaves(problem, &intervals);
+    let mut best = program(problem, intervals);
 
     let compute: f64 = (0..problem.ops()).map(|op| problem.op_seconds(op)).sum();
     let trials = (EFFORT / (problem.ops() + problem.sizes.len())).max(MIN_TRIALS);
@@ -73,14 +76,14 @@ pub(super) fn search(problem: &Problem) -> Plan {
         }
     }
     let only_offsets_failed = !all_fits && nothing_leaves(problem, &chosen);
-    let squeezed = only_offsets_failed.then(|| squeeze(problem, &chosen)).flatten();
-    let squeezed = squeezed.map(|stays| program(problem, stays));
-    squeezed.filter(|plan| cost(problem, plan) < cost(problem, &best)).unwrap_or(best)
+    let repacked = only_offsets_failed.then(|| repack(problem, &chosen)).flatten();
+    let repacked = repacked.map(|intervals| program(problem, intervals));
+    repacked.filter(|plan| cost(problem, plan) < cost(problem, &best)).unwrap_or(best)
 }
 
-/// Whether the only tensors that leave are those that are marked to.
-fn nothing_leaves(problem: &Problem, stays: &[Stay]) -> bool {
-    stays.iter().all(|stay| problem.is_marked(stay.tensor) || problem.is_whole(stay))
+/// Whether the only tensors that leave are those with `offload` set.
+fn nothing_leaves(problem: &Problem, intervals: &[Interval]) -> bool {
+    intervals.iter().all(|interval| problem.is_forced_out(interval.tensor) || problem.is_whole(interval))
 }
 
 fn cost(problem: &Problem, plan: &Plan) -> f64 {
@@ -92,14 +95,17 @@ fn cost(problem: &Problem, plan: &Plan) -> f64 {
     plan.estimate.as_secs_f64() + COPY_COST * copy_seconds.sum::<f64>()
 }
 
-/// Stays with their margins, but no offsets yet.
-fn choose(problem: &Problem, settings: Settings) -> Vec<Stay> {
+/// Intervals with their margins, but no offsets yet.
+fn choose(problem: &Problem, settings: Settings) -> Vec<Interval> {
     let budget = problem.limits.budget;
     let reserve = (budget as f64 * settings.reserve) as u64;
-    let mut stays = select(problem, budget - reserve, settings.ranking);
+    let mut intervals = select(problem, budget - reserve, settings.ranking);
     if problem.limits.copies_overlap {
-        pace(problem, &mut stays, budget - reserve / 2);
-        stays.iter_mut().for_each(|stay| stay.trail = (stay.trail as f64 * settings.trail).ceil() as usize);
+        set_margins(problem, &mut intervals, budget - reserve / 2);
+        intervals.iter_mut().for_each(|interval| {
+            interval.writeback_ops =
+                (interval.writeback_ops as f64 * settings.writeback_share).ceil() as usize
+        });
     }
-    stays
+    intervals
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::interval::Interval;
 use super::load::Load;
 use super::problem::Problem;
-use super::stay::Stay;
 
 /// About what a copy costs whatever its size. The timing model leaves it out, but it is a reason to keep
 /// small tensors resident.
@@ -19,30 +19,36 @@ pub(super) struct Ranking {
     pub size_exponent: f64,
 }
 
-/// Lets tensors spend their gaps on the device while every op stays within `capacity`.
-pub(super) fn select(problem: &Problem, capacity: u64, ranking: Ranking) -> Vec<Stay> {
-    let lives: Vec<Stay> = (0..problem.sizes.len()).filter_map(|tensor| problem.whole_life(tensor)).collect();
+/// Keeps tensors resident through as many gaps as fit in `capacity`, and cuts their lives at the others.
+pub(super) fn select(problem: &Problem, capacity: u64, ranking: Ranking) -> Vec<Interval> {
+    let lives: Vec<Interval> =
+        (0..problem.sizes.len()).filter_map(|tensor| problem.whole_life(tensor)).collect();
     let mut load = Load::new(problem.ops());
     for (op, tensors) in problem.operands.iter().enumerate() {
         load.add(op..op + 1, tensors.iter().map(|&tensor| problem.sizes[tensor]).sum());
     }
-    let mut absences = vec![Vec::new(); problem.sizes.len()];
+    let mut offloaded_gaps = vec![Vec::new(); problem.sizes.len()];
     for (tensor, gap) in ranked_gaps(problem, &lives, ranking) {
         let (size, runs) = (problem.sizes[tensor], || problem.wrap(gap.start, gap.len()));
-        if !problem.is_marked(tensor) && runs().all(|ops| size <= capacity.saturating_sub(load.peak(ops))) {
+        if !problem.is_forced_out(tensor) && runs().all(|ops| size <= capacity.saturating_sub(load.peak(ops)))
+        {
             runs().for_each(|ops| load.add(ops, size));
         } else {
-            absences[tensor].push(gap);
+            offloaded_gaps[tensor].push(gap);
         }
     }
-    absences.iter_mut().for_each(|gaps| gaps.sort_by_key(|gap| gap.start));
-    lives.into_iter().flat_map(|life| problem.cut(life, absences[life.tensor].iter().cloned())).collect()
+    offloaded_gaps.iter_mut().for_each(|gaps| gaps.sort_by_key(|gap| gap.start));
+    lives
+        .into_iter()
+        .flat_map(|life| problem.cut(life, offloaded_gaps[life.tensor].iter().cloned()))
+        .collect()
 }
 
-/// Gaps with their tensors, those first that are cheapest to keep for the copying that it saves.
+/// The gaps with their tensors, ordered by what keeping the tensor resident costs relative to the copying that it
+/// saves, cheapest first.
 fn ranked_gaps(
     problem: &Problem,
-    lives: &[Stay],
+    lives: &[Interval],
     ranking: Ranking,
 ) -> impl Iterator<Item = (usize, Range<usize>)> {
     let mut clock = vec![0.0];
@@ -58,7 +64,8 @@ fn ranked_gaps(
         for gap in problem.gaps(life).filter(|gap| !gap.is_empty()) {
             let is_clean = problem.writes[life.tensor].first().is_none_or(|&write| write >= gap.start);
             let weight = if is_clean { ranking.clean_weight } else { 1.0 };
-            // Multiples of the golden ratio spread those of equal rank that leave evenly over the step.
+            // Ties are broken by multiples of the golden ratio, which spreads the offloaded gaps evenly over the
+            // step.
             let tie_break = 1.0 + 1e-3 * (gaps.len() as f64 * 0.618_033_988_749_895).fract();
             gaps.push((
                 (clock[gap.end] - clock[gap.start]) * weight * size_weight * tie_break,

@@ -18,50 +18,51 @@ pub(super) fn largest_first(problem: &Problem, stop: &dyn Fn() -> bool) -> Vec<u
         return stacked(problem, &vec![None; items.len()]).1;
     }
     let mut fit = FirstFit::new(problem);
-    let pins = pin(problem, &mut fit);
-    let (mut loose, stacked) = stacked(problem, &pins);
+    let presets = place_preset(problem, &mut fit);
+    let (mut loose, stacked) = stacked(problem, &presets);
     loose.sort_by_key(|&at| stacked[at]);
     fit.enqueue(loose);
     let pieces: usize = items.iter().map(|item| item.pieces.len()).sum();
     let mut meter = Meter::new(FREE_STEPS + STEPS_PER_PIECE * pieces as u64, stop);
-    // In this order no item rises, so those that have settled stay clear of those that have not.
+    // Taken from the bottom up, an item can only move down. So the offsets stay valid even if the meter runs out
+    // halfway.
     let mut offsets = stacked;
     fit.run(&mut offsets, &mut meter);
     offsets
 }
 
 /// Places the items that are fixed, and those whose hints are free.
-fn pin(problem: &Problem, fit: &mut FirstFit) -> Vec<Option<u64>> {
+fn place_preset(problem: &Problem, fit: &mut FirstFit) -> Vec<Option<u64>> {
     let items = &problem.items;
     // A hint above this could only overflow.
     let all_sizes: u64 = items.iter().map(|item| item.size).sum();
-    let wish = |item: &Item| item.fixed.or(item.hint.filter(|&hint| hint < all_sizes));
-    let mut wishes: Vec<_> = (items.iter().enumerate())
-        .filter_map(|(at, item)| Some((item.fixed.is_none(), wish(item)?, at)))
+    let requested = |item: &Item| item.fixed.or(item.hint.filter(|&hint| hint < all_sizes));
+    let mut requests: Vec<_> = (items.iter().enumerate())
+        .filter_map(|(at, item)| Some((item.fixed.is_none(), requested(item)?, at)))
         .collect();
-    wishes.sort_unstable();
-    let mut pins = vec![None; items.len()];
-    for (is_hint, offset, at) in wishes {
+    requests.sort_unstable();
+    let mut presets = vec![None; items.len()];
+    for (is_hint, offset, at) in requests {
         if !is_hint || fit.is_free(&items[at], offset) {
             fit.insert(&items[at], offset);
-            pins[at] = Some(offset);
+            presets[at] = Some(offset);
         }
     }
-    pins
+    presets
 }
 
-/// The items without a pin, and offsets that put them above all the others.
-fn stacked(problem: &Problem, pins: &[Option<u64>]) -> (Vec<usize>, Vec<u64>) {
+/// The items without a preset offset, and offsets that put them above all the others.
+fn stacked(problem: &Problem, presets: &[Option<u64>]) -> (Vec<usize>, Vec<u64>) {
     let items = &problem.items;
-    let floor = items.iter().zip(pins).filter_map(|(item, &pin)| Some(pin? + item.size)).max();
+    let floor = items.iter().zip(presets).filter_map(|(item, &preset)| Some(preset? + item.size)).max();
     let mut loose: Vec<_> =
-        (0..items.len()).filter(|&at| pins[at].is_none() && !items[at].pieces.is_empty()).collect();
+        (0..items.len()).filter(|&at| presets[at].is_none() && !items[at].pieces.is_empty()).collect();
     loose.sort_by_cached_key(|&at| {
         let pieces = &items[at].pieces;
         let area: u128 = pieces.iter().map(|it| it.sections.len() as u128 * u128::from(it.size())).sum();
         (Reverse(area), Reverse(items[at].size), pieces[0].sections.start)
     });
-    let mut offsets: Vec<_> = pins.iter().map(|pin| pin.unwrap_or(0)).collect();
+    let mut offsets: Vec<_> = presets.iter().map(|preset| preset.unwrap_or(0)).collect();
     let mut skyline = Skyline::new(problem, &loose);
     skyline.restart(loose.clone(), floor.unwrap_or(0));
     skyline.run(&mut offsets, &mut Meter::new(u64::MAX, &|| false));

@@ -1,12 +1,12 @@
-//! Starts from the first answer, and lets workers close the gap between the best packing and the best bound.
+//! Starts from the greedy packing, and runs workers that close the gap between the best packing and the best bound.
 
-mod board;
+mod incumbent;
 mod probe;
 mod worker;
 
 use std::thread;
 
-use self::board::Board;
+use self::incumbent::Incumbent;
 use self::worker::Worker;
 use super::{Options, Problem, greedy};
 
@@ -32,9 +32,9 @@ impl Packing {
 /// Finds a packing, and improves it until it is proved optimal or the options say to stop.
 pub fn pack(problem: &Problem, options: &Options) -> Packing {
     let stop = || options.stop.as_ref().is_some_and(|stop| stop());
-    let board = Board::new(problem, options, greedy::largest_first(problem, &stop));
-    if options.effort > 0 && !board.is_over() {
-        let work = |seed| Worker::new(&board, seed).work();
+    let incumbent = Incumbent::new(problem, options, greedy::largest_first(problem, &stop));
+    if options.effort > 0 && !incumbent.is_over() {
+        let work = |seed| Worker::new(&incumbent, seed).work();
         thread::scope(|scope| {
             for seed in 1..options.threads as u64 {
                 // Fewer threads give an answer too.
@@ -45,5 +45,5 @@ pub fn pack(problem: &Problem, options: &Options) -> Packing {
             work(0);
         });
     }
-    board.into_best()
+    incumbent.into_best()
 }

@@ -66,7 +66,7 @@
 //! }
 //! ```
 
-mod stray;
+mod cross_stream;
 mod views;
 
 use std::sync::Arc;

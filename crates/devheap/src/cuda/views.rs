@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use devheap_backend::Span;
 
+use super::cross_stream;
 use super::cudarc::driver::sys::CUdeviceptr;
 use super::cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
-use super::stray;
 
 /// Why a job has no such view.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -85,9 +85,9 @@ impl<'job, T> CudaRead<'job, T> {
     }
 
     fn push<'a>(&'a self, launch: &mut LaunchArgs<'a>) {
-        if !stray::launches_on(launch, self.stream) {
+        if !cross_stream::launches_on(launch, self.stream) {
             self.was_launched_elsewhere.set(true);
-            stray::before_launch(self.stream);
+            cross_stream::before_launch(self.stream);
         }
         launch.arg(&self.address);
     }
@@ -96,7 +96,7 @@ impl<'job, T> CudaRead<'job, T> {
 impl<T> Drop for CudaRead<'_, T> {
     fn drop(&mut self) {
         if self.was_launched_elsewhere.get() {
-            stray::after_launch(self.stream);
+            cross_stream::after_launch(self.stream);
         }
     }
 }
@@ -123,7 +123,7 @@ impl<T> DeviceSlice<T> for CudaWrite<'_, T> {
 
 impl<T> DevicePtr<T> for CudaRead<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        (self.address, stray::protect(self.stream, stream))
+        (self.address, cross_stream::protect(self.stream, stream))
     }
 }
 

@@ -1,24 +1,31 @@
 //! Whether a problem fits in a capacity, decided exactly.
 //!
-//! Any packing can be let fall until each block lies on another or on 0, so the search builds from the bottom up. It keeps
-//! the lowest offset left to each block; the least of those in a section is its floor, and the floors form a skyline.
-//! In a valley of the skyline nothing can get beneath a block that rests on the floor, so there are two cases: it goes
-//! there, or it waits to lie on a block that is not placed yet. A valley in which all blocks wait is flooded up to its
-//! wall. A branch ends when a section's load no longer fits above its floor, when the load that reaches out of a valley
-//! does not fit above its wall, or when a block that waits would have fitted in the flooded space. Blocks with the same
-//! life are tried in one order only, and spans of time that no block ties together are searched apart. The search
-//! branches in the section with the fewest candidates, the least slack and the most recent conflicts, and restarts on
-//! Luby's schedule with its ranks drawn anew, keeping its counts of conflicts. Only ties depend on the order of the
-//! buffers or the direction of time.
+//! In any packing, the blocks can be lowered until each lies on another or at offset 0, so the search builds from
+//! the bottom up. It tracks the lowest offset that each block can still take. The least of those in a section is
+//! the section's *floor*, and the floors form a *skyline*.
 //!
-//! A partial gap that leaves a buffer's first bytes free lets another hook in beneath. The skyline search counts those
-//! bytes as held, so its packings are valid but its failures prove nothing. A search over pairs then runs beside it.
+//! Nothing can get beneath a block that rests on the floor of a valley in the skyline. So the search branches two
+//! ways: the block goes there, or it *floats*, waiting to lie on a block that is not placed yet. If all blocks in a
+//! valley float, its floor is raised. A branch fails when:
+//!
+//! - a section's remaining load does not fit above its floor;
+//! - the load that extends out of a valley does not fit above the valley's lower wall; or
+//! - a floating block would have fitted in the space that raising a valley left empty.
+//!
+//! Blocks with the same lifetime are tried in one order only, and spans of time that no block connects are searched
+//! separately. The search branches in the section with the fewest candidates, the least slack and the most recent
+//! conflicts. It restarts on Luby's schedule with new random ranks, and keeps its conflict counts. The order of the
+//! buffers and the direction of time affect only ties.
+//!
+//! If a partial gap frees a buffer's first bytes, another buffer can interlock beneath it. The skyline search
+//! treats those bytes as held, so its packings are valid but its failures prove nothing. A search over pairs then
+//! runs beside it.
 
+mod branching;
 mod model;
 mod pairs;
 mod search;
 mod skyline;
-mod taste;
 #[cfg(test)]
 mod tests;
 mod valleys;
@@ -48,7 +55,7 @@ pub(super) struct Decider<'a> {
     model: &'a Model,
     capacity: u64,
     skyline: SkylineSearch<'a>,
-    /// Only if the model is not faithful.
+    /// Only if the model is not exact.
     pairs: Option<PairSearch<'a>>,
     next: Next,
 }
@@ -71,10 +78,10 @@ impl<'a> Decider<'a> {
     pub fn decide(&mut self, capacity: u64, meter: &mut Meter) -> Verdict {
         let capacity = capacity.min(MAX_HEIGHT);
         if capacity != self.capacity {
-            self.skyline.aim_at(capacity);
+            self.skyline.set_capacity(capacity);
             (self.capacity, self.pairs, self.next) = (capacity, None, Next::Skyline);
         }
-        if self.model.is_faithful {
+        if self.model.is_exact {
             return self.skyline.run(meter);
         }
         match self.next {

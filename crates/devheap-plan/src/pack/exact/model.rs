@@ -10,7 +10,7 @@ const MAX_ENTRIES: usize = 1 << 22;
 
 /// Heights and offsets are in `unit`s.
 pub(in crate::pack) struct Model {
-    /// Every offset of a settled packing is a multiple of these bytes.
+    /// Every offset of a fully lowered packing is a multiple of these bytes.
     pub(super) unit: u64,
     /// In the order of the problem's items.
     pub(super) blocks: Vec<Block>,
@@ -21,7 +21,7 @@ pub(in crate::pack) struct Model {
     /// For each section, the blocks with a slab in it.
     pub(super) members: Vec<Vec<u32>>,
     /// Whether no slab holds more than its piece. Only then does a failure prove anything.
-    pub(super) is_faithful: bool,
+    pub(super) is_exact: bool,
 }
 
 pub(super) struct Block {
@@ -32,15 +32,16 @@ pub(super) struct Block {
     /// From its first section to its last.
     pub hull: Range<usize>,
     /// The offsets at which it would hit a fixed block, in the order of their starts.
-    pub barred: Vec<Range<u64>>,
+    pub forbidden: Vec<Range<u64>>,
 }
 
 impl Block {
-    /// The lowest offset from this one on that is not barred.
+    /// The lowest offset from this one on that is not forbidden.
     pub fn clear_from(&self, offset: u64) -> u64 {
-        self.barred
-            .iter()
-            .fold(offset, |offset, barred| if barred.contains(&offset) { barred.end } else { offset })
+        self.forbidden.iter().fold(
+            offset,
+            |offset, forbidden| if forbidden.contains(&offset) { forbidden.end } else { offset },
+        )
     }
 }
 
@@ -89,7 +90,7 @@ impl Model {
                 slabs.first().zip(slabs.last()).map_or(0..0, |(a, z)| a.start as usize..z.end as usize);
             let alignment = item.alignment.div_ceil(unit);
             let fixed = item.fixed.map(|offset| offset / unit);
-            Block { bytes: item.size, alignment, fixed, slabs, hull, barred: Vec::new() }
+            Block { bytes: item.size, alignment, fixed, slabs, hull, forbidden: Vec::new() }
         };
         let mut blocks: Vec<_> = problem.items.iter().enumerate().map(block).collect();
         let mut slabs: Vec<_> = blocks.iter().flat_map(|block| &block.slabs).copied().collect();
@@ -105,10 +106,10 @@ impl Model {
             members[slab.sections()].iter_mut().for_each(|members| members.push(slab.block));
         }
         if blocks.iter().any(|block| block.fixed.is_some()) {
-            bar_fixed_places(&mut blocks, &slabs);
+            forbid_fixed_offsets(&mut blocks, &slabs);
         }
-        let is_faithful = pieces().all(|piece| piece.bytes.start == 0);
-        Some(Self { unit, blocks, slabs, first_slab, members, is_faithful })
+        let is_exact = pieces().all(|piece| piece.bytes.start == 0);
+        Some(Self { unit, blocks, slabs, first_slab, members, is_exact })
     }
 
     pub(super) fn sections(&self) -> usize {
@@ -126,18 +127,18 @@ impl Model {
     }
 }
 
-fn bar_fixed_places(blocks: &mut [Block], slabs: &[Slab]) {
+fn forbid_fixed_offsets(blocks: &mut [Block], slabs: &[Slab]) {
     for (at, first) in slabs.iter().enumerate() {
         for second in slabs[at + 1..].iter().take_while(|second| second.start < first.end) {
             for (free, fixed) in [(first, second), (second, first)] {
                 if let (None, Some(offset)) = (blocks[free.block()].fixed, blocks[fixed.block()].fixed) {
-                    let barred = (offset + 1).saturating_sub(free.height)..offset + fixed.height;
-                    blocks[free.block()].barred.push(barred);
+                    let forbidden = (offset + 1).saturating_sub(free.height)..offset + fixed.height;
+                    blocks[free.block()].forbidden.push(forbidden);
                 }
             }
         }
     }
-    blocks.iter_mut().for_each(|block| block.barred.sort_by_key(|barred| barred.start));
+    blocks.iter_mut().for_each(|block| block.forbidden.sort_by_key(|forbidden| forbidden.start));
 }
 
 /// For each boundary of the problem's sections, how many of those before it are kept. A section whose pieces are

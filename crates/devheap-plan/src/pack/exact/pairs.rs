@@ -1,4 +1,4 @@
-//! A slow search that assumes nothing about shapes, for items that can hook into each other.
+//! A slow search that assumes nothing about shapes, for items that can interlock.
 //!
 //! Each item lies as low as the orders decided so far allow. Two pieces that collide there get one order, then the other.
 
@@ -39,7 +39,7 @@ pub(super) struct PairSearch<'a> {
     risen: Vec<usize>,
     choices: Vec<Choice>,
     /// Items and their former offsets: one entry for each item and choice at most.
-    log: Vec<(usize, u64)>,
+    trail: Vec<(usize, u64)>,
 }
 
 impl<'a> PairSearch<'a> {
@@ -61,7 +61,7 @@ impl<'a> PairSearch<'a> {
             orders: vec![Vec::new(); items.len()],
             risen: Vec::new(),
             choices: Vec::new(),
-            log: Vec::new(),
+            trail: Vec::new(),
         }
     }
 
@@ -82,7 +82,8 @@ impl<'a> PairSearch<'a> {
         Verdict::Undecided
     }
 
-    /// The two ways to part the pair for which that takes the most room, the roomier first.
+    /// Finds the colliding pair that needs the most height to separate, and returns its two orders, the lower
+    /// first.
     fn worst_collision(&self, steps: &mut u64) -> Option<[Order; 2]> {
         let mut worst: Option<(u64, [Order; 2])> = None;
         for (at, &(a, one)) in self.pieces.iter().enumerate() {
@@ -118,7 +119,7 @@ impl<'a> PairSearch<'a> {
     }
 
     fn choose(&mut self, order: Order, untried: Option<Order>) {
-        self.choices.push(Choice { order, untried, base: self.offsets[order.below], mark: self.log.len() });
+        self.choices.push(Choice { order, untried, base: self.offsets[order.below], mark: self.trail.len() });
         self.orders[order.below].push(order);
         self.risen.push(order.below);
     }
@@ -134,8 +135,8 @@ impl<'a> PairSearch<'a> {
                 if never_ends || above.fixed.is_some() || offset > self.capacity - above.size {
                     return false;
                 }
-                if self.log[choice.mark..].iter().all(|&(logged, _)| logged != order.above) {
-                    self.log.push((order.above, self.offsets[order.above]));
+                if self.trail[choice.mark..].iter().all(|&(logged, _)| logged != order.above) {
+                    self.trail.push((order.above, self.offsets[order.above]));
                 }
                 self.offsets[order.above] = offset;
                 if !self.risen.contains(&order.above) {
@@ -152,7 +153,7 @@ impl<'a> PairSearch<'a> {
         loop {
             let Choice { order, untried, mark, .. } = self.choices.pop()?;
             self.orders[order.below].pop();
-            self.log.drain(mark..).for_each(|(item, offset)| self.offsets[item] = offset);
+            self.trail.drain(mark..).for_each(|(item, offset)| self.offsets[item] = offset);
             if let Some(order) = untried {
                 self.choose(order, None);
                 return Some(());

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::Verdict;
+use super::branching::Branching;
 use super::model::Model;
 use super::skyline::{Conflict, Skyline};
-use super::taste::Taste;
-use super::valleys::{Move, Survey};
+use super::valleys::{Move, ValleyScan};
 use crate::pack::meter::Meter;
 
-/// In the shortest descents.
+/// The conflicts between two restarts are this times a term of Luby's sequence.
 const CONFLICTS_PER_DESCENT: u64 = 100;
 
 /// What the skyline counts as a step costs about this many of the meter's.
@@ -26,9 +26,9 @@ struct Choice {
 pub(super) struct SkylineSearch<'a> {
     model: &'a Model,
     capacity: u64,
-    sky: Skyline<'a>,
-    survey: Survey<'a>,
-    taste: Taste<'a>,
+    skyline: Skyline<'a>,
+    scan: ValleyScan<'a>,
+    branching: Branching<'a>,
     choices: Vec<Choice>,
     /// The span that is finished before any other is looked at.
     span: Range<usize>,
@@ -41,9 +41,9 @@ impl<'a> SkylineSearch<'a> {
         Self {
             model,
             capacity,
-            sky: Skyline::new(model, capacity),
-            survey: Survey::new(model),
-            taste: Taste::new(model, seed),
+            skyline: Skyline::new(model, capacity),
+            scan: ValleyScan::new(model),
+            branching: Branching::new(model, seed),
             choices: Vec::new(),
             span: 0..model.sections(),
             restarts: 0,
@@ -52,21 +52,21 @@ impl<'a> SkylineSearch<'a> {
     }
 
     /// Starts again for another capacity, with what it has learnt.
-    pub fn aim_at(&mut self, capacity: u64) {
-        (self.capacity, self.sky) = (capacity, Skyline::new(self.model, capacity));
+    pub fn set_capacity(&mut self, capacity: u64) {
+        (self.capacity, self.skyline) = (capacity, Skyline::new(self.model, capacity));
         self.choices.clear();
         (self.restarts, self.conflicts_left) = (0, 0);
     }
 
     pub fn run(&mut self, meter: &mut Meter) -> Verdict {
-        while meter.spend(STEP_COST * std::mem::take(&mut self.sky.steps)) {
+        while meter.spend(STEP_COST * std::mem::take(&mut self.skyline.steps)) {
             if self.conflicts_left == 0 {
                 self.restart();
             }
             match self.advance() {
                 Ok(false) => {}
                 Ok(true) => {
-                    return Verdict::Fits(self.sky.rest.iter().map(|it| it * self.model.unit).collect());
+                    return Verdict::Fits(self.skyline.rest.iter().map(|it| it * self.model.unit).collect());
                 }
                 Err(conflict) => {
                     if self.backtrack(conflict).is_none() {
@@ -80,12 +80,12 @@ impl<'a> SkylineSearch<'a> {
 
     /// Makes one move. Returns whether all blocks are placed.
     fn advance(&mut self) -> Result<bool, Conflict> {
-        self.sky.settle()?;
-        match self.survey.next_move(&mut self.sky, &self.span, &self.taste)? {
+        self.skyline.propagate()?;
+        match self.scan.next_move(&mut self.skyline, &self.span, &self.branching)? {
             Move::Try(block) => {
-                self.span = self.sky.span_around(self.model.blocks[block].hull.start);
-                self.choices.push(Choice { block, span: self.span.clone(), mark: self.sky.mark() });
-                self.sky.place(block, &self.span)?;
+                self.span = self.skyline.span_around(self.model.blocks[block].hull.start);
+                self.choices.push(Choice { block, span: self.span.clone(), mark: self.skyline.mark() });
+                self.skyline.place(block, &self.span)?;
             }
             Move::Lifted => {}
             Move::Finished if self.span.len() == self.model.sections() => return Ok(true),
@@ -94,8 +94,8 @@ impl<'a> SkylineSearch<'a> {
         Ok(false)
     }
 
-    /// Leaves a finished span. No conflict elsewhere can be mended in it, so its choices are final, and if none came
-    /// before them they outlast restarts.
+    /// Leaves a finished span. Changing it cannot resolve a conflict elsewhere, so its choices are never revisited.
+    /// If no other choice came before them, they also survive restarts.
     fn widen(&mut self) {
         while self.choices.pop_if(|choice| choice.span == self.span).is_some() {}
         self.span = self.choices.last().map_or(0..self.model.sections(), |choice| choice.span.clone());
@@ -103,13 +103,13 @@ impl<'a> SkylineSearch<'a> {
 
     /// Reverses the last choice. `None` if there is none left.
     fn backtrack(&mut self, Conflict(section): Conflict) -> Option<()> {
-        self.taste.note_conflict(section, &self.sky);
+        self.branching.note_conflict(section, &self.skyline);
         self.conflicts_left -= 1;
         loop {
             let Choice { block, span, mark } = self.choices.pop()?;
-            self.sky.undo_to(mark);
+            self.skyline.undo_to(mark);
             self.span = span;
-            if self.sky.refuse(block, &self.span).is_ok() {
+            if self.skyline.refuse(block, &self.span).is_ok() {
                 return Some(());
             }
         }
@@ -117,14 +117,14 @@ impl<'a> SkylineSearch<'a> {
 
     fn restart(&mut self) {
         if let Some(first) = self.choices.first() {
-            self.sky.undo_to(first.mark);
+            self.skyline.undo_to(first.mark);
         }
         self.choices.clear();
         self.span = 0..self.model.sections();
         self.restarts += 1;
         self.conflicts_left = CONFLICTS_PER_DESCENT * luby(self.restarts);
-        self.taste.redraw();
-        self.sky.steps += 30 * self.model.slabs.len() as u64;
+        self.branching.randomize();
+        self.skyline.steps += 30 * self.model.slabs.len() as u64;
     }
 }
 

@@ -1,4 +1,4 @@
-//! A packing that is built from the bottom up, with bounds on what is left and a log to undo it by.
+//! A packing that is built from the bottom up, with bounds on what is left and a trail for undoing changes.
 
 use std::ops::Range;
 
@@ -37,13 +37,13 @@ pub(super) struct Skyline<'a> {
     witness: Vec<u32>,
     /// The sections whose floors may be out of date.
     stale: Range<usize>,
-    log: Vec<Change>,
+    trail: Vec<Change>,
     /// Work that is not yet on a meter.
     pub steps: u64,
 }
 
 impl<'a> Skyline<'a> {
-    /// The capacity is at least the problem's lower bound. The floors are yet to be settled.
+    /// The capacity is at least the problem's lower bound. The floors need [`Self::propagate`] before use.
     pub fn new(model: &'a Model, capacity: u64) -> Self {
         let (blocks, sections) = (&model.blocks, model.sections());
         let rest: Vec<_> = blocks.iter().map(|block| block.fixed.unwrap_or(0)).collect();
@@ -60,7 +60,7 @@ impl<'a> Skyline<'a> {
             crossing: vec![0; sections + 1],
             witness: model.members.iter().map(|members| members[0]).collect(),
             stale: 0..sections,
-            log: Vec::new(),
+            trail: Vec::new(),
             steps: 20 * blocks.len() as u64,
         };
         (0..blocks.len()).for_each(|block| skyline.unplace(block));
@@ -93,7 +93,7 @@ impl<'a> Skyline<'a> {
     pub fn place(&mut self, block: usize, span: &Range<usize>) -> Result<(), Conflict> {
         let (model, offset) = (self.model, self.low[block]);
         self.set(block, DONE, offset);
-        self.log.push(Change::Placed { block: block as u32 });
+        self.trail.push(Change::Placed { block: block as u32 });
         let hull = &model.blocks[block].hull;
         self.crossing[hull.start + 1..hull.end].iter_mut().for_each(|crossing| *crossing -= 1);
         for slab in &model.blocks[block].slabs {
@@ -108,8 +108,10 @@ impl<'a> Skyline<'a> {
                 if other.meets(&sections) & (self.low[above] != DONE) & (self.rest[above] < top) {
                     let alignment = model.blocks[above].alignment;
                     let rest = if alignment == 1 { top } else { top.next_multiple_of(alignment) };
-                    // Right on top, it could swap down to the offset that it was refused.
-                    let refused = self.floats(above) && self.rest[above] == offset && self.swap(slab, other);
+                    // Directly on top of this block, it could swap with it and reach the offset that it was
+                    // refused.
+                    let refused =
+                        self.floats(above) && self.rest[above] == offset && self.can_swap(slab, other);
                     self.lift_to(above, self.low[above].max(rest + u64::from(refused)), rest)?;
                 }
             }
@@ -117,7 +119,8 @@ impl<'a> Skyline<'a> {
         Ok(())
     }
 
-    /// Refuses a block, and any just like it, the offset where it rests. It will lie on one that is not placed yet.
+    /// Forbids a block, and any identical one, the offset where it rests. It must then lie on a block not yet
+    /// placed.
     pub fn refuse(&mut self, block: usize, span: &Range<usize>) -> Result<(), Conflict> {
         let (slabs, offset) = (&self.model.blocks[block].slabs, self.low[block]);
         let others = slabs.iter().flat_map(|slab| self.slabs_over(slab.sections(), span));
@@ -126,7 +129,7 @@ impl<'a> Skyline<'a> {
         self.steps += (2 * slabs.len() * self.model.slabs_starting_in(span).len()) as u64;
         let (slab, start) = (&slabs[0], slabs[0].sections().start);
         for twin in self.model.slabs_starting_in(&(start..start + 1)) {
-            if twin.height == slab.height && self.low[twin.block()] == offset && self.swap(slab, twin) {
+            if twin.height == slab.height && self.low[twin.block()] == offset && self.can_swap(slab, twin) {
                 self.lift(twin.block(), low)?;
             }
         }
@@ -134,7 +137,7 @@ impl<'a> Skyline<'a> {
     }
 
     /// Whether two blocks can change places when one is right on top of the other.
-    fn swap(&self, a: &Slab, b: &Slab) -> bool {
+    fn can_swap(&self, a: &Slab, b: &Slab) -> bool {
         let is_free = |slab: &Slab| {
             let block = &self.model.blocks[slab.block()];
             slab.is_whole && block.alignment == 1 && block.fixed.is_none()
@@ -150,7 +153,7 @@ impl<'a> Skyline<'a> {
 
     fn lift_to(&mut self, block: usize, low: u64, rest: u64) -> Result<(), Conflict> {
         let low = self.model.blocks[block].clear_from(low);
-        self.steps += self.model.blocks[block].barred.len() as u64;
+        self.steps += self.model.blocks[block].forbidden.len() as u64;
         if low > self.high[block] {
             let sections = self.model.blocks[block].slabs[0].sections();
             return Err(Conflict(sections.max_by_key(|&section| self.load[section]).unwrap_or(0)));
@@ -160,7 +163,7 @@ impl<'a> Skyline<'a> {
     }
 
     fn set(&mut self, block: usize, low: u64, rest: u64) {
-        self.log.push(Change::Block { block: block as u32, low: self.low[block], rest: self.rest[block] });
+        self.trail.push(Change::Block { block: block as u32, low: self.low[block], rest: self.rest[block] });
         (self.low[block], self.rest[block]) = (low, rest);
         let hull = &self.model.blocks[block].hull;
         self.stale = self.stale.start.min(hull.start)..self.stale.end.max(hull.end);
@@ -168,7 +171,7 @@ impl<'a> Skyline<'a> {
     }
 
     /// Brings the floors up to date, and checks that each section's load fits above its floor.
-    pub fn settle(&mut self) -> Result<(), Conflict> {
+    pub fn propagate(&mut self) -> Result<(), Conflict> {
         let stale = std::mem::replace(&mut self.stale, self.model.sections()..0);
         self.steps += 2 * stale.len() as u64;
         for section in stale {
@@ -178,7 +181,7 @@ impl<'a> Skyline<'a> {
                 let lows = members.iter().map(|&block| (self.low[block as usize], block));
                 (self.floor[section], self.witness[section]) =
                     lows.min_by_key(|it| it.0).unwrap_or((DONE, 0));
-                self.log.push(Change::Floor { section: section as u32, floor: old });
+                self.trail.push(Change::Floor { section: section as u32, floor: old });
                 self.steps += 10 + members.len() as u64;
             }
             if self.load[section] > 0 && self.floor[section] + self.load[section] > self.ceiling {
@@ -188,13 +191,13 @@ impl<'a> Skyline<'a> {
         Ok(())
     }
 
-    /// A point to come back to. The floors must be settled.
+    /// A point to come back to. The floors must be up to date.
     pub fn mark(&self) -> usize {
-        self.log.len()
+        self.trail.len()
     }
 
     pub fn undo_to(&mut self, mark: usize) {
-        while let Some(change) = (self.log.len() > mark).then(|| self.log.pop()).flatten() {
+        while let Some(change) = (self.trail.len() > mark).then(|| self.trail.pop()).flatten() {
             match change {
                 Change::Block { block, low, rest } => {
                     (self.low[block as usize], self.rest[block as usize]) = (low, rest);

@@ -1,13 +1,16 @@
 //! Heuristics for thousands of buffers.
 //!
-//! A *pass* builds a packing from the bottom up: each valley of the [`Skyline`] gets the item of highest
-//! priority that lies inside it. Priority is mostly length of life, and after each pass the sections that came
-//! out too high count as longer, so that the items which cross them are stacked sooner and with less waste.
-//! A *round* repeats this until it stops gaining, and the next draws new settings. Half of the time goes to rounds
-//! over all items. The other half goes to rounds over the *core*, the few that live near the peak load: their
-//! passes are much quicker, nothing else gets in their way, and the rest is put into the holes afterwards,
-//! largest first. The skyline knows alignments, and lives that wrap around the end of time. With other gaps or
-//! fixed offsets it only proposes an order, and [`FirstFit`] finds the offsets.
+//! A *pass* builds a packing from the bottom up: each valley of the [`Skyline`] gets the item of highest priority
+//! that lies inside it. Priority is mostly the length of an item's lifetime. After each pass, the sections that
+//! came out too high count as longer, so the items that cross them are stacked sooner and with less waste. A
+//! *round* repeats passes until they stop improving, and the next round draws new settings.
+//!
+//! Half of the time goes to rounds over all items. The other half goes to rounds over the *core*, the few items
+//! that are live near the peak load. Those passes are much quicker, and the remaining items are put into the holes
+//! afterwards, largest first.
+//!
+//! The skyline handles alignments, and lifetimes that wrap around the end of time. With other gaps or with fixed
+//! offsets it only proposes an order, and [`FirstFit`] finds the offsets.
 
 mod first_fit;
 mod priorities;
@@ -25,12 +28,12 @@ pub(super) use self::skyline::Skyline;
 use super::meter::Meter;
 use super::problem::Problem;
 
-/// A lane works for at most this many steps before the other may.
+/// Each of the two series of rounds works for at most this many steps before the other may.
 const SLICE: u64 = 500_000;
 
 /// One round after another.
 #[derive(Default)]
-struct Lane<'a> {
+struct Rounds<'a> {
     round: Option<Round<'a>>,
     rounds: usize,
     spent: u64,
@@ -40,13 +43,13 @@ struct Lane<'a> {
 pub(super) struct Improver<'a> {
     problem: &'a Problem,
     rng: Rng,
-    core: Lane<'a>,
-    whole: Lane<'a>,
+    core: Rounds<'a>,
+    whole: Rounds<'a>,
 }
 
 impl<'a> Improver<'a> {
     pub fn new(problem: &'a Problem, seed: u64) -> Self {
-        Self { problem, rng: Rng::with_seed(seed), core: Lane::default(), whole: Lane::default() }
+        Self { problem, rng: Rng::with_seed(seed), core: Rounds::default(), whole: Rounds::default() }
     }
 
     /// Offsets that are lower than `best`, if it finds some. It returns early once they reach the goal.
@@ -58,20 +61,20 @@ impl<'a> Improver<'a> {
         // Even the shortest turn gets somewhere.
         while height > goal {
             let is_core = core.spent <= whole.spent;
-            let lane = if is_core { &mut *core } else { &mut *whole };
+            let series = if is_core { &mut *core } else { &mut *whole };
             let mut slice = Meter::new(SLICE, &|| false);
-            let round = lane.round.get_or_insert_with(|| {
+            let round = series.round.get_or_insert_with(|| {
                 let crowded = if is_core { crowded_load(problem, rng) } else { 0 };
-                Round::new(problem, crowded, lane.rounds, rng, &mut slice)
+                Round::new(problem, crowded, series.rounds, rng, &mut slice)
             });
             match round.advance(height, goal, rng, &mut slice) {
                 Progress::Packed(offsets) if problem.height_of(offsets) < height => {
                     (height, found) = (problem.height_of(offsets), Some(offsets.to_vec()));
                 }
                 Progress::Packed(_) | Progress::Working => {}
-                Progress::Stale => (lane.round, lane.rounds) = (None, lane.rounds + 1),
+                Progress::Stale => (series.round, series.rounds) = (None, series.rounds + 1),
             }
-            lane.spent += slice.spent();
+            series.spent += slice.spent();
             if !meter.spend(slice.spent()) {
                 break;
             }

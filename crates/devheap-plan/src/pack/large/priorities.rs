@@ -10,17 +10,18 @@ use crate::pack::problem::{Item, Problem};
 /// The share of all weight that stays evenly spread, so that a longer life always counts for more.
 const EVEN_SHARE: f64 = 1e-6;
 
-/// An item's priority is its length in a time where troubled sections are stretched, times a power of its size.
+/// An item's priority is its lifetime times a power of its size. The lifetime is a sum of weights, and sections
+/// that came out too high weigh more.
 pub(super) struct Priorities<'a> {
     problem: &'a Problem,
     /// How long each section counts. They add up to about 1.
     weights: Vec<f64>,
-    /// The logarithm of each item's factor: that power of its size, and the nudges that it has had.
+    /// The logarithm of each item's factor: that power of its size, and the boosts that it has had.
     factors: Vec<f64>,
-    /// The share of all weight that one lesson moves.
+    /// The share of all weight that one update moves.
     rate: f64,
-    /// The most that one lesson adds to the factor of an item that sticks out.
-    nudge: f64,
+    /// The most that one update adds to the factor of an item that ends above the goal.
+    boost: f64,
 }
 
 impl<'a> Priorities<'a> {
@@ -28,15 +29,15 @@ impl<'a> Priorities<'a> {
     pub fn by_length(problem: &'a Problem, rng: &mut Rng) -> Self {
         let sections = problem.loads.len();
         let (weights, factors) = (vec![1.0 / sections as f64; sections], vec![0.0; problem.items.len()]);
-        Self { problem, weights, factors, rate: 0.05 + 0.35 * rng.f64(), nudge: 0.0 }
+        Self { problem, weights, factors, rate: 0.05 + 0.35 * rng.f64(), boost: 0.0 }
     }
 
     pub fn random(problem: &'a Problem, rng: &mut Rng) -> Self {
         let mut zero_or_up_to = |most: f64| if rng.bool() { 0.0 } else { most * rng.f64() * rng.f64() };
-        let (power, nudge) = (zero_or_up_to(1.0), zero_or_up_to(2.0));
+        let (power, boost) = (zero_or_up_to(1.0), zero_or_up_to(2.0));
         Self {
             factors: problem.items.iter().map(|item| power * rough_log2(item.size as f64)).collect(),
-            nudge,
+            boost,
             ..Self::by_length(problem, rng)
         }
     }
@@ -56,8 +57,8 @@ impl<'a> Priorities<'a> {
         order
     }
 
-    /// Stretches the sections where these items pass the goal, most where the least room may be wasted.
-    pub fn learn(&mut self, items: &[usize], offsets: &[u64], goal: u64, rng: &mut Rng) {
+    /// Adds weight to the sections where these items end above the goal, most to those that have the least slack.
+    pub fn update(&mut self, items: &[usize], offsets: &[u64], goal: u64, rng: &mut Rng) {
         let sections = self.weights.len();
         // A segment tree, whose nodes hand their tops down to the leaves at the end.
         let mut tops = vec![goal; 2 * sections];
@@ -65,7 +66,7 @@ impl<'a> Priorities<'a> {
             let item = &self.problem.items[at];
             let top = offsets[at] + item.size;
             if top > goal {
-                self.factors[at] += self.nudge * rng.f64();
+                self.factors[at] += self.boost * rng.f64();
                 for piece in &item.pieces {
                     let leaves = sections + piece.sections.start..sections + piece.sections.end;
                     tiles(leaves, usize::MAX).for_each(|node| tops[node] = tops[node].max(top));
@@ -73,14 +74,14 @@ impl<'a> Priorities<'a> {
             }
         }
         (2..tops.len()).for_each(|node| tops[node] = tops[node].max(tops[node / 2]));
-        let blame = |(&top, &load): (&u64, &u64)| {
+        let penalty = |(&top, &load): (&u64, &u64)| {
             let share_of_waste = (top - goal) as f64 / (top - load).max(1) as f64;
             share_of_waste * share_of_waste
         };
-        let blames: Vec<_> = tops[sections..].iter().zip(&self.problem.loads).map(blame).collect();
-        let scale = self.rate / blames.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        for (weight, blame) in self.weights.iter_mut().zip(blames) {
-            *weight = (*weight * (1.0 - self.rate) + blame * scale).max(EVEN_SHARE / sections as f64);
+        let penalties: Vec<_> = tops[sections..].iter().zip(&self.problem.loads).map(penalty).collect();
+        let scale = self.rate / penalties.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        for (weight, penalty) in self.weights.iter_mut().zip(penalties) {
+            *weight = (*weight * (1.0 - self.rate) + penalty * scale).max(EVEN_SHARE / sections as f64);
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::pack::problem::{Item, Problem};
 const PATIENCE: usize = 8;
 
 const SETUP_STEPS_PER_ITEM: u64 = 400;
-const LESSON_STEPS_PER_ITEM: u64 = 180;
+const UPDATE_STEPS_PER_ITEM: u64 = 180;
 const STEPS_PER_SECTION: u64 = 20;
 const FIT_STEPS_PER_SECTION: u64 = 100;
 
@@ -26,7 +26,7 @@ enum Stage<'a> {
     Ordering,
     Stacking,
     /// Giving the core its real offsets, where the skyline only approximates them.
-    Settling(FirstFit<'a>),
+    Refitting(FirstFit<'a>),
     /// Fitting the rest around the lowest packing of the core.
     Completing(FirstFit<'a>),
 }
@@ -48,7 +48,7 @@ pub(super) struct Round<'a> {
     priorities: Priorities<'a>,
     /// Without it, passes are by first fit alone.
     skyline: Option<Skyline<'a>>,
-    needs_settling: bool,
+    needs_refit: bool,
     stage: Stage<'a>,
     offsets: Vec<u64>,
     /// The lowest height of the core, and its offsets if they are yet to be completed.
@@ -62,7 +62,8 @@ pub(super) struct Round<'a> {
 }
 
 impl<'a> Round<'a> {
-    /// A section is crowded from this load on. `earlier` rounds make this one bolder and more patient.
+    /// The core is the items in sections whose load is at least `crowded`. After `earlier` rounds, the priorities
+    /// are random and the round waits longer for a gain.
     pub fn new(problem: &'a Problem, crowded: u64, earlier: usize, rng: &mut Rng, meter: &mut Meter) -> Self {
         let Problem { items, loads, .. } = problem;
         let mut before = vec![0; loads.len() + 1];
@@ -75,7 +76,7 @@ impl<'a> Round<'a> {
         };
         let (core, rest): (Vec<_>, Vec<_>) =
             (0..items.len()).filter(|&at| !items[at].pieces.is_empty()).partition(|&at| is_core(&items[at]));
-        let needs_settling = !core.iter().all(|&at| Skyline::is_exact_for(&items[at], problem));
+        let needs_refit = !core.iter().all(|&at| Skyline::is_exact_for(&items[at], problem));
         meter.spend(
             SETUP_STEPS_PER_ITEM * core.len() as u64 + STEPS_PER_SECTION * (loads.len() + items.len()) as u64,
         );
@@ -84,11 +85,10 @@ impl<'a> Round<'a> {
         Self {
             problem,
             priorities: priorities(problem, rng),
-            skyline: (!needs_settling || earlier == 0 || rng.u8(0..3) > 0)
-                .then(|| Skyline::new(problem, &core)),
+            skyline: (!needs_refit || earlier == 0 || rng.u8(0..3) > 0).then(|| Skyline::new(problem, &core)),
             core,
             rest,
-            needs_settling,
+            needs_refit,
             stage: Stage::Ordering,
             offsets: items.iter().map(|item| item.fixed.unwrap_or(0)).collect(),
             lowest: u64::MAX,
@@ -106,14 +106,14 @@ impl<'a> Round<'a> {
             Stage::Ordering => return self.choose_next_stage(to_beat, goal, meter),
             Stage::Stacking => {
                 if self.skyline.as_mut().is_some_and(|skyline| skyline.run(&mut self.offsets, meter)) {
-                    if self.needs_settling {
-                        self.stage = Stage::Settling(self.first_fit(self.core_from_the_bottom(), meter));
+                    if self.needs_refit {
+                        self.stage = Stage::Refitting(self.first_fit(self.core_from_the_bottom(), meter));
                     } else {
                         self.end_pass(to_beat, goal, rng);
                     }
                 }
             }
-            Stage::Settling(fit) => {
+            Stage::Refitting(fit) => {
                 if fit.run(&mut self.offsets, meter) {
                     self.end_pass(to_beat, goal, rng);
                 }
@@ -152,7 +152,7 @@ impl<'a> Round<'a> {
 
     fn start_pass(&mut self, meter: &mut Meter) {
         let sections = self.problem.loads.len() as u64;
-        meter.spend(LESSON_STEPS_PER_ITEM * self.core.len() as u64 + STEPS_PER_SECTION * sections);
+        meter.spend(UPDATE_STEPS_PER_ITEM * self.core.len() as u64 + STEPS_PER_SECTION * sections);
         let mut order = self.priorities.order(&self.core);
         self.stage = match &mut self.skyline {
             Some(skyline) => {
@@ -160,7 +160,7 @@ impl<'a> Round<'a> {
                 skyline.restart(order, 0);
                 Stage::Stacking
             }
-            None => Stage::Settling(self.first_fit(order, meter)),
+            None => Stage::Refitting(self.first_fit(order, meter)),
         };
     }
 
@@ -174,7 +174,7 @@ impl<'a> Round<'a> {
             let earned = if height < to_beat { self.passes } else { self.passes / 4 };
             self.deadline = self.deadline.max(self.passes + self.patience + earned);
         }
-        self.priorities.learn(&self.core, &self.offsets, goal, rng);
+        self.priorities.update(&self.core, &self.offsets, goal, rng);
         self.stage = Stage::Ordering;
     }
 

@@ -7,15 +7,15 @@ use crate::pack::problem::{Item, Problem};
 const STEPS_PER_ITEM: u64 = 250;
 const STEPS_PER_VISIT: u64 = 9;
 
-/// A level stretch of the skyline, from its start to that of the next.
+/// A flat stretch of the skyline, from its start to that of the next.
 #[derive(Clone, Copy)]
-struct Ledge {
+struct Level {
     height: u64,
     previous: usize,
     next: usize,
 }
 
-/// The outline of what is placed, over time that is bent into a circle. A *valley* is a ledge between two
+/// The outline of what is placed, over time that is bent into a circle. A *valley* is a level between two
 /// higher ones. It gets the first item that lies inside it, or else is raised to the lower of the two.
 ///
 /// Items count as solid blocks that may go anywhere, but for their alignment and their longest absence.
@@ -26,7 +26,7 @@ pub(in crate::pack) struct Skyline<'a> {
     order: Vec<usize>,
     waiting: Waiting,
     /// A ring, indexed by the section where each starts.
-    ledges: Vec<Ledge>,
+    levels: Vec<Level>,
     current: usize,
 }
 
@@ -35,9 +35,9 @@ impl<'a> Skyline<'a> {
     pub fn new(problem: &'a Problem, members: &[usize]) -> Self {
         let sections = problem.loads.len();
         let spans: Vec<_> = problem.items.iter().map(|item| span_of(item, sections)).collect();
-        let ledges = vec![Ledge { height: 0, previous: 0, next: 0 }; sections.max(1)];
+        let levels = vec![Level { height: 0, previous: 0, next: 0 }; sections.max(1)];
         let waiting = Waiting::new(&spans, members);
-        Self { items: &problem.items, spans, order: Vec::new(), waiting, ledges, current: 0 }
+        Self { items: &problem.items, spans, order: Vec::new(), waiting, levels, current: 0 }
     }
 
     /// Whether the item is the solid block that a skyline takes it for.
@@ -47,11 +47,11 @@ impl<'a> Skyline<'a> {
         item.fixed.is_none() && solid.map(|piece| piece.sections.len()).sum::<usize>() == end - start
     }
 
-    /// Starts a pass that stacks these items, highest priority first, on a level floor.
+    /// Starts a pass that stacks these items, highest priority first, on a flat floor.
     pub fn restart(&mut self, order: Vec<usize>, floor: u64) {
         self.waiting.refill(&order);
         self.order = order;
-        self.ledges[0] = Ledge { height: floor, previous: 0, next: 0 };
+        self.levels[0] = Level { height: floor, previous: 0, next: 0 };
         self.current = 0;
     }
 
@@ -70,14 +70,14 @@ impl<'a> Skyline<'a> {
 
     /// Moves to a valley that some item lies inside, and returns the first such item.
     fn find_next(&mut self, first: Rank, visits: &mut u64) -> Rank {
-        let sections = self.ledges.len();
+        let sections = self.levels.len();
         loop {
             let wall = self.descend();
-            let (start, end) = (self.current, self.ledges[self.current].next);
+            let (start, end) = (self.current, self.levels[self.current].next);
             if start == end {
-                // A level ring has no ends, so it may as well start where the item does.
-                let (height, start) = (self.ledges[start].height, self.spans[self.order[first]].start);
-                self.ledges[start] = Ledge { height, previous: start, next: start };
+                // A flat ring has no ends, so it may as well start where the item does.
+                let (height, start) = (self.levels[start].height, self.spans[self.order[first]].start);
+                self.levels[start] = Level { height, previous: start, next: start };
                 self.current = start;
                 return first;
             }
@@ -90,14 +90,14 @@ impl<'a> Skyline<'a> {
         }
     }
 
-    /// Puts an item on the current ledge, and returns its offset.
+    /// Puts an item on the current level, and returns its offset.
     fn place(&mut self, rank: Rank) -> u64 {
         self.waiting.remove(rank);
         let (item, span) = (&self.items[self.order[rank]], self.spans[self.order[rank]]);
-        let offset = self.ledges[self.current].height.next_multiple_of(item.alignment);
+        let offset = self.levels[self.current].height.next_multiple_of(item.alignment);
         self.split(span.start);
         let covered = self.current;
-        self.split(span.end % self.ledges.len());
+        self.split(span.end % self.levels.len());
         self.current = covered;
         self.raise(offset + item.size);
         offset
@@ -106,44 +106,44 @@ impl<'a> Skyline<'a> {
     /// Walks down to a valley, and returns the height of its lower wall.
     fn descend(&mut self) -> u64 {
         loop {
-            let Ledge { height, previous, next } = self.ledges[self.current];
+            let Level { height, previous, next } = self.levels[self.current];
             let lower =
-                if self.ledges[previous].height <= self.ledges[next].height { previous } else { next };
-            if self.ledges[lower].height >= height {
-                return self.ledges[lower].height;
+                if self.levels[previous].height <= self.levels[next].height { previous } else { next };
+            if self.levels[lower].height >= height {
+                return self.levels[lower].height;
             }
             self.current = lower;
         }
     }
 
-    /// Cuts the current ledge, and moves to the part that starts at this section.
+    /// Cuts the current level, and moves to the part that starts at this section.
     fn split(&mut self, section: usize) {
-        let Ledge { height, next, .. } = self.ledges[self.current];
+        let Level { height, next, .. } = self.levels[self.current];
         if section != self.current && section != next {
-            self.ledges[section].height = height;
+            self.levels[section].height = height;
             self.link(self.current, section);
             self.link(section, next);
         }
         self.current = section;
     }
 
-    /// Raises the current ledge, and joins it to neighbours that are level with it.
+    /// Raises the current level, and joins it to neighbours that have the same height.
     fn raise(&mut self, height: u64) {
-        self.ledges[self.current].height = height;
-        let next = self.ledges[self.current].next;
-        if self.ledges[next].height == height {
-            self.link(self.current, self.ledges[next].next);
+        self.levels[self.current].height = height;
+        let next = self.levels[self.current].next;
+        if self.levels[next].height == height {
+            self.link(self.current, self.levels[next].next);
         }
-        let Ledge { previous, next, .. } = self.ledges[self.current];
-        if self.ledges[previous].height == height {
+        let Level { previous, next, .. } = self.levels[self.current];
+        if self.levels[previous].height == height {
             self.link(previous, next);
             self.current = previous;
         }
     }
 
     fn link(&mut self, left: usize, right: usize) {
-        self.ledges[left].next = right;
-        self.ledges[right].previous = left;
+        self.levels[left].next = right;
+        self.levels[right].previous = left;
     }
 }
 

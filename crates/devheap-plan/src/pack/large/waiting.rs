@@ -16,14 +16,14 @@ impl Span {
 /// An item's place in the order of a pass. The lowest goes first.
 pub(super) type Rank = usize;
 
-const NOBODY: Rank = Rank::MAX;
+const NO_RANK: Rank = Rank::MAX;
 
 #[derive(Clone, Copy, Default)]
 struct Node {
     /// A span that contains this one contains all those below the node.
     hull: Span,
     /// A span that does not contain this one, which may run backwards, contains none of them.
-    core: Span,
+    intersection: Span,
     first: Rank,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
-    /// A tree with a leaf for each member, in which nobody waits yet.
+    /// A tree with a leaf for each member, in which no item waits yet.
     pub fn new(spans: &[Span], members: &[usize]) -> Self {
         let nodes = vec![Node::default(); 2 * members.len().next_power_of_two()];
         let mut tree = Self { nodes, leaf_of_item: vec![0; spans.len()], leaf_of_rank: Vec::new() };
@@ -46,17 +46,18 @@ impl Waiting {
 
     fn build(&mut self, node: usize, spans: &mut [(usize, Span)]) {
         let Some(&(item, first)) = spans.first() else { return };
-        let (mut hull, mut core) = (first, first);
+        let (mut hull, mut intersection) = (first, first);
         for (_, span) in &*spans {
             hull = Span { start: hull.start.min(span.start), end: hull.end.max(span.end) };
-            core = Span { start: core.start.max(span.start), end: core.end.min(span.end) };
+            intersection =
+                Span { start: intersection.start.max(span.start), end: intersection.end.min(span.end) };
         }
-        self.nodes[node] = Node { hull, core, first: NOBODY };
+        self.nodes[node] = Node { hull, intersection, first: NO_RANK };
         if spans.len() == 1 {
             self.leaf_of_item[item] = node;
             return;
         }
-        let by_start = core.start - hull.start > hull.end - core.end;
+        let by_start = intersection.start - hull.start > hull.end - intersection.end;
         let middle = spans.len() / 2;
         spans.select_nth_unstable_by_key(middle, |(_, span)| if by_start { span.start } else { span.end });
         let (left, right) = spans.split_at_mut(middle);
@@ -66,11 +67,11 @@ impl Waiting {
 
     /// Makes exactly these items wait, ranked in this order.
     pub fn refill(&mut self, order: &[usize]) {
-        self.nodes.iter_mut().for_each(|node| node.first = NOBODY);
+        self.nodes.iter_mut().for_each(|node| node.first = NO_RANK);
         self.leaf_of_rank = order.iter().map(|&item| self.leaf_of_item[item]).collect();
         for (rank, &leaf) in self.leaf_of_rank.iter().enumerate() {
             let mut node = leaf;
-            while node > 0 && self.nodes[node].first == NOBODY {
+            while node > 0 && self.nodes[node].first == NO_RANK {
                 self.nodes[node].first = rank;
                 node /= 2;
             }
@@ -78,18 +79,19 @@ impl Waiting {
     }
 
     pub fn first(&self) -> Option<Rank> {
-        Some(self.nodes[1].first).filter(|&rank| rank != NOBODY)
+        Some(self.nodes[1].first).filter(|&rank| rank != NO_RANK)
     }
 
     /// The first of those that lie inside one of the spans. Counts the nodes that it visits.
     pub fn first_inside(&self, spans: impl Iterator<Item = Span>, visits: &mut u64) -> Option<Rank> {
-        Some(spans.fold(NOBODY, |first, span| self.search(1, span, first, visits))).filter(|&it| it != NOBODY)
+        Some(spans.fold(NO_RANK, |first, span| self.search(1, span, first, visits)))
+            .filter(|&it| it != NO_RANK)
     }
 
     fn search(&self, node: usize, span: Span, found: Rank, visits: &mut u64) -> Rank {
         *visits += 1;
-        let Node { hull, core, first } = self.nodes[node];
-        if first >= found || !span.contains(core) {
+        let Node { hull, intersection, first } = self.nodes[node];
+        if first >= found || !span.contains(intersection) {
             return found;
         }
         if span.contains(hull) {
@@ -101,7 +103,7 @@ impl Waiting {
     }
 
     pub fn remove(&mut self, rank: Rank) {
-        let (mut node, mut first) = (self.leaf_of_rank[rank], NOBODY);
+        let (mut node, mut first) = (self.leaf_of_rank[rank], NO_RANK);
         while node > 0 && self.nodes[node].first == rank {
             self.nodes[node].first = first;
             first = first.min(self.nodes[node ^ 1].first);

@@ -2,23 +2,25 @@
 
 use fastrand::Rng;
 
-use super::board::Board;
+use super::incumbent::Incumbent;
 use crate::pack::exact::{Decider, Verdict};
 use crate::pack::meter::Meter;
 
 /// Where a probe works in the gap between the bound and the best height.
 #[derive(Clone, Copy)]
-pub(super) enum Aim {
+pub(super) enum Target {
     /// At the caller's capacity, until that is decided.
     Capacity(u64),
-    /// At the bound, which prunes the most and is often reached. Each proof doubles its stride.
+    /// At the lower bound, where pruning is strongest and the optimum often lies. Each capacity that is decided
+    /// doubles the stride.
     FromBound,
-    /// Below the best height. Each fit doubles its stride, and it draws a new one when its patience ends.
+    /// Below the best height. Each capacity that is decided doubles the stride, and a random stride is drawn when
+    /// the patience runs out.
     FromBest,
 }
 
 pub(super) struct Probe<'a> {
-    aim: Aim,
+    target: Target,
     /// How far into the gap it aims.
     stride: u64,
     /// The turns that it gives to one capacity. This grows each time they are not enough.
@@ -29,27 +31,27 @@ pub(super) struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(aim: Aim, rng: Rng) -> Self {
-        let stride = if matches!(aim, Aim::FromBest) { u64::MAX } else { 0 };
-        Self { aim, stride, patience: 16, waited: 0, rng, decider: None }
+    pub fn new(target: Target, rng: Rng) -> Self {
+        let stride = if matches!(target, Target::FromBest) { u64::MAX } else { 0 };
+        Self { target, stride, patience: 16, waited: 0, rng, decider: None }
     }
 
     /// Returns whether it narrowed the gap, or `None` if there is no gap or the problem is too large.
-    pub fn take_turn(&mut self, board: &'a Board<'a>, meter: &mut Meter) -> Option<bool> {
-        let model = board.model()?;
-        let (lowest, highest) = board.open_capacities()?;
+    pub fn take_turn(&mut self, incumbent: &'a Incumbent<'a>, meter: &mut Meter) -> Option<bool> {
+        let model = incumbent.model()?;
+        let (lowest, highest) = incumbent.open_capacities()?;
         let reach = (highest - lowest) / 2;
         self.stride = self.stride.min(reach);
-        let capacity = match self.aim {
-            Aim::Capacity(bytes) => bytes,
-            Aim::FromBound => lowest + self.stride,
-            Aim::FromBest => highest - self.stride,
+        let capacity = match self.target {
+            Target::Capacity(bytes) => bytes,
+            Target::FromBound => lowest + self.stride,
+            Target::FromBest => highest - self.stride,
         };
         let decider =
-            self.decider.get_or_insert_with(|| Decider::new(board.problem, model, self.rng.u64(..)));
+            self.decider.get_or_insert_with(|| Decider::new(incumbent.problem, model, self.rng.u64(..)));
         match decider.decide(capacity, meter) {
-            Verdict::Fits(offsets) => board.offer(offsets),
-            Verdict::NeedsAtLeast(bound) => board.prove(bound),
+            Verdict::Fits(offsets) => incumbent.offer(offsets),
+            Verdict::NeedsAtLeast(bound) => incumbent.prove(bound),
             Verdict::Undecided => {
                 self.wait(reach);
                 return Some(false);
@@ -66,9 +68,9 @@ impl<'a> Probe<'a> {
         }
         (self.stride, self.waited) = (0, 0);
         self.patience += self.patience / 8;
-        if matches!(self.aim, Aim::FromBest) {
+        if matches!(self.target, Target::FromBest) {
             self.stride = self.rng.u64(..=reach) >> self.rng.u32(..4);
-            // Its counts of conflicts have led nowhere.
+            // The conflict counts that it has learnt did not help, so start afresh.
             self.decider = None;
         }
     }

@@ -1,4 +1,4 @@
-//! What the workers share.
+//! The best packing and the best bound so far, which the workers share.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -7,7 +7,7 @@ use super::Packing;
 use crate::pack::exact::Model;
 use crate::pack::{Options, Problem};
 
-pub(super) struct Board<'a> {
+pub(super) struct Incumbent<'a> {
     pub problem: &'a Problem,
     pub options: &'a Options,
     model: OnceLock<Option<Model>>,
@@ -15,11 +15,11 @@ pub(super) struct Board<'a> {
     over: AtomicBool,
 }
 
-impl<'a> Board<'a> {
+impl<'a> Incumbent<'a> {
     pub fn new(problem: &'a Problem, options: &'a Options, offsets: Vec<u64>) -> Self {
         let best =
             Packing { height: problem.height_of(&offsets), offsets, proven_bound: problem.lower_bound() };
-        let over = AtomicBool::new(answers(options, &best));
+        let over = AtomicBool::new(is_answered(options, &best));
         Self { problem, options, model: OnceLock::new(), best: Mutex::new(best), over }
     }
 
@@ -47,7 +47,7 @@ impl<'a> Board<'a> {
         let (height, mut best) = (self.problem.height_of(&offsets), self.best());
         if height < best.height {
             (best.height, best.offsets) = (height, offsets);
-            self.over.fetch_or(answers(self.options, &best), Relaxed);
+            self.over.fetch_or(is_answered(self.options, &best), Relaxed);
         }
     }
 
@@ -55,7 +55,7 @@ impl<'a> Board<'a> {
     pub fn prove(&self, bound: u64) {
         let mut best = self.best();
         best.proven_bound = best.proven_bound.max(bound);
-        self.over.fetch_or(answers(self.options, &best), Relaxed);
+        self.over.fetch_or(is_answered(self.options, &best), Relaxed);
     }
 
     /// Whether the question is answered, or the caller has said to stop.
@@ -67,7 +67,7 @@ impl<'a> Board<'a> {
     }
 }
 
-fn answers(options: &Options, best: &Packing) -> bool {
+fn is_answered(options: &Options, best: &Packing) -> bool {
     let is_open = |capacity| (best.proven_bound..best.height).contains(&capacity);
     best.is_optimal() || !options.capacity.is_none_or(is_open)
 }

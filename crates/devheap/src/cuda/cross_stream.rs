@@ -1,7 +1,8 @@
 //! Uses of a job's views on a stream that is not the job's.
 //!
-//! The heap orders and protects only the job's stream. So such a use starts after that stream's work, and has
-//! ended before the job does. Failures that last go where cudarc keeps its own, for its next call to report.
+//! The heap orders and protects only work on the job's stream. So the host waits for that stream before such a use,
+//! and for the use before the job ends. If a wait fails, the error is stored in cudarc's context, and cudarc's next
+//! call reports it.
 
 use std::fmt::{self, Write};
 
@@ -13,7 +14,7 @@ pub(super) fn protect<'a>(job: &CudaStream, used: &'a CudaStream) -> SyncOnDrop<
         return SyncOnDrop::Sync(None);
     }
     warn();
-    let ordered = insist(|| job.synchronize());
+    let ordered = wait_with_retry(|| job.synchronize());
     // cudarc has bound this context for the call that follows.
     used.context().record_err(used.context().bind_to_thread().and(ordered));
     SyncOnDrop::sync_stream(used)
@@ -26,12 +27,12 @@ pub(super) fn before_launch(job: &CudaStream) {
 
 /// The launch's stream may be gone by now, so this waits for all of them.
 pub(super) fn after_launch(job: &CudaStream) {
-    job.context().record_err(insist(|| job.context().synchronize()));
+    job.context().record_err(wait_with_retry(|| job.context().synchronize()));
 }
 
-/// Waits a second time if the first fails. cudarc reports a failure that it has kept from an earlier call
-/// instead of waiting, and keeping this one would cancel the next wait in turn.
-fn insist(wait: impl Fn() -> Result<(), DriverError>) -> Result<(), DriverError> {
+/// Waits again if the first wait fails. When cudarc has a stored error from an earlier call, it returns that
+/// without waiting. The error is logged, because storing it again would cancel the next wait too.
+fn wait_with_retry(wait: impl Fn() -> Result<(), DriverError>) -> Result<(), DriverError> {
     wait().or_else(|error| {
         log::error!("CUDA reported {error:?} before a wait for a job's buffer, which is tried again");
         wait()

@@ -1,24 +1,25 @@
-//! Making plans for a step, for as much memory as the heap's other users leave.
+//! What the planner is told about a step, and the call that turns it into a plan.
 
 use std::time::{Duration, Instant};
 
 use devheap_plan::offload::{self, Action, Kind, Limits, PlanError};
 
-use super::pilot::Pilot;
-use super::store::{Slot, Store};
+use super::plan_cursor::PlanCursor;
+use super::store::{StorageId, Store};
 use crate::{Error, Result};
 
 /// A step, in the planner's terms.
 #[derive(Debug)]
-pub(crate) struct Course {
+pub(crate) struct PlanInput {
     pub step: offload::Step,
-    /// Of each tensor.
-    pub slots: Vec<Slot>,
-    /// Of each op.
+    /// The storage of each of the step's tensors.
+    pub storage_ids: Vec<StorageId>,
+    /// The name of each op.
     pub names: Vec<String>,
     /// Bytes a second, up and down.
     pub link_speeds: [f64; 2],
-    /// Whether to leave placement to the heap if no tensor has to move. Then its memory is free between uses.
+    /// Whether to discard a plan in which no tensor moves. The heap then places the tensors, and can lend their
+    /// memory to others between uses.
     pub only_to_offload: bool,
 }
 
@@ -27,9 +28,9 @@ pub(crate) fn guess_duration(lens: impl Iterator<Item = u64>) -> Duration {
     Duration::from_nanos(3000 + lens.fold(0, u64::saturating_add) / 1000)
 }
 
-impl Course {
+impl PlanInput {
     /// `None` if the step needs no plan.
-    pub(super) fn plan(&self, store: &mut Store, budget: u64) -> Result<Option<Pilot>> {
+    pub(super) fn plan(&self, store: &mut Store, budget: u64) -> Result<Option<PlanCursor>> {
         let (heap, alignment) = (&store.heap, store.alignment);
         let range_len = (heap.largest_buffer() / alignment).max(1) * alignment;
         let limits = Limits {
@@ -50,7 +51,7 @@ impl Course {
                 budget_bytes: budget,
             },
             PlanError::TooLargeForRange { op, tensor } => {
-                let entry = &store.entries[self.slots[tensor]];
+                let entry = &store.entries[self.storage_ids[tensor]];
                 Error::TooLarge {
                     op: self.names[op].clone(),
                     tensor: entry.tensor.describe(entry.id),
@@ -70,8 +71,12 @@ impl Course {
             other => matches!(other, Action::Download(_)),
         };
         let is_needed = !self.only_to_offload || plan.actions.iter().any(is_move);
-        let tensors =
-            self.slots.iter().zip(&self.step.tensors).map(|(&slot, tensor)| (slot, tensor.size)).collect();
-        Ok(is_needed.then_some(Pilot { plan, tensors, range_len, workspaces: Vec::new(), next: 0 }))
+        let tensors = self
+            .storage_ids
+            .iter()
+            .zip(&self.step.tensors)
+            .map(|(&storage_id, tensor)| (storage_id, tensor.size))
+            .collect();
+        Ok(is_needed.then_some(PlanCursor { plan, tensors, range_len, workspaces: Vec::new(), next: 0 }))
     }
 }

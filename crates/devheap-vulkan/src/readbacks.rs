@@ -1,7 +1,7 @@
 //! The host's half of downloads: invalidating non-coherent memory, and copying out of staging.
 //!
-//! It is done by whichever call first reports progress past the download. That may be progress on another
-//! stream, which waited for this one, so every such call looks at all streams.
+//! A readback is finished by the first call that reports progress past its download. That call may be about another
+//! stream, which waited for this one, so every such call checks all streams.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -13,16 +13,16 @@ use crate::context::lock;
 use crate::memory::HostBuffer;
 use crate::streams::Stream;
 
-pub(crate) struct Landing {
+pub(crate) struct Readback {
     /// The stream's value at which the device has written the bytes.
     pub value: u64,
     pub buffer: Arc<HostBuffer>,
     pub bytes: Range<u64>,
-    /// Where they go on to, if the buffer is staging.
+    /// Where to copy them, if the buffer is a staging buffer.
     pub destination: Option<HostSpan>,
 }
 
-impl Landing {
+impl Readback {
     fn finish(&self) -> Result<()> {
         self.buffer.invalidate(self.bytes.clone())?;
         if let Some(to) = self.destination {
@@ -35,39 +35,39 @@ impl Landing {
     }
 }
 
-/// The unfinished ones, by the number of their stream.
+/// The readbacks that are not finished, by the number of their stream.
 #[derive(Default)]
-pub(crate) struct Landings(Mutex<BTreeMap<u64, Awaited>>);
+pub(crate) struct PendingReadbacks(Mutex<BTreeMap<u64, StreamReadbacks>>);
 
-struct Awaited {
+struct StreamReadbacks {
     stream: Arc<Stream>,
     /// By rising value.
-    landings: VecDeque<Landing>,
+    readbacks: VecDeque<Readback>,
 }
 
-impl Landings {
-    pub fn add(&self, stream: &Arc<Stream>, landing: Landing) {
+impl PendingReadbacks {
+    pub fn add(&self, stream: &Arc<Stream>, readback: Readback) {
         let mut all = lock(&self.0);
-        let awaited = all
+        let pending = all
             .entry(stream.number)
-            .or_insert_with(|| Awaited { stream: stream.clone(), landings: VecDeque::new() });
+            .or_insert_with(|| StreamReadbacks { stream: stream.clone(), readbacks: VecDeque::new() });
         // Threads that share the stream may arrive here out of order.
-        let place = awaited.landings.partition_point(|earlier| earlier.value < landing.value);
-        awaited.landings.insert(place, landing);
+        let place = pending.readbacks.partition_point(|earlier| earlier.value < readback.value);
+        pending.readbacks.insert(place, readback);
     }
 
     /// The lock is held throughout, so that no thread reports a download that another is still finishing.
-    pub fn finish_arrived(&self) -> Result<()> {
+    pub fn finish_completed(&self) -> Result<()> {
         let mut all = lock(&self.0);
-        for Awaited { stream, landings } in all.values_mut() {
-            while let Some(landing) = landings.front()
-                && stream.timeline.has_reached(landing.value)?
+        for StreamReadbacks { stream, readbacks } in all.values_mut() {
+            while let Some(readback) = readbacks.front()
+                && stream.timeline.has_reached(readback.value)?
             {
-                landing.finish()?;
-                landings.pop_front();
+                readback.finish()?;
+                readbacks.pop_front();
             }
         }
-        all.retain(|_, awaited| !awaited.landings.is_empty());
+        all.retain(|_, pending| !pending.readbacks.is_empty());
         Ok(())
     }
 }

@@ -4,15 +4,15 @@ use devheap_alloc::{Error as HeapError, InvalidRequest, Workspace};
 use devheap_plan::offload::{Action, Placement, Plan};
 
 use super::memory::Memory;
-use super::store::{Device, Slot, Store};
+use super::store::{Residency, StorageId, Store};
 use crate::Result;
 
-/// A plan, with the memory that it lays out.
+/// A plan, the memory that it lays out, and how far the current step has followed it.
 #[derive(Debug)]
-pub(super) struct Pilot {
+pub(super) struct PlanCursor {
     pub plan: Plan,
-    /// The slot and the length of each of the plan's tensors.
-    pub tensors: Vec<(Slot, u64)>,
+    /// The storage and the length of each of the plan's tensors.
+    pub tensors: Vec<(StorageId, u64)>,
     pub range_len: u64,
     /// One for each range. There are none while the plan is not followed.
     pub workspaces: Vec<Workspace>,
@@ -20,7 +20,7 @@ pub(super) struct Pilot {
     pub next: usize,
 }
 
-impl Pilot {
+impl PlanCursor {
     /// The length of each workspace.
     pub fn ranges(&self) -> Vec<u64> {
         let height = self.plan.height.max(1);
@@ -31,8 +31,8 @@ impl Pilot {
 
     /// Puts the tensors where the plan expects them at the start of a step. Says whether that could be done.
     pub fn rewind(&mut self, store: &mut Store) -> Result<bool> {
-        let has_come_round = std::mem::take(&mut self.next) == self.plan.actions.len();
-        if has_come_round {
+        let has_finished = std::mem::take(&mut self.next) == self.plan.actions.len();
+        if has_finished {
             return Ok(true);
         }
         let mut start = vec![None; self.tensors.len()];
@@ -50,7 +50,7 @@ impl Pilot {
     /// Carries out the actions that lead up to an op. Says whether the plan still holds. After an error, another
     /// call goes on from the action that failed.
     pub fn advance(&mut self, store: &mut Store, op: usize) -> Result<bool> {
-        let mut is_paced = false;
+        let mut has_waited = false;
         // An op that failed to begin is tried again.
         if self.next.checked_sub(1).is_some_and(|last| self.plan.actions[last] == Action::Run(op)) {
             return Ok(true);
@@ -60,17 +60,18 @@ impl Pilot {
                 Action::Place(placement) if !self.place(store, placement)? => return Ok(false),
                 Action::Place(_) => {}
                 Action::Upload(tensor) => {
-                    // The plan has it start after the ops so far. Any earlier, a tensor could be in two places.
-                    if !std::mem::replace(&mut is_paced, true) {
+                    // The upload must start after the ops so far, as planned. If it started earlier, the tensor
+                    // could be resident in two places at once.
+                    if !std::mem::replace(&mut has_waited, true) {
                         store.streams.upload.wait_for(&store.streams.default)?;
                     }
-                    self.resident(store, tensor).map_or(Ok(()), |slot| store.upload(slot))?;
+                    self.resident(store, tensor).map_or(Ok(()), |storage_id| store.upload(storage_id))?;
                 }
                 Action::Download(tensor) => {
-                    self.resident(store, tensor).map_or(Ok(()), |slot| store.download(slot))?
+                    self.resident(store, tensor).map_or(Ok(()), |storage_id| store.download(storage_id))?
                 }
                 Action::Evict(tensor) => {
-                    self.resident(store, tensor).map_or(Ok(()), |slot| store.evict(slot))?
+                    self.resident(store, tensor).map_or(Ok(()), |storage_id| store.evict(storage_id))?
                 }
                 Action::Run(next) => {
                     self.next += 1;
@@ -82,25 +83,26 @@ impl Pilot {
         Ok(false)
     }
 
-    /// The slot of one of the plan's tensors, if it is resident as that tensor.
-    fn resident(&self, store: &Store, tensor: usize) -> Option<Slot> {
-        let slot = self.tensors[tensor].0;
-        (store.entries[slot].memory()?.placement()?.tensor == tensor).then_some(slot)
+    /// The storage of one of the plan's tensors, if it is resident at that tensor's placement. Several of the
+    /// plan's tensors can have the same storage, one after another.
+    fn resident(&self, store: &Store, tensor: usize) -> Option<StorageId> {
+        let storage_id = self.tensors[tensor].0;
+        (store.entries[storage_id].memory()?.placement()?.tensor == tensor).then_some(storage_id)
     }
 
     fn place(&self, store: &mut Store, placement: Placement) -> Result<bool> {
-        let (slot, len) = self.tensors[placement.tensor];
-        let entry = &store.entries[slot];
-        if entry.tensor.len != len || !matches!(entry.device, Device::Absent) {
+        let (storage_id, len) = self.tensors[placement.tensor];
+        let entry = &store.entries[storage_id];
+        if entry.tensor.len != len || !matches!(entry.residency, Residency::Absent) {
             return Ok(false);
         }
         let workspace = &self.workspaces[(placement.offset / self.range_len) as usize];
         let part = match workspace.place(placement.offset % self.range_len, len) {
-            // An op that was forgotten keeps its bytes for ever.
+            // A leaked op holds these bytes for ever.
             Err(HeapError::InvalidRequest(InvalidRequest::Occupied { .. })) => return Ok(false),
             part => part?,
         };
-        store.admit(slot, Memory::Planned(part, placement));
+        store.make_resident(storage_id, Memory::Planned(part, placement));
         Ok(true)
     }
 }
