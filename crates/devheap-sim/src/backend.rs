@@ -109,6 +109,11 @@ unsafe impl DeviceBackend for SimDevice {
         self.wait(&past, None).map(drop)
     }
 
+    fn synchronize_unknown_streams(&self) -> Result<()> {
+        let past = self.call(Call::SynchronizeUnknownStreams, |machine| machine.unknown_past())?;
+        past.map_or(Ok(()), |past| self.wait(&past, None).map(drop))
+    }
+
     unsafe fn record_marker(&self, stream: StreamHandle) -> Result<MarkerHandle> {
         self.call(Call::RecordMarker, |machine| machine.record_marker(stream))
     }

@@ -50,7 +50,10 @@ impl Captures {
     /// Whether `call` would spoil a capture now, whichever stream or memory it is about.
     pub fn forbid(&self, call: Call) -> bool {
         use Call::*;
-        let asks_or_waits = matches!(call, IsIdle | HasPassed | Synchronize | WaitOnHost | Elapsed);
+        let asks_or_waits = matches!(
+            call,
+            IsIdle | HasPassed | Synchronize | SynchronizeUnknownStreams | WaitOnHost | Elapsed
+        );
         let gives_back = matches!(call, Unmap | ReleasePage | ReleaseRange | ReleaseSegment | ReleasePinned);
         (asks_or_waits || gives_back) && !self.by_origin.is_empty()
     }

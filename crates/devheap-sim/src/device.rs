@@ -71,6 +71,12 @@ impl SimDevice {
         }
     }
 
+    /// A stream that stands for those that other code has made on the device. It lives as long as the device, and
+    /// is the only one that `synchronize_unknown_streams` waits for.
+    pub fn unknown_stream(&self) -> StreamHandle {
+        self.machine().unknown_stream()
+    }
+
     /// Queues a kernel with these accesses. It changes no contents, and empty spans are ignored.
     pub fn launch(&self, stream: StreamHandle, reads: &[Span], writes: &[Span]) {
         self.launch_for(stream, reads, writes, Duration::ZERO);
@@ -147,6 +153,15 @@ impl SimDevice {
         self.machine().faults.fail_next(call, error);
     }
 
+    /// Lets `skip` fallible calls of one kind through, and runs `action` at the start of the next, on the caller's
+    /// thread and before any fault strikes.
+    ///
+    /// The device is not locked meanwhile. So an action that blocks holds up that call alone, as a slow driver
+    /// would, and one that panics plays a backend with a bug.
+    pub fn intercept(&self, call: Call, skip: u64, action: impl FnOnce() + Send + 'static) {
+        self.machine().intercepts.add(call, skip, Box::new(action));
+    }
+
     /// Withdraws the faults that have not struck, and tells how many there were. A lost device stays lost.
     pub fn clear_faults(&self) -> usize {
         self.machine().faults.clear()
@@ -197,7 +212,14 @@ impl SimDevice {
 
     /// Carries out a fallible backend call, unless a fault strikes it.
     pub(crate) fn call<T>(&self, call: Call, body: impl FnOnce(&mut Machine) -> Checked<T>) -> Result<T> {
-        self.check(call.name(), |machine| {
+        let mut machine = self.machine();
+        let actions = machine.intercepts.take_due(call);
+        if !actions.is_empty() {
+            drop(machine);
+            actions.into_iter().for_each(|action| action());
+            machine = self.machine();
+        }
+        machine.check(call.name(), |machine| {
             let admitted = machine.faults.admit(call);
             if admitted.as_ref().is_err_and(BackendError::is_fatal) {
                 self.shared.unblocked.notify_all();
@@ -229,15 +251,13 @@ impl SimDevice {
         }
     }
 
-    /// Runs `body`, and files the hazards that it meets under the method's `name`.
+    /// As [`Machine::check`], for a method that no fault strikes.
     pub(crate) fn check<T>(
         &self,
         name: &'static str,
         body: impl FnOnce(&mut Machine) -> Checked<T>,
     ) -> Result<T> {
-        let mut machine = self.machine();
-        machine.checker.log.call = name;
-        body(&mut machine).map_err(|refusal| machine.checker.log.answer(refusal))
+        self.machine().check(name, body)
     }
 }
 

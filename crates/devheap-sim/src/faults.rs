@@ -60,6 +60,7 @@ calls! {
     ReleasePage => release_page,
     Map => map,
     Unmap => unmap,
+    SynchronizeUnknownStreams => synchronize_unknown_streams,
 }
 
 /// Counts calls, and decides which of them fail.

@@ -43,6 +43,7 @@ mod device;
 mod faults;
 mod hazard;
 mod history;
+mod intercepts;
 mod intervals;
 mod link;
 mod machine;

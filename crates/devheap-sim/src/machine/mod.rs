@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use devheap_backend::{
-    MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Span, StreamHandle, TimestampHandle,
+    MarkerHandle, PageHandle, PinnedRegion, Priority, Region, Result, Span, StreamHandle, TimestampHandle,
 };
 use smallvec::SmallVec;
 
@@ -16,6 +16,7 @@ use crate::checker::{Checker, Side};
 use crate::contents::{Contents, Effect};
 use crate::faults::Faults;
 use crate::hazard::{Checked, refuse};
+use crate::intercepts::Intercepts;
 use crate::link::Cost;
 use crate::memory::{Backing, Memory};
 use crate::order::{Past, StreamId};
@@ -54,6 +55,7 @@ pub(crate) struct Machine {
     pub captures: Captures,
     pub checker: Checker,
     pub faults: Faults,
+    pub intercepts: Intercepts,
     pub memory: Memory,
     pub schedule: Schedule,
     contents: Contents,
@@ -62,6 +64,8 @@ pub(crate) struct Machine {
     /// The handles that are second names for a stream.
     adopted: HashSet<StreamHandle>,
     released_streams: Vec<StreamHandle>,
+    /// The stream of other code. It is made on first use, and is the device's to release.
+    unknown_stream: Option<StreamHandle>,
     markers: HashMap<MarkerHandle, Past>,
     timestamps: HashMap<TimestampHandle, Past>,
     last_stream: u64,
@@ -75,6 +79,7 @@ impl Machine {
             captures: Captures::default(),
             checker: Checker::default(),
             faults: Faults::new(),
+            intercepts: Intercepts::default(),
             memory: Memory::new(settings),
             schedule: Schedule::new(settings.reorder_seed, settings.link_speed),
             contents: Contents::new(settings.page_size),
@@ -82,6 +87,7 @@ impl Machine {
             streams: HashMap::new(),
             adopted: HashSet::new(),
             released_streams: Vec::new(),
+            unknown_stream: None,
             markers: HashMap::new(),
             timestamps: HashMap::new(),
             last_stream: 0,
@@ -90,13 +96,19 @@ impl Machine {
         }
     }
 
+    /// Runs `body`, and files the hazards that it meets under the method's `name`.
+    pub fn check<T>(&mut self, name: &'static str, body: impl FnOnce(&mut Self) -> Checked<T>) -> Result<T> {
+        self.checker.log.call = name;
+        body(self).map_err(|refusal| self.checker.log.answer(refusal))
+    }
+
     pub fn outstanding(&self) -> Outstanding {
         Outstanding {
             segments: self.memory.segments.len(),
             ranges: self.memory.ranges.len(),
             pages: self.memory.pages.len(),
             pinned: self.pinned.len(),
-            streams: self.streams.len(),
+            streams: self.streams.len() - usize::from(self.unknown_stream.is_some()),
             markers: self.markers.len() + self.captures.markers.len(),
             timestamps: self.timestamps.len(),
         }
@@ -161,6 +173,16 @@ impl Machine {
         handle
     }
 
+    pub fn unknown_stream(&mut self) -> StreamHandle {
+        let handle = self.unknown_stream.unwrap_or_else(|| self.create_stream(Priority::Normal));
+        *self.unknown_stream.insert(handle)
+    }
+
+    /// All work queued on the unknown stream so far, if there is one.
+    pub fn unknown_past(&self) -> Checked<Option<Past>> {
+        self.unknown_stream.map(|stream| self.stream_past(stream)).transpose()
+    }
+
     pub fn adopt_stream(&mut self, raw: StreamHandle) -> Checked<StreamHandle> {
         let (stream, handle) = (self.stream(raw)?, self.unused_stream_handle());
         self.streams.insert(handle, stream);
@@ -170,6 +192,9 @@ impl Machine {
 
     pub fn release_stream(&mut self, handle: StreamHandle) -> Checked {
         let stream = self.stream(handle)?;
+        if self.unknown_stream == Some(handle) {
+            refuse!(Misuse, "{handle:?} belongs to other code");
+        }
         if !self.adopted.remove(&handle) {
             if self.adopted.iter().any(|name| self.streams[name] == stream) {
                 refuse!(Misuse, "{handle:?} is destroyed while it is still adopted");

@@ -1,3 +1,5 @@
+use std::sync::mpsc::channel;
+
 use devheap_backend::BackendError::{Lost, OutOfMemory, ShutDown};
 use devheap_backend::{DeviceBackend, Priority, VirtualMemory};
 use devheap_sim::{Call, SimDevice};
@@ -79,4 +81,37 @@ fn everything_is_outstanding_until_it_is_released() {
     }
     assert!(rig.outstanding().is_empty());
     assert_eq!((rig.usage().reserved_bytes, rig.usage().pinned_bytes), (0, 0));
+}
+
+#[test]
+fn an_intercepted_call_is_held_alone_and_can_still_fail() {
+    let device = SimDevice::builder().build();
+    let ((arrive, arrived), (open, gate)) = (channel(), channel::<()>());
+    device.intercept(Call::AllocatePage, 1, move || {
+        arrive.send(()).unwrap();
+        _ = gate.recv();
+    });
+    device.allocate_page().unwrap();
+    std::thread::scope(|scope| {
+        let held = scope.spawn(|| device.allocate_page());
+        arrived.recv().unwrap();
+        device.allocate_page().unwrap();
+        device.fail_next(Call::AllocatePage, OutOfMemory);
+        drop(open);
+        assert_eq!(held.join().unwrap(), Err(OutOfMemory));
+    });
+    assert_eq!(device.outstanding().pages, 2);
+}
+
+#[test]
+fn a_wait_for_unknown_streams_covers_the_unknown_stream_and_no_other() {
+    for (is_unknown, hazards) in [(true, 0), (false, 1)] {
+        let rig = Rig::new();
+        let unknown = rig.unknown_stream();
+        rig.write(if is_unknown { unknown } else { rig.a }, rig.block());
+        rig.synchronize_unknown_streams().unwrap();
+        unsafe { rig.release_segment(rig.segment) }.unwrap();
+        assert_eq!((rig.hazard_count(), rig.outstanding().streams), (hazards, 2));
+        assert_eq!(rig.calls_of(Call::SynchronizeUnknownStreams), 1);
+    }
 }
