@@ -1,5 +1,6 @@
 //! What a library offers to tests through its `devheap_standin` symbol.
 
+use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::worker::View;
@@ -23,6 +24,29 @@ impl Injection {
             return false;
         }
         self.skip.checked_sub(1).map(|left| self.skip = left).is_none()
+    }
+}
+
+/// A test's own code, waiting to run at the start of a call.
+pub struct Intercept {
+    /// The function whose calls count.
+    pub function: String,
+    /// How many calls still go through first.
+    pub skip: u64,
+    /// Runs with the driver unlocked. It must not panic.
+    pub action: Box<dyn FnOnce() + Send>,
+}
+
+impl Intercept {
+    /// Counts a call, and says whether it is the one to intercept.
+    pub(crate) fn count(&mut self, function: &str) -> bool {
+        self.function == function && self.skip.checked_sub(1).map(|left| self.skip = left).is_none()
+    }
+}
+
+impl fmt::Debug for Intercept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Intercept").field(&self.function).field(&self.skip).finish_non_exhaustive()
     }
 }
 

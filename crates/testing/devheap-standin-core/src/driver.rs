@@ -50,6 +50,7 @@ impl<V: Vendor> Driver<V> {
             return V::FORKED;
         }
         let mut call = self.enter();
+        call.run_intercepts(function);
         match call.admit(function).and_then(|()| body(&mut call)) {
             Ok(()) => 0,
             Err(Failure::Code(code)) => code,
@@ -117,6 +118,15 @@ impl<V: Vendor> Call<V> {
 
     fn check_running(&self) -> Outcome {
         self.halted.map_or(Ok(()), |code| Err(Failure::Code(code)))
+    }
+
+    fn run_intercepts(&mut self, function: &str) {
+        let due: Vec<_> = self.settings.intercepts.extract_if(.., |it| it.count(function)).collect();
+        if !due.is_empty() {
+            self.guard = None;
+            due.into_iter().for_each(|intercept| (intercept.action)());
+            self.guard = Some(self.driver.lock());
+        }
     }
 
     fn admit(&mut self, function: &'static str) -> Outcome {

@@ -22,7 +22,7 @@ mod work;
 mod worker;
 
 pub use bytes::{Bytes, Charge};
-pub use controls::{Controls, Injection, Outstanding};
+pub use controls::{Controls, Injection, Intercept, Outstanding};
 pub use driver::{Call, Driver, current_thread};
 pub use ffi::{In, Out};
 pub use handles::Handles;

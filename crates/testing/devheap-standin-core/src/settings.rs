@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::Injection;
+use crate::{Injection, Intercept};
 
 const VARIABLE: &str = "DEVHEAP_STANDIN";
 
 /// The adjustable properties of a stand-in.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Settings {
     /// Bytes of memory on each device.
     pub capacity: u64,
@@ -21,6 +21,8 @@ pub struct Settings {
     pub holds: usize,
     /// Failures still to come.
     pub injections: Vec<Injection>,
+    /// Interceptions still to come.
+    pub intercepts: Vec<Intercept>,
 }
 
 impl Settings {
@@ -33,6 +35,7 @@ impl Settings {
             simulator: false,
             holds: 0,
             injections: Vec::new(),
+            intercepts: Vec::new(),
         };
         for pair in std::env::var(VARIABLE).unwrap_or_default().split_terminator(',') {
             assert!(settings.apply(pair).is_some(), "{VARIABLE} has a bad setting: {pair:?}");

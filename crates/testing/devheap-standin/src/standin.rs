@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use devheap_standin_core::{Access, Controls, DEVICES, Injection, Kernel, Settings, Touch, Work};
+use devheap_standin_core::{Access, Controls, DEVICES, Injection, Intercept, Kernel, Settings, Touch, Work};
 
 use crate::{DeviceMemory, Launch, Library, Outstanding, Parameter};
 
@@ -152,6 +152,14 @@ impl Standin {
         self.configure(|settings| {
             settings.injections.push(Injection { function: Some(function.into()), skip, code })
         });
+    }
+
+    /// Lets `skip` calls to `function` through, and runs `action` at the start of the next, on the caller's thread and
+    /// before any failure strikes. An action that blocks holds up that call alone. A panic in it aborts the process.
+    pub fn intercept(&self, function: &str, skip: u64, action: impl FnOnce() + Send + 'static) {
+        let action = move || catch_unwind(AssertUnwindSafe(action)).unwrap_or_else(|_| std::process::abort());
+        let mut intercept = Some(Intercept { function: function.into(), skip, action: Box::new(action) });
+        self.configure(|settings| settings.intercepts.extend(intercept.take()));
     }
 
     /// Cancels the failures that have not happened yet, and says whether there were any.

@@ -1,5 +1,6 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
+use std::sync::mpsc::channel;
 use std::{env, thread};
 
 use devheap_standin::{Library, isolated};
@@ -41,6 +42,23 @@ fn an_injected_failure_strikes_once_and_a_lost_device_lasts() {
         assert_eq!([(); 2].map(|()| call!(cuCtxSynchronize())), [2, 0]);
         driver.lose_device();
         assert_eq!([(); 2].map(|()| call!(cuCtxSynchronize())), [719, 719]);
+    });
+}
+
+#[test]
+fn an_intercepted_call_is_held_alone_and_can_still_fail() {
+    with_cuda(|driver| {
+        let ((arrive, arrived), (open, gate)) = (channel(), channel::<()>());
+        driver.intercept("cuInit", 1, move || {
+            arrive.send(()).unwrap();
+            _ = gate.recv();
+        });
+        let held = thread::spawn(|| [(); 2].map(|()| call!(cuInit(0))));
+        arrived.recv().unwrap();
+        ok!(cuInit(0));
+        driver.fail_call(0, 999);
+        drop(open);
+        assert_eq!(held.join().unwrap(), [0, 999]);
     });
 }
 
