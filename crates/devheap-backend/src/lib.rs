@@ -19,11 +19,12 @@ pub mod conformance;
 mod device;
 mod error;
 mod fork;
-mod fork_locks;
 mod handles;
 mod info;
 mod lock;
 mod meter;
+mod poison;
+mod retry;
 
 pub use device::{DeviceBackend, VirtualMemory};
 pub use error::{BackendError, Result};
@@ -38,6 +39,8 @@ pub use meter::{DeviceUsage, Meter};
 /// What devheap's own crates share. It is no part of the contract, and may change.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::fork_locks::{HeldAcrossFork, LockRank, hold_across_fork};
+    pub use crate::fork::{ForkSafeLock, HeldAcrossFork, LockRank, hold_across_fork};
     pub use crate::lock::{Guard, Lock};
+    pub use crate::poison::{ignore_poison, lock};
+    pub use crate::retry::retry_once;
 }

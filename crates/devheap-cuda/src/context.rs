@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, DriverError};
+use devheap_backend::internal::retry_once;
 use devheap_backend::{BackendError, Result};
 
 use crate::api::call;
@@ -136,7 +137,7 @@ impl Drop for Context {
 
 fn release_primary(driver: &Driver, device: CUdevice) {
     // SAFETY: each caller holds one reference, and makes no call after this.
-    let _ = twice(|| unsafe { call!(driver, cuDevicePrimaryCtxRelease_v2(device)) });
+    let _ = retry_once(|| unsafe { call!(driver, cuDevicePrimaryCtxRelease_v2(device)) });
 }
 
 fn unless_stub(
@@ -152,11 +153,6 @@ fn unless_stub(
 
 pub(crate) fn cudarc_has_a_stub() -> BackendError {
     BackendError::Unavailable(format!("the libcuda.so that cudarc loads {STUB_ADVICE}"))
-}
-
-/// Gives a call that undoes another a second try, since a failed call has changed nothing.
-pub(crate) fn twice(mut call: impl FnMut() -> Result<()>) -> Result<()> {
-    call().or_else(|_| call())
 }
 
 /// A thread on which the context is current, and which no graph capture elsewhere forbids to allocate, free,
@@ -208,12 +204,12 @@ impl Drop for Entered<'_> {
         let driver = self.driver;
         if let Some(mut mode) = self.own_mode {
             // SAFETY: it only swaps the thread's mode.
-            let _ = twice(|| unsafe { call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) });
+            let _ = retry_once(|| unsafe { call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) });
         }
         if self.has_pushed {
             let mut popped = ptr::null_mut();
             // SAFETY: the top of the thread's stack is what `new` pushed.
-            let _ = twice(|| unsafe { call!(driver, cuCtxPopCurrent_v2(&mut popped)) });
+            let _ = retry_once(|| unsafe { call!(driver, cuCtxPopCurrent_v2(&mut popped)) });
         }
     }
 }

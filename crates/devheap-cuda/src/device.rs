@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUcontext, CUipcMemHandle, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
+use devheap_backend::internal::retry_once;
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, Meter,
     PinnedHandle, PinnedRegion, Priority, Region, RegionHandle, Result, Span, StreamHandle, TimestampHandle,
@@ -13,7 +14,7 @@ use devheap_backend::{
 
 use crate::CudaDeviceBuilder;
 use crate::api::call;
-use crate::context::{Context, twice};
+use crate::context::Context;
 use crate::library::Driver;
 use crate::markers::{self, EventPool};
 use crate::paging::Paging;
@@ -305,7 +306,7 @@ unsafe impl DeviceBackend for CudaDevice {
             if Stream::of(stream).is_per_thread() {
                 let marker = self.record_marker(stream)?;
                 let waited = markers::wait(&driver, marker, None);
-                return twice(|| self.release_marker(marker)).and(waited.map(drop));
+                return retry_once(|| self.release_marker(marker)).and(waited.map(drop));
             }
             let stream = Stream::of(stream).outside_capture(&driver, "cuStreamSynchronize")?;
             call!(driver, cuStreamSynchronize(stream))

@@ -24,13 +24,7 @@ mod status;
 mod streams;
 mod timestamps;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use builder::CudaDeviceBuilder;
 pub use cudarc;
 pub use device::CudaDevice;
 pub use streams::PER_THREAD;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

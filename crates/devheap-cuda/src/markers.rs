@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags};
+use devheap_backend::internal::{lock, retry_once};
 use devheap_backend::{BackendError, MarkerHandle, Result};
 
 use crate::api::call;
-use crate::context::{Context, Entered, twice};
-use crate::lock;
+use crate::context::{Context, Entered};
 use crate::streams::Stream;
 
 /// A burst of markers should not hold the driver's memory for good.
@@ -95,7 +95,7 @@ impl EventPool {
     pub fn destroy_all(&self, driver: &Entered<'_>) {
         for marker in lock(&self.spare).drain(..) {
             // SAFETY: a spare event is ours alone, and may be destroyed while pending.
-            let _ = twice(|| unsafe { call!(driver, cuEventDestroy_v2(event(marker))) });
+            let _ = retry_once(|| unsafe { call!(driver, cuEventDestroy_v2(event(marker))) });
         }
     }
 }

@@ -8,11 +8,11 @@ use cudarc::driver::sys::{
     CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
     CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
+use devheap_backend::internal::{lock, retry_once};
 use devheap_backend::{BackendError, Meter, PageHandle, Region, RegionHandle, Result, Span, VirtualMemory};
 
 use crate::api::{PagingApi, call};
-use crate::context::{Context, Entered, twice};
-use crate::lock;
+use crate::context::{Context, Entered};
 
 /// Far more than any device has memory, and far less than the addresses that it shares with the host.
 const MAX_RANGE_SIZE: u64 = 1 << 43;
@@ -150,7 +150,7 @@ fn roll_back(
 ) -> BackendError {
     let mut undone = 0;
     if done > 0
-        && let Err(second) = twice(|| undo(&mut undone))
+        && let Err(second) = retry_once(|| undo(&mut undone))
     {
         let lost =
             BackendError::Lost(format!("a change of mappings ({error}) could not be undone ({second})"));

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUstream, CUstream_flags, CUstreamCaptureStatus};
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, Result, StreamHandle};
 
 use crate::api::call;
 use crate::context::{Context, Entered, cudarc_has_a_stub};
-use crate::lock;
 use crate::status::Status;
 
 /// `CU_STREAM_LEGACY`, which null also means here.

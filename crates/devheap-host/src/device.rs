@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
+use devheap_backend::internal::lock;
 use devheap_backend::{
     BackendError, DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PageHandle,
     PinnedRegion, Priority, Region, Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
@@ -11,7 +12,7 @@ use devheap_backend::{
 
 use crate::memory::Memory;
 use crate::streams::{Job, Streams};
-use crate::{Hold, HostDeviceBuilder, address_limit, lock, os};
+use crate::{Hold, HostDeviceBuilder, address_limit, os};
 
 /// A device whose memory is RAM and whose streams are threads.
 ///

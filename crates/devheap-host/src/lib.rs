@@ -35,8 +35,6 @@ mod private;
 mod streams;
 mod timeline;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 #[doc(hidden)]
 pub use address_limit::AddressLimit;
 pub use builder::HostDeviceBuilder;
@@ -44,11 +42,6 @@ use devheap_backend::BackendError;
 pub use device::HostDevice;
 pub use private::PrivateDevice;
 pub use streams::Hold;
-
-/// No caller's code runs under this crate's locks, so poison marks nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn unknown_handle(call: &'static str) -> BackendError {
     BackendError::Failed { call, reason: "the handle is released, or not from this device".into() }

@@ -6,10 +6,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded, select, unbounded};
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, ForkWatch, MarkerHandle, Result, StreamHandle, TimestampHandle};
 
 use crate::timeline::Marker;
-use crate::{address_limit, lock, os, unknown_handle};
+use crate::{address_limit, os, unknown_handle};
 
 /// What Rust gives a thread unless `RUST_MIN_STACK` says otherwise.
 const USUAL_STACK_SIZE: u64 = 2 << 20;

@@ -1,7 +1,7 @@
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use crate::lock;
+use devheap_backend::internal::{ignore_poison, lock};
 
 /// How many of one stream's jobs have ended. Its lock is what makes their writes visible to others.
 #[derive(Debug, Default)]
@@ -34,11 +34,8 @@ impl Marker {
         let Timeline { ended, advanced } = &*self.timeline;
         let is_pending = |ended: &mut u64| *ended < self.tick;
         let ended = match timeout {
-            None => advanced.wait_while(lock(ended), is_pending).unwrap_or_else(PoisonError::into_inner),
-            Some(timeout) => {
-                let waited = advanced.wait_timeout_while(lock(ended), timeout, is_pending);
-                waited.unwrap_or_else(PoisonError::into_inner).0
-            }
+            None => ignore_poison(advanced.wait_while(lock(ended), is_pending)),
+            Some(timeout) => ignore_poison(advanced.wait_timeout_while(lock(ended), timeout, is_pending)).0,
         };
         *ended >= self.tick
     }

@@ -1,8 +1,9 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use devheap_backend::internal::{ignore_poison, lock};
 use devheap_backend::{BackendError, DeviceInfo, Result, Span, StreamHandle};
 
 use crate::builder::Settings;
@@ -36,7 +37,7 @@ struct Shared {
 
 impl Shared {
     fn lock(&self) -> MutexGuard<'_, Machine> {
-        self.machine.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.machine)
     }
 }
 
@@ -245,8 +246,7 @@ impl SimDevice {
             if left.is_zero() {
                 return Ok(false);
             }
-            (machine, _) =
-                self.shared.unblocked.wait_timeout(machine, left).unwrap_or_else(PoisonError::into_inner);
+            (machine, _) = ignore_poison(self.shared.unblocked.wait_timeout(machine, left));
             machine.catch_up(self.clock.load(Relaxed));
         }
     }

@@ -1,7 +1,7 @@
 //! The `VkDevice`, and the one door through which it is called.
 
 use std::any::Any;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use ash::prelude::VkResult;
 use ash::vk;
@@ -74,9 +74,4 @@ pub(crate) fn translate(call: &'static str, code: vk::Result) -> BackendError {
         vk::Result::ERROR_DEVICE_LOST => BackendError::Lost(format!("{call} returned {code:?}")),
         _ => BackendError::Failed { call, reason: format!("{code:?}") },
     }
-}
-
-/// No lock of this crate guards a change that a panic could leave half done.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,9 +4,10 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use ash::vk;
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, ForkWatch, Priority, Result};
 
-use crate::context::{lock, translate};
+use crate::context::translate;
 use crate::{Adoption, Queue, VulkanDevice, VulkanDeviceBuilder};
 
 const API_VERSION: u32 = vk::API_VERSION_1_3;

@@ -7,9 +7,9 @@
 use std::sync::{Mutex, MutexGuard};
 
 use ash::vk;
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, Result};
 
-use crate::context::lock;
 use crate::limits::MemoryType;
 use crate::quota::{Quota, Share};
 

@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ash::vk;
 use devheap_backend::Priority;
-
-use crate::context::lock;
+use devheap_backend::internal::lock;
 
 /// A `VkQueue` behind the lock that Vulkan requires around every use of it. Clones share the lock.
 #[derive(Clone, Debug)]

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use devheap_backend::internal::lock;
 use devheap_backend::{HostSpan, Result};
 
-use crate::context::lock;
 use crate::memory::HostBuffer;
 use crate::streams::Stream;
 

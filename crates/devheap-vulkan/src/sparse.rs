@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::vk;
+use devheap_backend::internal::lock;
 use devheap_backend::{PageHandle, Region, Result, Span, VirtualMemory};
 
-use crate::context::lock;
 use crate::memory::{Allocation, DeviceRegion, Memory, Purpose};
 use crate::quota::Quota;
 use crate::table::Table;

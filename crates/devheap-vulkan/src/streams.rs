@@ -6,10 +6,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, MarkerHandle, Priority, Result, StreamHandle};
 
 use crate::Queue;
-use crate::context::{Context, lock};
+use crate::context::Context;
 use crate::queue::Roles;
 use crate::staging::Staging;
 use crate::table::unknown_handle;

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, Result};
-
-use crate::context::lock;
 
 /// No number is issued twice, so a stale handle is an error and never another object.
 pub(crate) struct Table<T> {

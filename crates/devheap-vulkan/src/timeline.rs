@@ -8,9 +8,10 @@ use std::time::Duration;
 use ash::prelude::VkResult;
 use ash::vk;
 use devheap_backend::Result;
+use devheap_backend::internal::lock;
 
 use crate::Queue;
-use crate::context::{Context, lock};
+use crate::context::Context;
 
 /// After a burst of work, a timeline's command buffers dwindle to this many.
 const KEPT_COMMAND_BUFFERS: usize = 32;

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::vk;
+use devheap_backend::internal::lock;
 use devheap_backend::{BackendError, Result, TimestampHandle};
 
-use crate::context::{Context, lock};
+use crate::context::Context;
 use crate::streams::Stream;
 use crate::table::Table;
 use crate::{Adoption, VulkanDevice};

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ash::vk;
+use devheap_backend::internal::lock;
 use devheap_backend::{HostSpan, Result, Span};
 
 use crate::VulkanDevice;
-use crate::context::lock;
 use crate::memory::{HostBuffer, Memory, Purpose};
 use crate::readbacks::Readback;
 use crate::staging::Staging;

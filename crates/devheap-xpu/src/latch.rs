@@ -1,7 +1,7 @@
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use devheap_backend::internal::{ignore_poison, lock};
 
 /// When a wait gives up, if ever.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +40,6 @@ impl Latch {
     pub fn wait(&self, deadline: Deadline) -> bool {
         let timeout = deadline.remaining().unwrap_or(Duration::MAX);
         let waited = self.opened.wait_timeout_while(lock(&self.is_open), timeout, |is_open| !*is_open);
-        *waited.unwrap_or_else(PoisonError::into_inner).0
+        *ignore_poison(waited).0
     }
 }

@@ -28,13 +28,7 @@ mod streams;
 mod transfer;
 mod waiter;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use device::XpuDevice;
 
 /// The runtime's `XPUStream`. Null is the device's default stream.
 pub type RawStream = *mut std::ffi::c_void;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

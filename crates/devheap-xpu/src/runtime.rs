@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use devheap_backend::internal::retry_once;
 use devheap_backend::{BackendError, ForkWatch, Result};
 
 use crate::api::Api;
@@ -169,9 +170,9 @@ impl Drop for Selected<'_> {
     }
 }
 
-/// Makes a call whose failure nobody can be told of. A failed call changed nothing, so it gets a second try.
+/// Makes a call whose failure nobody can be told of.
 pub fn clean_up(what: &str, call: impl Fn() -> Result<()>) {
-    match call().or_else(|_| call()) {
+    match retry_once(call) {
         Err(error) if !error.is_fatal() => log::warn!("could not {what}: {error}"),
         _ => {}
     }

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use devheap_backend::Result;
+use devheap_backend::internal::lock;
 
 use crate::api::Pointer;
 use crate::latch::{Deadline, Latch};
-use crate::lock;
 use crate::marker::Marker;
 use crate::runtime::{Runtime, call, clean_up};
 use crate::waiter::Waiter;

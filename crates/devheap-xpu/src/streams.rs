@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use devheap_backend::internal::{ignore_poison, lock, retry_once};
 use devheap_backend::{BackendError, MarkerHandle, Result, StreamHandle};
 
 use crate::api::Pointer;
 use crate::latch::Deadline;
-use crate::lock;
 use crate::marker::Marker;
 use crate::runtime::Runtime;
 use crate::stream::Stream;
@@ -115,26 +115,26 @@ impl Streams {
     /// Waits for all queued work and closes every stream. What cannot be proved idle leaks, and its waiter is
     /// not joined, since it may be stuck in a dead driver.
     pub fn close_all(&mut self) -> Result<()> {
-        let registry = mem::take(self.registry.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let registry = mem::take(ignore_poison(self.registry.get_mut()));
         if self.runtime.has_forked() {
             // The waiters do not exist here, and may have held their queues' locks.
             mem::forget(registry);
             return Err(BackendError::Forked);
         }
         let mut outcome = Ok(());
-        let mut close = |stream: &Stream, wait: &dyn Fn() -> Result<()>| match wait().or_else(|_| wait()) {
+        let mut close = |stream: &Stream, waited: Result<()>| match waited {
             Ok(()) => stream.close(),
             Err(error) => outcome = Err(error),
         };
         for (handle, stream) in &registry.streams {
             if registry.disowned.contains(handle) {
-                close(stream, &|| Err(disowned()));
+                close(stream, Err(disowned()));
             } else {
-                close(stream, &|| stream.synchronize());
+                close(stream, retry_once(|| stream.synchronize()));
             }
         }
         for Draining { stream, last } in &registry.draining {
-            close(stream, &|| last.wait(Deadline::NEVER).map(drop));
+            close(stream, retry_once(|| last.wait(Deadline::NEVER)).map(drop));
         }
         outcome
     }

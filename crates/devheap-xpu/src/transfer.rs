@@ -1,14 +1,15 @@
 //! Copies in pieces that the runtime can take, and fills made of copies.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{iter, slice};
 
+use devheap_backend::internal::{ignore_poison, lock};
 use devheap_backend::{PinnedRegion, Result, Span};
 
 use crate::api::{CopyKind, Pointer};
+use crate::memory;
 use crate::runtime::{Runtime, call, clean_up};
 use crate::stream::Stream;
-use crate::{lock, memory};
 
 /// A longer copy can fail, when its host pages are too scattered for the driver to list.
 const LONGEST_COPY: u64 = 256 << 20;
@@ -111,7 +112,7 @@ impl Seeds {
     ///
     /// Every fill has ended.
     pub unsafe fn release(&mut self, runtime: &Runtime) {
-        if let Some(seeds) = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(seeds) = ignore_poison(self.0.get_mut()).take() {
             // SAFETY: the caller's promise.
             clean_up("free pinned XPU memory", || unsafe { memory::release_pinned(runtime, seeds) });
         }

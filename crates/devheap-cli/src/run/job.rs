@@ -1,7 +1,8 @@
 //! A file's graph as the executor's, with work that stands in for its kernels.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use devheap::backend::internal::lock;
 use devheap::exec::{self, BoxError, RunningOp, TensorId};
 use devheap::sim::SimDevice;
 use devheap_trace::graph::{Kind, Op, OpGraph, Tensor};
@@ -51,7 +52,7 @@ impl<'a> Kernels<'a> {
 
     /// None without `--verify`.
     pub(super) fn verifier(&self) -> Option<MutexGuard<'_, Verifier<'a>>> {
-        self.verifier.as_ref().map(|verifier| verifier.lock().unwrap_or_else(PoisonError::into_inner))
+        self.verifier.as_ref().map(lock)
     }
 
     /// The executor's graph, and its id for each of the file's tensors. Both keep the file's order.

@@ -1,6 +1,10 @@
+//! The handlers that run around `fork`, and the count of forks that they keep.
+
+use std::sync::Weak;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use crate::{BackendError, Result, fork_locks};
+use super::held::{self, HeldAcrossFork, LockRank};
+use crate::{BackendError, Result};
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -8,22 +12,28 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn before_fork() {
-    fork_locks::hold_all();
+    held::hold_all();
 }
 
 extern "C" fn in_parent() {
-    fork_locks::release_all(false);
+    held::release_all(false);
 }
 
 extern "C" fn in_child() {
     // Counted once, even if racing threads have registered this twice.
-    if !fork_locks::are_released() {
+    if !held::are_released() {
         GENERATION.fetch_add(1, Ordering::Relaxed);
     }
-    fork_locks::release_all(true);
+    held::release_all(true);
 }
 
-pub(crate) fn watch_forks() {
+/// Holds the owner's lock across every fork, for as long as the owner lives.
+pub fn hold_across_fork(rank: LockRank, owner: Weak<dyn HeldAcrossFork>) {
+    watch_forks();
+    held::register(rank, owner);
+}
+
+fn watch_forks() {
     // Not a `Once`, which a child could inherit half done.
     if !IS_WATCHING.load(Ordering::Acquire) {
         // SAFETY: in the child, the handlers touch only atomics and what they locked before the fork.

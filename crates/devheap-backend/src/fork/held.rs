@@ -1,7 +1,9 @@
 //! Locks that are taken around every `fork`, so that the child finds what they guard whole and unlocked.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use crate::poison::lock;
 
 /// The owner of such a lock.
 pub trait HeldAcrossFork: Send + Sync {
@@ -34,20 +36,18 @@ thread_local! {
     static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
 }
 
-/// Holds the owner's lock across every fork, for as long as the owner lives.
-pub fn hold_across_fork(rank: LockRank, owner: Weak<dyn HeldAcrossFork>) {
-    crate::fork::watch_forks();
-    let mut owners = OWNERS.lock().unwrap_or_else(PoisonError::into_inner);
+pub(super) fn register(rank: LockRank, owner: Weak<dyn HeldAcrossFork>) {
+    let mut owners = lock(&OWNERS);
     owners.retain(|(_, owner)| owner.strong_count() > 0);
     let at = owners.partition_point(|&(other, _)| other <= rank);
     owners.insert(at, (rank, owner));
 }
 
 /// Threads that race to watch forks may register this twice, so a second call does nothing.
-pub(crate) fn hold_all() {
+pub(super) fn hold_all() {
     _ = HELD.try_with(|held| {
         held.borrow_mut().get_or_insert_with(|| {
-            let owners = OWNERS.lock().unwrap_or_else(PoisonError::into_inner);
+            let owners = lock(&OWNERS);
             let alive: Vec<_> = owners.iter().filter_map(|(_, owner)| owner.upgrade()).collect();
             alive.iter().for_each(|owner| owner.hold());
             (owners, alive)
@@ -55,11 +55,11 @@ pub(crate) fn hold_all() {
     });
 }
 
-pub(crate) fn are_released() -> bool {
+pub(super) fn are_released() -> bool {
     HELD.try_with(|held| held.borrow().is_none()).unwrap_or(false)
 }
 
-pub(crate) fn release_all(is_child: bool) {
+pub(super) fn release_all(is_child: bool) {
     let Ok(Some((owners, alive))) = HELD.try_with(RefCell::take) else { return };
     // SAFETY: `hold_all` held each of these, on this thread.
     alive.iter().rev().for_each(|owner| unsafe { owner.release(is_child) });
