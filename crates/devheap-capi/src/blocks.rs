@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use devheap::internal::UseError;
 use devheap::{Buffer, Stream};
-use devheap_raw::UseError;
 
 use crate::arguments::produce;
 use crate::error::{Failure, failure, guard};

@@ -1,12 +1,10 @@
 //! Opening and closing heaps, and what concerns one as a whole.
 
-use std::collections::HashSet;
 use std::ffi::c_char;
-use std::sync::Arc;
 use std::time::Duration;
 
+use devheap::internal::{BufferTable, StreamTable};
 use devheap::{DeviceName, Heap, Recording};
-use devheap_raw::AddressBook;
 
 use crate::arguments::{ensure_known_flags, plain_words, produce, read_growable, string};
 use crate::error::{Outcome, failure, guard};
@@ -18,10 +16,10 @@ use crate::{DEVHEAP_ERROR_IN_USE, Status};
 #[derive(Debug)]
 pub struct CHeap {
     pub(crate) heap: Heap,
-    pub(crate) blocks: Arc<AddressBook>,
+    pub(crate) blocks: BufferTable,
     pub(crate) recording: Lock<Option<Recording>>,
-    /// The raw handles of its streams, created and adopted.
-    pub(crate) raw_streams: Lock<HashSet<usize>>,
+    /// Those of its streams that have a raw handle, created and adopted.
+    pub(crate) streams: Lock<StreamTable>,
 }
 
 impl CHeap {
@@ -120,10 +118,10 @@ pub unsafe extern "C" fn devheap_heap_open(
         let options =
             // SAFETY: the caller's promise.
             if options.is_null() { HeapOptions::default() } else { unsafe { read_growable(options) }? };
-        let (heap, blocks) = (open(&device, options)?, AddressBook::new());
+        let (heap, blocks) = (open(&device, options)?, BufferTable::default());
         #[cfg(feature = "vulkan")]
         ensure_has_addresses(&heap)?;
-        CHeap { heap, blocks, recording: Lock::default(), raw_streams: Lock::default() }.into_handle()
+        CHeap { heap, blocks, recording: Lock::default(), streams: Lock::default() }.into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(heap, make) })

@@ -1,21 +1,31 @@
 //! A mutex that a forked child is refused, since a thread of its parent may have held it.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::mem;
+use std::sync::{Mutex, MutexGuard};
 
 use devheap::backend::ForkWatch;
+use devheap::backend::internal::lock;
 
 use crate::error::Outcome;
 
 #[derive(Debug, Default)]
-pub(crate) struct Lock<T> {
+pub(crate) struct Lock<T: Default> {
     mutex: Mutex<T>,
     fork: ForkWatch,
 }
 
-impl<T> Lock<T> {
-    /// Nothing in this crate leaves locked data half changed, so a panic poisons none.
+impl<T: Default> Lock<T> {
     pub fn lock(&self) -> Outcome<MutexGuard<'_, T>> {
         self.fork.check()?;
-        Ok(self.mutex.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(&self.mutex))
+    }
+}
+
+impl<T: Default> Drop for Lock<T> {
+    /// A child leaks the data, which may be half changed.
+    fn drop(&mut self) {
+        if self.fork.has_forked() {
+            mem::forget(mem::take(&mut self.mutex));
+        }
     }
 }

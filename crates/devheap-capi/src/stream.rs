@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use devheap::backend::{BackendError, Priority};
-use devheap::{Heap, Stream, StreamOptions};
+use devheap::{Stream, StreamOptions};
 
 use crate::arguments::{ensure_known_flags, produce};
 use crate::capture::OpenCapture;
@@ -20,37 +20,30 @@ pub struct CStream {
     pub(crate) heap: Arc<CHeap>,
     /// The capture that began on this stream.
     pub(crate) capture: Lock<Option<OpenCapture>>,
-    /// After `stream`, so that the name is free only once the stream is handed back.
-    raw: Option<RawName>,
+    /// After `stream`, so that the table's clone is the last.
+    entry: Option<TableEntry>,
 }
 
 impl CStream {
-    fn new(heap: &Arc<CHeap>, stream: Stream, raw: Option<RawName>) -> Self {
-        Self { stream, heap: heap.clone(), capture: Lock::default(), raw }
+    /// `raw` is the handle under which the heap's table has the stream, if it does.
+    fn new(heap: &Arc<CHeap>, stream: Stream, raw: Option<usize>) -> Self {
+        let entry = raw.map(|raw| TableEntry { heap: heap.clone(), raw });
+        Self { stream, heap: heap.clone(), capture: Lock::default(), entry }
     }
 }
 
-/// A raw handle, which only one of a heap's streams may have. Under a second name, the heap could poll a stream that
-/// it knows to be captured under the first.
+/// A stream's place in its heap's table.
 #[derive(Debug)]
-struct RawName {
+struct TableEntry {
     heap: Arc<CHeap>,
-    address: usize,
+    raw: usize,
 }
 
-impl RawName {
-    fn claim(heap: &Arc<CHeap>, raw: *mut c_void) -> Outcome<Self> {
-        if !heap.raw_streams.lock()?.insert(raw.expose_provenance()) {
-            return Err(invalid(format_args!("the heap has created or adopted the stream {raw:p} already")));
-        }
-        Ok(Self { heap: heap.clone(), address: raw.addr() })
-    }
-}
-
-impl Drop for RawName {
+impl Drop for TableEntry {
     fn drop(&mut self) {
-        if let Ok(mut names) = self.heap.raw_streams.lock() {
-            names.remove(&self.address);
+        if let Ok(mut streams) = self.heap.streams.lock() {
+            // Dropped under the lock, so that the handle cannot be adopted again until it has been handed back.
+            drop(streams.remove(self.raw));
         }
     }
 }
@@ -105,9 +98,12 @@ pub unsafe extern "C" fn devheap_stream_create(
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
         let stream = heap.heap.stream_with(options(flags)?)?;
-        // A device may have no raw handles, or reuse one whose stream another thread is still handing back.
-        let name = raw_handle(&stream).and_then(|raw| RawName::claim(&heap, raw)).ok();
-        CStream::new(&heap, stream, name).into_handle()
+        // A device may have no raw handles.
+        let raw = raw_handle(&stream).ok().map(|raw| raw.expose_provenance());
+        let mut streams = heap.streams.lock()?;
+        let raw = raw.filter(|&raw| streams.insert_created(raw, &stream));
+        drop(streams);
+        CStream::new(&heap, stream, raw).into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(stream, make) })
@@ -128,27 +124,17 @@ pub unsafe extern "C" fn devheap_stream_adopt(
     let make = || {
         // SAFETY: the caller's promise.
         let heap = unsafe { CHeap::find(heap) }?;
-        let name = RawName::claim(&heap, raw)?;
+        let (raw, mut streams) = (raw.expose_provenance(), heap.streams.lock()?);
+        if streams.get(raw).is_some() {
+            return Err(invalid(format_args!("the heap has created or adopted the stream {raw:#x} already")));
+        }
         // SAFETY: the caller's promise.
-        let stream = unsafe { adopt(&heap.heap, raw, options(flags)?) }?;
-        CStream::new(&heap, stream, Some(name)).into_handle()
+        let stream = unsafe { streams.get_or_adopt(&heap.heap, raw, options(flags)?) }?.clone();
+        drop(streams);
+        CStream::new(&heap, stream, Some(raw)).into_handle()
     };
     // SAFETY: the caller's promise.
     guard(|| unsafe { produce(stream, make) })
-}
-
-/// # Safety
-///
-/// `raw` is a stream of the heap's device, and outlives the result.
-unsafe fn adopt(heap: &Heap, raw: *mut c_void, options: StreamOptions) -> devheap::Result<Stream> {
-    // CUDA's own way knows what the per-thread default stream needs.
-    #[cfg(feature = "cuda")]
-    if heap.backend_as::<devheap::cuda::CudaDevice>().is_some() {
-        // SAFETY: the caller's promise.
-        return unsafe { devheap::cuda::CudaHeapExt::adopt_raw_cuda_stream(heap, raw.cast(), options) };
-    }
-    // SAFETY: the caller's promise, and the backend's handle is new, so nothing else releases it.
-    unsafe { heap.adopt_stream(heap.backend().adopt_raw_stream(raw.expose_provenance())?, options) }
 }
 
 /// Destroys a created stream, or hands an adopted one back. It does not wait: queued work still runs and
@@ -163,8 +149,8 @@ pub unsafe extern "C" fn devheap_stream_destroy(stream: *mut CStream) -> Status 
 /// none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn devheap_stream_raw(stream: *mut CStream, raw: *mut *mut c_void) -> Status {
-    let of = |stream: &CStream| match &stream.raw {
-        Some(name) => Ok(std::ptr::with_exposed_provenance_mut(name.address)),
+    let of = |stream: &CStream| match &stream.entry {
+        Some(entry) => Ok(std::ptr::with_exposed_provenance_mut(entry.raw)),
         None => raw_handle(&stream.stream),
     };
     // SAFETY: the caller's promise.

@@ -1,12 +1,12 @@
 //! The one heap of host memory, which arrays and CPU tensors share. It is never dropped.
 
 use std::slice;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use devheap::backend::BackendError;
 use devheap::host::{AddressLimit, PrivateDevice};
+use devheap::internal::BufferTable;
 use devheap::{AllocOptions, Buffer, Error, Heap, Release, Result, Stream};
-use devheap_raw::AddressBook;
 
 use crate::system::{self, Pages};
 use crate::{installed, untouched};
@@ -29,7 +29,7 @@ const STAGGER: u64 = 4096;
 
 pub struct Host {
     stream: Stream,
-    book: Arc<AddressBook>,
+    buffers: BufferTable,
     learns: bool,
 }
 
@@ -49,7 +49,7 @@ pub fn open(learn: bool) -> Result<(), String> {
         let heap = heap.release(release).learn(learn).build()?;
         let stream = heap.stream()?;
         installed::add("cpu", &heap);
-        Ok(Host { stream, book: AddressBook::new(), learns: learn })
+        Ok(Host { stream, buffers: BufferTable::default(), learns: learn })
     };
     let host = HOST.get_or_init(make).as_ref().map_err(ToString::to_string)?;
     if learn && !host.learns {
@@ -66,7 +66,8 @@ pub fn get() -> Option<&'static Host> {
 impl Host {
     /// Allocates at a multiple of 64 bytes. A length of 0 gets one byte, so that every address is distinct.
     pub fn alloc(&self, len: usize, pages: Pages) -> Result<*mut u8> {
-        let start = std::ptr::with_exposed_provenance_mut(self.book.insert(self.new_buffer(len)?) as usize);
+        let start =
+            std::ptr::with_exposed_provenance_mut(self.buffers.insert(self.new_buffer(len)?) as usize);
         system::advise(start, len, pages);
         Ok(start)
     }
@@ -108,12 +109,12 @@ impl Host {
 
     /// Frees a buffer, and says whether the pointer was this heap's.
     pub fn free(&self, pointer: *mut u8) -> bool {
-        self.book.remove(pointer.addr() as u64).is_some()
+        self.buffers.remove(pointer.addr() as u64).is_some()
     }
 
     /// The length of the buffer that starts at the pointer, which may be more than was asked for.
     pub fn len_of(&self, pointer: *mut u8) -> Option<usize> {
-        self.book.len_of(pointer.addr() as u64).map(|len| len as usize)
+        self.buffers.len_of(pointer.addr() as u64).map(|len| len as usize)
     }
 
     fn new_buffer(&self, len: usize) -> Result<Buffer> {

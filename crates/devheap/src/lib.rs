@@ -55,6 +55,8 @@ mod compile_fail;
 mod discovery;
 #[cfg(any(feature = "cuda", feature = "host", feature = "vulkan", feature = "xpu"))]
 mod extension;
+#[doc(hidden)]
+pub mod internal;
 mod registry;
 #[cfg(feature = "trace")]
 mod trace_file;

@@ -1,12 +1,14 @@
 //! Heaps by device and streams by raw handle, for engines whose calls carry only those.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use dashmap::DashMap;
 use devheap_alloc::{Error, Heap, Result, Stream, StreamOptions};
+use devheap_backend::internal::{ignore_poison, lock};
 
 use crate::DeviceName;
+use crate::internal::StreamTable;
 
 /// One heap for each device, and one [`Stream`] for each of the driver's stream handles.
 ///
@@ -34,9 +36,19 @@ pub struct Registry {
 
 #[derive(Debug, Default)]
 struct Device {
-    streams: DashMap<usize, Stream>,
+    streams: RwLock<StreamTable>,
     default_stream: TryOnce<DefaultStream>,
     heap: TryOnce<Heap>,
+}
+
+impl Device {
+    fn streams(&self) -> RwLockReadGuard<'_, StreamTable> {
+        ignore_poison(self.streams.read())
+    }
+
+    fn streams_mut(&self) -> RwLockWriteGuard<'_, StreamTable> {
+        ignore_poison(self.streams.write())
+    }
 }
 
 #[derive(Debug)]
@@ -123,14 +135,14 @@ impl Registry {
             return Ok(stream);
         }
         let (heap, entry) = (self.heap(device)?, self.entry(device));
+        let mut streams = entry.streams_mut();
         // SAFETY: the caller's promise.
-        let stream = entry.streams.entry(raw).or_try_insert_with(|| unsafe { adopt(&heap, raw, options) })?;
-        Ok(stream.clone())
+        unsafe { streams.get_or_adopt(&heap, raw, options) }.cloned()
     }
 
     /// The stream behind a raw handle, if it has been adopted.
     pub fn find_stream(&self, device: DeviceName, raw: usize) -> Result<Stream, RegistryError> {
-        let stream = self.devices.get(&device).and_then(|entry| Some(entry.streams.get(&raw)?.clone()));
+        let stream = self.devices.get(&device).and_then(|entry| entry.streams().get(raw).cloned());
         stream.ok_or(RegistryError::StreamNotFound(device, raw))
     }
 
@@ -141,12 +153,15 @@ impl Registry {
     pub fn hand_back(&self, device: DeviceName, raw: usize) -> Result<(), RegistryError> {
         let not_found = RegistryError::StreamNotFound(device, raw);
         let entry = self.find_entry(device).ok_or(not_found)?;
-        let is_default = || entry.default_stream.get().is_some_and(|default| default.raw == Some(raw));
-        match entry.streams.remove_if(&raw, |_, _| !is_default()) {
-            Some(_) => Ok(()),
-            None if is_default() => Err(RegistryError::StreamIsDefault(device, raw)),
-            None => Err(not_found),
+        let mut streams = entry.streams_mut();
+        if entry.default_stream.get().is_some_and(|default| default.raw == Some(raw)) {
+            return Err(RegistryError::StreamIsDefault(device, raw));
         }
+        let stream = streams.remove(raw).ok_or(not_found)?;
+        // Handing it back calls the driver, which other threads' lookups must not wait for.
+        drop(streams);
+        drop(stream);
+        Ok(())
     }
 
     /// The stream for calls that name none. Unless one was set, its first use creates it.
@@ -170,7 +185,8 @@ impl Registry {
         let not_found = RegistryError::StreamNotFound(device, raw);
         let entry = self.find_entry(device).ok_or(not_found)?;
         // Held to the end, so that the stream is not handed back meanwhile.
-        let stream = entry.streams.get(&raw).ok_or(not_found)?;
+        let streams = entry.streams();
+        let stream = streams.get(raw).ok_or(not_found)?;
         let set = || Ok::<_, RegistryError>(DefaultStream { stream: stream.clone(), raw: Some(raw) });
         let is_set = entry.default_stream.get_or_make(set)?.raw == Some(raw);
         if is_set { Ok(()) } else { Err(RegistryError::DefaultAlreadySet(device)) }
@@ -197,21 +213,6 @@ impl fmt::Debug for Registry {
     }
 }
 
-/// # Safety
-///
-/// `raw` is a stream of the heap's device, and outlives the result.
-unsafe fn adopt(heap: &Heap, raw: usize, options: StreamOptions) -> Result<Stream> {
-    // CUDA's own way knows what the per-thread default stream needs.
-    #[cfg(feature = "cuda")]
-    if heap.backend_as::<devheap_cuda::CudaDevice>().is_some() {
-        let stream = std::ptr::with_exposed_provenance_mut(raw);
-        // SAFETY: the caller's promise.
-        return unsafe { crate::cuda::CudaHeapExt::adopt_raw_cuda_stream(heap, stream, options) };
-    }
-    // SAFETY: the caller's promise, and the backend's handle is new, so nothing else releases it.
-    unsafe { heap.adopt_stream(heap.backend().adopt_raw_stream(raw)?, options) }
-}
-
 /// A [`OnceLock`] whose making may fail, which leaves it empty.
 #[derive(Debug)]
 struct TryOnce<T> {
@@ -234,7 +235,7 @@ impl<T> TryOnce<T> {
         if let Some(value) = self.get() {
             return Ok(value);
         }
-        let _making = self.making.lock().unwrap_or_else(PoisonError::into_inner);
+        let _making = lock(&self.making);
         self.get().map_or_else(|| make().map(|value| self.value.get_or_init(|| value)), Ok)
     }
 }

@@ -1,7 +1,7 @@
 use devheap::backend::DeviceBackend;
+use devheap::internal::pytorch;
 use devheap::sim::SimDevice;
 use devheap::{DeviceName, Heap, Stream, StreamOptions};
-use devheap_raw::pytorch;
 use devheap_trace::Trace;
 
 use super::pytorch::TensorBackend;

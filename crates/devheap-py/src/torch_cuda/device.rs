@@ -1,18 +1,18 @@
 //! One device's heap, as PyTorch uses it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use devheap::backend::DeviceBackend;
+use devheap::backend::internal::{ignore_poison, lock};
 use devheap::cuda::CudaDevice;
 use devheap::cuda::cudarc::driver::sys::CUstream;
+use devheap::internal::{BufferTable, StreamTable, UseError, pytorch};
 use devheap::{Buffer, Error, Heap, Result, Stream};
-use devheap_raw::{AddressBook, UseError, pytorch};
 
 use super::counters::Counters;
 use super::graphs::Graphs;
 use super::libtorch::PoolId;
-use super::streams::Streams;
 
 /// What `install` was asked for, which holds for every device.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ pub struct Settings {
 pub struct Device {
     pub heap: Heap,
     pub backend: Arc<CudaDevice>,
-    buffers: Arc<AddressBook>,
+    buffers: BufferTable,
     /// Read for as long as an allocation lasts, so that its stream is not handed back meanwhile.
     routes: RwLock<Routes>,
     /// Never held while the heap is called.
@@ -34,7 +34,7 @@ pub struct Device {
 /// Where an allocation goes.
 #[derive(Default)]
 struct Routes {
-    streams: Streams,
+    streams: StreamTable,
     graphs: Graphs,
 }
 
@@ -56,7 +56,7 @@ impl Device {
             .learn(settings.learn)
             .observer(move |event| lock(&observed).counters.note(event))
             .build()?;
-        Ok(Self { heap, backend, buffers: AddressBook::new(), routes: RwLock::default(), ledger })
+        Ok(Self { heap, backend, buffers: BufferTable::default(), routes: RwLock::default(), ledger })
     }
 
     #[inline]
@@ -123,20 +123,26 @@ impl Device {
         loop {
             let routes = self.routes();
             if let Some(stream) =
-                routes.streams.get(raw).filter(|_| is_followed || !routes.graphs.is_capturing())
+                routes.streams.get(raw.addr()).filter(|_| is_followed || !routes.graphs.is_capturing())
             {
                 return call(stream);
             }
             drop(routes);
             let Routes { streams, graphs } = &mut *self.routes_mut();
-            graphs.follow(&streams.adopt(&self.heap, raw)?)?;
+            graphs.follow(self.adopt(streams, raw)?)?;
             is_followed = true;
         }
     }
 
+    fn adopt<'a>(&self, streams: &'a mut StreamTable, raw: CUstream) -> Result<&'a Stream> {
+        // SAFETY: PyTorch never destroys its own streams. The owner of an external one is told in the guide to
+        // keep it until `hand_back_unused` has let it go.
+        unsafe { streams.get_or_adopt(&self.heap, raw.expose_provenance(), pytorch::stream_options()) }
+    }
+
     pub fn begin_capture(&self, pool: PoolId, raw: CUstream) -> Result<()> {
         let Routes { streams, graphs } = &mut *self.routes_mut();
-        graphs.begin(pool, &streams.adopt(&self.heap, raw)?)
+        graphs.begin(pool, self.adopt(streams, raw)?)
     }
 
     pub fn end_capture(&self, pool: PoolId) {
@@ -160,7 +166,8 @@ impl Device {
     pub fn hand_back_unused(&self, is_recorded: impl Fn(&Stream) -> bool) {
         let Routes { streams, graphs } = &mut *self.routes_mut();
         if !graphs.is_capturing() {
-            streams.retain(|stream| stream.usage().buffers > 0 || is_recorded(stream));
+            // Nobody destroys the default stream, whose handle is 0.
+            streams.retain(|raw, stream| raw == 0 || stream.usage().buffers > 0 || is_recorded(stream));
         }
     }
 
@@ -203,14 +210,10 @@ impl Device {
     }
 
     fn routes(&self) -> RwLockReadGuard<'_, Routes> {
-        self.routes.read().unwrap_or_else(PoisonError::into_inner)
+        ignore_poison(self.routes.read())
     }
 
     fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
-        self.routes.write().unwrap_or_else(PoisonError::into_inner)
+        ignore_poison(self.routes.write())
     }
-}
-
-fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
-    ledger.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,10 @@
 //! The devices, each opened when PyTorch first needs it: one rank must not take memory on another's.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use devheap::Result;
+use devheap::backend::internal::lock;
 use devheap::backend::{BackendError, ForkWatch};
 
 use super::device::{Device, Settings};
@@ -30,7 +31,7 @@ impl Devices {
 
     /// For the devices that are opened from now on.
     pub fn configure(&self, settings: Settings) {
-        *self.settings.lock().unwrap_or_else(PoisonError::into_inner) = settings;
+        *lock(&self.settings) = settings;
     }
 
     /// The device, if this process has opened it.
@@ -59,7 +60,7 @@ impl Devices {
         let no_such_device = || BackendError::Unavailable(format!("there is no device {index}"));
         let place = self.all.get(index as usize).ok_or_else(no_such_device)?;
         self.all.iter().filter_map(OnceLock::get).try_for_each(|opened| opened.fork.check())?;
-        let settings = self.settings.lock().unwrap_or_else(PoisonError::into_inner);
+        let settings = lock(&self.settings);
         if let Some(opened) = place.get() {
             return Ok(&opened.device);
         }

@@ -7,7 +7,6 @@ mod devices;
 mod graphs;
 mod hooks;
 mod libtorch;
-mod streams;
 
 use std::collections::HashMap;
 use std::ffi::c_int;

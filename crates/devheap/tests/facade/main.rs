@@ -1,5 +1,6 @@
 //! What the facade adds to the heap, whatever the backend.
 
+mod buffer_table;
 mod registry;
 #[path = "../../../devheap-alloc/tests/heap/rig.rs"]
 #[allow(dead_code)]

@@ -9,6 +9,7 @@ int main(int argc, char **argv) {
     void *raws[2] = {NULL, NULL}, *raw;
     OK(devheap_stream_raw(owner, &raws[0]));
     CHECK(raws[0] != NULL);
+    FAILS(devheap_stream_adopt(lender, raws[0], 0, &again), INVALID_ARGUMENT, "already");
 
     for (int round = 0; round < 4; round++) {
         OK(devheap_stream_adopt(heap, raws[round % 2], 0, &stream));

@@ -7,7 +7,7 @@ use devheap::backend::{
     DeviceBackend, DeviceInfo, DeviceUsage, Export, HostSpan, MarkerHandle, PinnedRegion, Priority, Region,
     Result, Span, StreamHandle, TimestampHandle, VirtualMemory,
 };
-use devheap_raw::pytorch::ALIGNMENT;
+use devheap::internal::pytorch::ALIGNMENT;
 
 /// It aligns blocks as tensors are aligned, and lets the heap believe in captures. A replay never begins the driver's
 /// capture, so the device need not know of one, nor be able to make one.

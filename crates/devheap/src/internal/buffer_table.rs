@@ -1,17 +1,14 @@
 //! Buffers by address, for callers who hold raw pointers.
 
-pub mod pytorch;
-
 use std::collections::BTreeSet;
-use std::fmt;
-use std::sync::Arc;
 
 use devheap_alloc::{Buffer, Stream};
-use devheap_backend::internal::{HeldAcrossFork, Lock, LockRank, hold_across_fork};
+use devheap_backend::internal::ForkSafeLock;
 use rustc_hash::FxHashMap;
 
 /// Owns buffers on behalf of callers who know only their addresses. A forked child finds it whole.
-pub struct AddressBook(Lock<Table>);
+#[derive(Debug)]
+pub struct BufferTable(ForkSafeLock<Table>);
 
 #[derive(Default)]
 struct Table {
@@ -33,14 +30,13 @@ pub enum UseError {
     Heap(#[from] devheap_alloc::Error),
 }
 
-impl AddressBook {
-    /// An empty book.
-    pub fn new() -> Arc<Self> {
-        let book = Arc::new(Self(Lock::new(Table::default())));
-        hold_across_fork(LockRank::Table, Arc::downgrade(&book) as _);
-        book
+impl Default for BufferTable {
+    fn default() -> Self {
+        Self(ForkSafeLock::new(Table::default(), |_| {}))
     }
+}
 
+impl BufferTable {
     /// Keeps a buffer, and returns its address. An empty buffer has the address 0, and is not kept.
     #[inline]
     pub fn insert(&self, buffer: Buffer) -> u64 {
@@ -94,22 +90,5 @@ impl Table {
             let start = starts.range(..address).next_back()?;
             self.buffers.get(start).filter(|buffer| address - start < buffer.len())
         })
-    }
-}
-
-impl HeldAcrossFork for AddressBook {
-    fn hold(&self) {
-        std::mem::forget(self.0.lock());
-    }
-
-    unsafe fn release(&self, _is_child: bool) {
-        // SAFETY: `hold` forgot its guard.
-        unsafe { self.0.force_unlock() }
-    }
-}
-
-impl fmt::Debug for AddressBook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AddressBook").finish_non_exhaustive()
     }
 }
