@@ -1,4 +1,8 @@
 //! Files that are easily taken for a history, and what to tell someone who has.
+//!
+//! `infer` knows the common kinds of file. What it cannot know is told here: PyTorch's, RMM's and devheap's other files.
+
+use infer::MatcherType;
 
 /// How to get a snapshot, for someone who has another of PyTorch's files.
 const SNAPSHOT: &str = "a memory snapshot is the pickle that `torch.cuda.memory._dump_snapshot` writes";
@@ -6,26 +10,14 @@ const SNAPSHOT: &str = "a memory snapshot is the pickle that `torch.cuda.memory.
 /// How a `torch.save` file begins when it is not a zip archive, after the pickle's protocol.
 const TORCH_SAVE_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-/// Bytes, where in a file they stand, and what that makes it.
-const SIGNATURES: [(&[u8], usize, Foreign); 10] = [
-    (b"PK\x03\x04", 0, Foreign::Zip),
-    (TORCH_SAVE_MAGIC, 2, Foreign::Checkpoint),
-    (b"\x1f\x8b", 0, Foreign::Packed("gzipped twice")),
-    (b"\x28\xb5\x2f\xfd", 0, Foreign::Packed("compressed with zstd")),
-    (b"\xfd7zXZ\0", 0, Foreign::Packed("compressed with xz")),
-    (b"1AY&SY", 4, Foreign::Packed("compressed with bzip2")),
-    (b"\x04\x22\x4d\x18", 0, Foreign::Packed("compressed with lz4")),
-    (b"7z\xbc\xaf\x27\x1c", 0, Foreign::Packed("a 7z archive")),
-    (b"ustar\0", 257, Foreign::Packed("a tar archive")),
-    (b"ustar  \0", 257, Foreign::Packed("a tar archive")),
-];
-
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub(crate) enum Foreign {
     #[error(
         "this is a zip archive, such as a `torch.save` checkpoint or a workbook; {SNAPSHOT}, and a trace is CSV"
     )]
     Zip,
+    #[error("this is a workbook or another office document; save a trace as CSV")]
+    Office,
     #[error("this is a `torch.save` checkpoint; {SNAPSHOT}")]
     Checkpoint,
     #[error("the file is {0}; unpack it first, as only one layer of gzip is read")]
@@ -53,18 +45,48 @@ pub(crate) enum Foreign {
     UnmarkedUtf16,
     #[error("this is binary data, and not a trace, a PyTorch snapshot or an RMM log")]
     Binary,
+    #[error("this is binary data of the type {0}, and not a trace, a PyTorch snapshot or an RMM log")]
+    KnownBinary(&'static str),
 }
 
 impl Foreign {
-    /// What a file is, if the start of its bytes leaves no doubt.
-    pub(super) fn by_signature(start: &[u8]) -> Option<Self> {
-        SIGNATURES
-            .iter()
-            .find_map(|&(signature, at, foreign)| start.get(at..)?.starts_with(signature).then_some(foreign))
+    /// What a pickle is, if its start shows it to be no snapshot.
+    pub(super) fn of_pickle(start: &[u8]) -> Option<Self> {
+        start.get(2..)?.starts_with(TORCH_SAVE_MAGIC).then_some(Self::Checkpoint)
     }
 
-    /// What a file with no header most likely is, from the start of its text.
-    pub(super) fn by_text(start: &[u8]) -> Option<Self> {
+    /// What a file is, if its first line is not text. An archive may hold a trace as it is, header and all.
+    pub(super) fn of_binary(start: &[u8]) -> Option<Self> {
+        // Some signatures are only two letters, with which a title may start too.
+        let mut first_line = start.iter().take_while(|byte| !b"\r\n".contains(byte));
+        let is_binary = first_line.any(|&byte| byte.is_ascii_control() && byte != b'\t');
+        if is_binary { Self::by_signature(start) } else { None }
+    }
+
+    fn by_signature(start: &[u8]) -> Option<Self> {
+        let kind = infer::get(start)?;
+        Some(match kind.extension() {
+            "zip" => Self::Zip,
+            "gz" => Self::Packed("gzipped twice"),
+            "zst" => Self::Packed("compressed with zstd"),
+            "xz" => Self::Packed("compressed with xz"),
+            "bz2" => Self::Packed("compressed with bzip2"),
+            "lz4" => Self::Packed("compressed with lz4"),
+            "7z" => Self::Packed("a 7z archive"),
+            "tar" if start.contains(&0) => Self::Packed("a tar archive"),
+            "html" => Self::Html,
+            _ if kind.matcher_type() == MatcherType::Doc => Self::Office,
+            _ if start.contains(&0) => Self::KnownBinary(kind.mime_type()),
+            _ => return None,
+        })
+    }
+
+    /// What a file with no header most likely is.
+    pub(super) fn of_headerless(start: &[u8]) -> Option<Self> {
+        Self::by_signature(start).or_else(|| Self::by_text(start))
+    }
+
+    fn by_text(start: &[u8]) -> Option<Self> {
         let text = String::from_utf8_lossy(start.trim_ascii_start()).to_ascii_lowercase();
         let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
         let starts = |words: &[&str]| words.iter().any(|word| text.starts_with(word));
@@ -88,8 +110,6 @@ impl Foreign {
             Self::RmmDebugLog
         } else if starts(&["event type"]) && has(&["device id"]) {
             Self::OldRmmLog
-        } else if starts(&["<"]) && has(&["<html", "<!doctype html"]) {
-            Self::Html
         } else if starts(&["version "]) && has(&["git-lfs"]) {
             Self::LfsPointer
         } else if !starts(&["{", "["]) {

@@ -22,11 +22,11 @@ const PICKLE_PROTO: u8 = 0x80;
 pub(crate) fn history(file: impl Read, device: Option<usize>) -> Result<History, ReadError> {
     let (start, bytes) =
         decompressed(file).and_then(|bytes| peek(bytes, START_BYTES)).map_err(ReadError::new)?;
-    if let Some(foreign) = Foreign::by_signature(&start) {
-        return Err(ReadError::new(foreign));
-    }
     match start[..] {
-        [PICKLE_PROTO, protocol, ..] if protocol.is_ascii_control() => pickle(bytes, device),
+        [PICKLE_PROTO, protocol, ..] if protocol.is_ascii_control() => match Foreign::of_pickle(&start) {
+            Some(foreign) => Err(ReadError::new(foreign)),
+            None => pickle(bytes, device),
+        },
         _ => csv(decoded(bytes), device),
     }
 }
@@ -41,11 +41,14 @@ fn pickle(bytes: impl Read, device: Option<usize>) -> Result<History, ReadError>
 
 fn csv(text: impl Read, device: Option<usize>) -> Result<History, ReadError> {
     let (start, text) = peek(text, START_BYTES).map_err(ReadError::new)?;
+    if let Some(foreign) = Foreign::of_binary(&start) {
+        return Err(ReadError::new(foreign));
+    }
     // A title may look like anything, so text is foreign only once it has turned out to have no header.
     let table = Table::open(BufReader::new(text), &[&trace::LAYOUT, &rmm::LAYOUT]).map_err(|error| {
         match error.problem() {
             Problem::NoHeader { .. } | Problem::RowTooLong => {
-                Foreign::by_text(&start).map_or(error, ReadError::new)
+                Foreign::of_headerless(&start).map_or(error, ReadError::new)
             }
             _ => error,
         }

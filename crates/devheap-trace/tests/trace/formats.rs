@@ -42,7 +42,8 @@ fn a_file_without_devices_has_only_device_0() {
 #[test]
 fn a_foreign_file_is_named() {
     let tar = [&b"trace.csv"[..], &[0; 248], b"ustar  \0", &[0; 247], TRACE].concat();
-    let cases: [(&[u8], &str); 20] = [
+    let stored_zip = [&b"PK\x03\x04\x0a\0\0\0\0\0trace.csv"[..], TRACE].concat();
+    let cases: [(&[u8], &str); 25] = [
         (b"", "empty"),
         (b"\r\n\n", "empty"),
         (b"PK\x03\x04\0\0\x08\x08archive/data.pkl", "zip archive"),
@@ -51,6 +52,11 @@ fn a_foreign_file_is_named() {
         (b"\xfd7zXZ\0\0\x04", "xz"),
         (b"BZh91AY&SY", "bzip2"),
         (&tar, "tar archive"),
+        (&stored_zip, "zip archive"),
+        (b"\x04\x22\x4d\x18\x64\x40", "lz4"),
+        (b"7z\xbc\xaf\x27\x1c\0\x04", "7z archive"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", "workbook"),
+        (b"SQLite format 3\0", "sqlite"),
         (b"(dp0\nVsegments\np1\n(lp2\ns.", "protocol 0 or 1"),
         (b"ccollections\nOrderedDict\np0\n(tRp1\n.", "nothing in it was run"),
         (b"{\n  \"schemaVersion\": 1,\n  \"traceEvents\": []\n}", "profiler"),
@@ -62,7 +68,7 @@ fn a_foreign_file_is_named() {
         (b"Event Type,Device ID,Address,Stream,Size (bytes)\nAlloc,0,0x7f00,0,8\n", "before 2020"),
         (b"a\0c\0t\0i\0o\0n\0", "UTF-16"),
         (b"\x7fELF\x02\x01\x01\0\0\0", "binary"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data of the type image/png"),
     ];
     for (file, cause) in cases {
         for file in [file, &gzip(file)] {
@@ -71,6 +77,15 @@ fn a_foreign_file_is_named() {
         }
     }
     assert!(refusal(&gzip(&gzip(TRACE))[..], None).contains("gzipped twice"));
+}
+
+#[test]
+fn a_title_that_starts_as_another_kind_of_file_does_is_only_a_title() {
+    for title in ["BM25 ranker", "MZ-3", "ID3 trees", "SQLite run", "BZh", "<b>run 7</b>"] {
+        let file = format!("{title}\naction,id,size,stream\nalloc,1,8,0\n");
+        assert_eq!(History::read(file.as_bytes(), None).unwrap().trace.peak_live_bytes(), 8, "{title}");
+    }
+    assert!(refusal(&b"BM25 ranker\nnotes\n"[..], None).contains("expected the header"));
 }
 
 #[test]
