@@ -13,10 +13,11 @@ mod staging;
 mod state;
 mod store;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
 use devheap_alloc::{Error as HeapError, Heap, InvalidRequest, Reclaimer, Stream, StreamOptions};
+use devheap_backend::internal::lock;
 
 pub(crate) use self::plan_input::{PlanInput, guess_duration};
 use self::profile::Profiler;
@@ -46,11 +47,6 @@ pub(crate) struct Runtime {
     _reclaimer: Reclaimer,
     state: Arc<Mutex<State>>,
     pub streams: Streams,
-}
-
-/// Ignores poison: no op runs under the lock, so an op's panic cannot leave the state half changed.
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Frees memory for the heap, unless the lock is still taken after [`RECLAIM_WAIT`]. Waiting for ever could
