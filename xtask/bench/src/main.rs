@@ -3,6 +3,8 @@
 mod counting_allocator;
 mod dispatch;
 mod heap;
+#[cfg(feature = "hold-times")]
+mod holds;
 mod inert;
 mod packing;
 mod peers;
@@ -46,6 +48,9 @@ enum Command {
         #[arg(long)]
         cold_handles: bool,
     },
+    /// The longest hold of the heap's lock, in a case with many blocks
+    #[cfg(feature = "hold-times")]
+    Holds { case: holds::Case },
     /// The host's time to dispatch an op of a graph: with no executor, with no budget, and at half the peak
     Dispatch { graph: PathBuf },
     /// The time and memory that one reading of a snapshot takes
@@ -94,6 +99,11 @@ fn main() -> Result<()> {
         Command::Scaling { pattern, blocks, cold_handles } => {
             let cost = scaling::measure(pattern, blocks.get(), cold_handles)?;
             json!({ "ns_per_op": cost.ns_per_op, "bookkeeping_bytes_per_block": cost.bytes_per_block })
+        }
+        #[cfg(feature = "hold-times")]
+        Command::Holds { case } => {
+            let (call, hold) = holds::measure(case)?;
+            json!({ "call_micros": call.as_secs_f64() * 1e6, "longest_hold_micros": hold.as_secs_f64() * 1e6 })
         }
         Command::Dispatch { graph } => dispatch(&read_with(&graph, OpGraph::read)?)?,
         Command::Reading { snapshot } => {

@@ -3,6 +3,7 @@
 //! Contenders take turns on each trace, so that a machine whose speed drifts treats them alike.
 
 mod contender;
+mod holds;
 mod inputs;
 mod learning;
 mod memory;
@@ -42,7 +43,7 @@ pub struct Options {
     seed: u64,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
     /// Bytes reserved and the smallest device, with driver calls and remapped bytes
     Memory,
@@ -64,6 +65,8 @@ enum Section {
     Packing,
     /// Driver calls, memory and time per operation with and without a learnt plan
     Learning,
+    /// The longest hold of the heap's lock, with 100,000 blocks
+    Holds,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
@@ -76,7 +79,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     });
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
-    for section in sections {
+    for section in Section::value_variants().iter().filter(|section| sections.contains(section)) {
         match section {
             Section::Memory => memory::report("Memory", &programs, &traces)?,
             Section::Varlen => {
@@ -93,6 +96,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Section::Numpy => numpy::report(sh)?,
             Section::Reading => reading::report(sh, &programs)?,
             Section::Learning => learning::report(&programs, &traces)?,
+            Section::Holds => holds::report(sh)?,
             Section::Packing => packing::report(&programs, &instances, options.seed)?,
         }
     }

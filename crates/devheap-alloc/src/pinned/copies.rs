@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::regions::{PinnedBlock, Regions};
-use crate::driver::DeviceMarker;
+use crate::device::DeviceMarker;
 
 /// Asking about this many copies costs nothing beside pinning a region.
 const FEW: usize = 16;
@@ -71,8 +71,8 @@ impl Copies {
     }
 
     /// Waits for every copy. The block of one that is not known to have ended is leaked.
-    pub fn outlast(&mut self, regions: &mut Regions) {
-        let ended = self.queue.drain(..).filter(|(marker, _)| marker.outlast());
+    pub fn synchronize(&mut self, regions: &mut Regions) {
+        let ended = self.queue.drain(..).filter(|(marker, _)| marker.synchronize());
         ended.for_each(|(_, block)| regions.free(block));
     }
 }

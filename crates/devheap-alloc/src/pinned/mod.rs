@@ -17,7 +17,7 @@ use devheap_backend::HostSpan;
 
 use self::regions::PinnedBlock;
 pub(crate) use self::store::PinnedStore;
-use crate::driver::{DeviceMarker, Driver};
+use crate::device::{Device, DeviceMarker};
 
 /// Host memory that a device can copy to and from while the host goes on. It derefs to its bytes.
 ///
@@ -45,9 +45,9 @@ impl Pinned {
     }
 
     /// The bytes in the terms of any backend.
-    pub(crate) fn host_span_for(&self, driver: &Driver) -> HostSpan {
+    pub(crate) fn host_span_for(&self, device: &Device) -> HostSpan {
         let span = self.host_span();
-        let is_own = Arc::ptr_eq(driver.backend(), self.store.driver().backend());
+        let is_own = Arc::ptr_eq(device.backend(), self.store.device().backend());
         HostSpan { pinned: span.pinned.filter(|_| is_own), ..span }
     }
 

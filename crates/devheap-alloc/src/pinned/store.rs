@@ -8,8 +8,8 @@ use devheap_backend::{BackendError, PinnedRegion};
 use super::Pinned;
 use super::copies::{Copies, Poll};
 use super::regions::{ALIGNMENT, Kind, PinnedBlock, Regions};
-use crate::driver::{DeviceMarker, Driver};
-use crate::{Error, Result};
+use crate::device::{Device, DeviceMarker};
+use crate::types::{Error, Result};
 
 /// The size of the regions that small blocks share.
 const SHARED_REGION: u64 = 2 << 20;
@@ -20,16 +20,16 @@ const WAIT_SLICE: Duration = Duration::from_millis(5);
 /// A heap's pool of pinned memory.
 #[derive(Debug)]
 pub(crate) struct PinnedStore {
-    driver: Arc<Driver>,
+    device: Arc<Device>,
     /// Never held over a call that may block, because drops take it.
-    books: Mutex<Books>,
+    state: Mutex<State>,
     /// Held while regions are pinned or unpinned, so that the limit holds and racing threads share a new region.
-    /// It is taken before `books`.
+    /// It is taken before `state`.
     resizing: Mutex<()>,
 }
 
 #[derive(Debug)]
-struct Books {
+struct State {
     regions: Regions,
     copies: Copies,
     /// What callers hold, without padding.
@@ -41,7 +41,7 @@ struct Books {
     is_capturing: bool,
 }
 
-impl Books {
+impl State {
     fn take(&mut self, kind: Kind, len: u64) -> Option<PinnedBlock> {
         self.regions.take(kind, len).inspect(|_| self.live_bytes += len)
     }
@@ -56,15 +56,15 @@ impl Books {
 
     /// Whether growing by `size` would pin more than twice what was ever needed. Requests that keep rising would
     /// otherwise leave a region behind each.
-    fn would_hoard(&self, size: u64) -> bool {
+    fn would_overgrow(&self, size: u64) -> bool {
         let peak = self.peak_bytes.max(self.regions.used_bytes() + size);
         self.regions.reserved_bytes() + size > peak.saturating_add(SHARED_REGION).saturating_mul(2)
     }
 }
 
 impl PinnedStore {
-    pub fn new(driver: Arc<Driver>) -> Arc<Self> {
-        let books = Books {
+    pub fn new(device: Arc<Device>) -> Arc<Self> {
+        let state = State {
             regions: Regions::default(),
             copies: Copies::default(),
             live_bytes: 0,
@@ -73,30 +73,30 @@ impl PinnedStore {
             wait_limit: Duration::from_secs(10),
             is_capturing: false,
         };
-        Arc::new(Self { driver, books: Mutex::new(books), resizing: Mutex::default() })
+        Arc::new(Self { device, state: Mutex::new(state), resizing: Mutex::default() })
     }
 
     /// Sets the most that may be pinned, and how long a request waits for copies in flight.
     pub fn set_limits(&self, limit: u64, wait_limit: Duration) {
-        if let Ok(mut books) = self.books() {
-            (books.limit, books.wait_limit) = (limit, wait_limit);
+        if let Ok(mut state) = self.state() {
+            (state.limit, state.wait_limit) = (limit, wait_limit);
         }
     }
 
     /// During a capture the pool polls, waits for and releases nothing. It may still grow.
     pub fn set_capturing(&self, is_capturing: bool) {
-        if let Ok(mut books) = self.books() {
-            books.is_capturing = is_capturing;
+        if let Ok(mut state) = self.state() {
+            state.is_capturing = is_capturing;
         }
     }
 
     /// The bytes that callers and their tickets hold, and the bytes pinned. Both are 0 in a forked child.
     pub fn usage(&self) -> (u64, u64) {
-        self.books().map_or((0, 0), |books| (books.live_bytes, books.regions.reserved_bytes()))
+        self.state().map_or((0, 0), |state| (state.live_bytes, state.regions.reserved_bytes()))
     }
 
     pub fn allocate(self: &Arc<Self>, len: u64) -> Result<Pinned> {
-        self.driver.ensure_alive()?;
+        self.device.ensure_alive()?;
         let block = (len > 0).then(|| self.find_block(len)).transpose()?;
         Ok(Pinned { store: self.clone(), block, len })
     }
@@ -109,33 +109,33 @@ impl PinnedStore {
         }
     }
 
-    pub(super) fn driver(&self) -> &Driver {
-        &self.driver
+    pub(super) fn device(&self) -> &Device {
+        &self.device
     }
 
     pub(super) fn free(&self, block: PinnedBlock) {
-        if let Ok(mut books) = self.books() {
-            books.live_bytes -= block.len;
-            books.regions.free(block);
+        if let Ok(mut state) = self.state() {
+            state.live_bytes -= block.len;
+            state.regions.free(block);
         }
     }
 
     pub(super) fn free_after(&self, block: PinnedBlock, marker: Arc<DeviceMarker>) {
-        if let Ok(mut books) = self.books() {
-            books.live_bytes -= block.len;
-            books.copies.push(marker, block);
+        if let Ok(mut state) = self.state() {
+            state.live_bytes -= block.len;
+            state.copies.push(marker, block);
         }
     }
 
     /// The block stays in its region, which is therefore never released.
     pub(super) fn leak(&self, block: PinnedBlock) {
-        if let Ok(mut books) = self.books() {
-            books.live_bytes -= block.len;
+        if let Ok(mut state) = self.state() {
+            state.live_bytes -= block.len;
         }
     }
 
     fn find_block(&self, len: u64) -> Result<PinnedBlock> {
-        let limit = self.books()?.limit.min(isize::MAX as u64);
+        let limit = self.state()?.limit.min(isize::MAX as u64);
         let size = len.checked_next_multiple_of(ALIGNMENT).filter(|&size| size <= limit);
         let size = size.ok_or(Error::OutOfHostMemory(len))?;
         let polls: [fn(&Copies) -> Option<Poll>; 3] = [
@@ -145,7 +145,7 @@ impl PinnedStore {
         ];
         for which in polls {
             self.poll(which)?;
-            if let Some(block) = self.books()?.take(Kind::of(size), len) {
+            if let Some(block) = self.state()?.take(Kind::of(size), len) {
                 return Ok(block);
             }
         }
@@ -157,30 +157,30 @@ impl PinnedStore {
         let (started, mut turn) = (Instant::now(), 0);
         loop {
             self.poll(|_| Some(Poll::All))?;
-            let used_before = self.books()?.regions.used_bytes();
+            let used_before = self.state()?.regions.used_bytes();
             if let Some(block) = self.grow(len, size, true)? {
                 return Ok(block);
             }
-            let mut books = self.books()?;
+            let mut state = self.state()?;
             // Another thread may have freed something meanwhile.
             if let Some(block) =
-                books.take(Kind::of(size), len).or_else(|| books.take(Kind::of(size).other(), len))
+                state.take(Kind::of(size), len).or_else(|| state.take(Kind::of(size).other(), len))
             {
                 return Ok(block);
             }
             // That may also have emptied regions, which the next round releases.
-            if books.regions.used_bytes() < used_before {
+            if state.regions.used_bytes() < used_before {
                 continue;
             }
-            let left = books.wait_limit.saturating_sub(started.elapsed());
-            let may_help = !books.is_capturing && !left.is_zero() && books.live_bytes + size <= books.limit;
-            let marker = may_help.then(|| books.copies.marker_to_wait_for(turn)).flatten();
-            drop(books);
+            let left = state.wait_limit.saturating_sub(started.elapsed());
+            let may_help = !state.is_capturing && !left.is_zero() && state.live_bytes + size <= state.limit;
+            let marker = may_help.then(|| state.copies.marker_to_wait_for(turn)).flatten();
+            drop(state);
             turn += 1;
             match marker.ok_or(Error::OutOfHostMemory(len))?.wait(Some(left.min(WAIT_SLICE))) {
                 Err(error) if !error.is_fatal() => return Err(error.into()),
                 // The next poll gives up on a lost device, which need not be this heap's.
-                _ => self.driver.ensure_alive()?,
+                _ => self.device.ensure_alive()?,
             }
         }
     }
@@ -188,61 +188,61 @@ impl PinnedStore {
     /// Takes a block from a new region, unless one has come free. `None` if the limit or the driver refuses.
     fn grow(&self, len: u64, size: u64, is_short: bool) -> Result<Option<PinnedBlock>> {
         let (resizing, kind) = (self.resizing(), Kind::of(size));
-        let mut books = self.books()?;
-        if let Some(block) = books.take(kind, len) {
+        let mut state = self.state()?;
+        if let Some(block) = state.take(kind, len) {
             return Ok(Some(block));
         }
-        let should_release = is_short || books.would_hoard(size);
-        drop(books);
+        let should_release = is_short || state.would_overgrow(size);
+        drop(state);
         if should_release {
             self.release_idle(&resizing);
         }
-        let Some(mut region_size) = self.books()?.region_size(size) else { return Ok(None) };
+        let Some(mut region_size) = self.state()?.region_size(size) else { return Ok(None) };
         let mut region = self.pin(region_size)?;
         if region.is_none() && is_short && region_size > size {
             (region, region_size) = (self.pin(size)?, size);
         }
         let Some(region) = region else { return Ok(None) };
-        let mut books = self.books()?;
-        books.regions.add(kind, region, region_size);
-        books.peak_bytes = books.peak_bytes.max(books.regions.used_bytes() + size);
-        Ok(books.take(kind, len))
+        let mut state = self.state()?;
+        state.regions.add(kind, region, region_size);
+        state.peak_bytes = state.peak_bytes.max(state.regions.used_bytes() + size);
+        Ok(state.take(kind, len))
     }
 
     fn poll(&self, which: impl FnOnce(&Copies) -> Option<Poll>) -> Result<()> {
-        let mut books = self.books()?;
-        let Books { regions, copies, is_capturing, .. } = &mut *books;
+        let mut state = self.state()?;
+        let State { regions, copies, is_capturing, .. } = &mut *state;
         let spent = which(copies).filter(|_| !*is_capturing).map(|which| copies.poll(which, regions));
-        drop(books);
+        drop(state);
         drop(spent);
         Ok(())
     }
 
     fn release_idle(&self, _resizing: &MutexGuard<'_, ()>) {
-        let books = self.books().ok().filter(|books| !books.is_capturing);
-        let idle = books.map(|mut books| books.regions.remove_idle());
+        let state = self.state().ok().filter(|state| !state.is_capturing);
+        let idle = state.map(|mut state| state.regions.remove_idle());
         idle.into_iter().flatten().for_each(|region| self.unpin(region));
     }
 
     fn pin(&self, size: u64) -> Result<Option<PinnedRegion>> {
         // SAFETY: `find_block` lets no size through that is 0 or above `isize::MAX`.
-        match self.driver.call(|backend| unsafe { backend.allocate_pinned(size) }) {
+        match self.device.call(|backend| unsafe { backend.allocate_pinned(size) }) {
             Err(BackendError::OutOfMemory) => Ok(None),
             region => Ok(Some(region?)),
         }
     }
 
     fn unpin(&self, region: PinnedRegion) {
-        // SAFETY: the region has left the books with no block in it, and a block is freed only after its copy.
-        self.driver.release("pinned memory", |backend| unsafe { backend.release_pinned(region) });
+        // SAFETY: the region has left the state with no block in it, and a block is freed only after its copy.
+        self.device.release("pinned memory", |backend| unsafe { backend.release_pinned(region) });
     }
 
     /// Fails in a forked child, where a thread that no longer exists may hold the lock.
-    fn books(&self) -> Result<MutexGuard<'_, Books>> {
-        if self.driver.is_inherited() {
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        if self.device.is_inherited() {
             return Err(BackendError::Forked.into());
         }
-        Ok(self.books.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// For a caller that has seen that this is no forked child.
@@ -253,12 +253,12 @@ impl PinnedStore {
 
 impl Drop for PinnedStore {
     fn drop(&mut self) {
-        let Books { regions, copies, .. } = self.books.get_mut().unwrap_or_else(PoisonError::into_inner);
-        copies.outlast(regions);
+        let State { regions, copies, .. } = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        copies.synchronize(regions);
         let idle = regions.remove_idle();
         if regions.reserved_bytes() > 0 {
             // Dropping a backend may release what it still holds, while another device's copy goes on.
-            std::mem::forget(self.driver.backend().clone());
+            std::mem::forget(self.device.backend().clone());
         }
         idle.into_iter().for_each(|region| self.unpin(region));
     }

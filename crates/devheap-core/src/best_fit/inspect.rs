@@ -56,6 +56,24 @@ impl BestFit {
         self.nodes.in_use().filter_map(|link| self.view(link))
     }
 
+    /// No block or hole has this [number](ExtentId::number) or a higher one.
+    #[doc(hidden)]
+    pub fn number_limit(&self) -> u32 {
+        self.nodes.len() as u32
+    }
+
+    /// The block or hole with this number, for a caller that goes through them all while they change.
+    #[doc(hidden)]
+    pub fn numbered(&self, number: u32) -> Option<Extent> {
+        self.view(Link(number))
+    }
+
+    /// See [`Self::set_indexed`].
+    #[doc(hidden)]
+    pub fn is_indexed(&self) -> bool {
+        self.is_indexed
+    }
+
     /// The holes of a class that have at least `size` bytes, smallest first.
     pub fn holes(&self, class: Class, size: u64) -> impl Iterator<Item = Extent> + '_ {
         let links =

@@ -79,7 +79,7 @@ impl Runtime {
         let state = Arc::new(Mutex::new(state));
         let weak = Arc::downgrade(&state);
         let reclaim = move |lacking| weak.upgrade().into_iter().for_each(|state| reclaim(&state, lacking));
-        Ok(Self { _reclaimer: heap.add_reclaimer(reclaim)?, state, streams })
+        Ok(Self { _reclaimer: heap.add_reclaimer_outside_pools(reclaim)?, state, streams })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {

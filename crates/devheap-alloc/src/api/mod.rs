@@ -1,0 +1,36 @@
+//! The public handles. They are thin: each calls the heap's methods, and touches none of its fields.
+
+mod buffer;
+mod builder;
+#[allow(unsafe_code)]
+mod capture;
+mod cross_heap;
+mod growable;
+mod heap;
+mod marker;
+mod options;
+mod pool;
+mod reclaim;
+mod recording;
+mod stream;
+mod submit;
+#[allow(unsafe_code)]
+mod transfer;
+mod view;
+mod workspace;
+
+pub use buffer::Buffer;
+pub use builder::HeapBuilder;
+pub use capture::{Capture, Graph, GraphPool};
+pub use growable::Growable;
+pub use heap::Heap;
+pub use marker::{Marker, Timestamp};
+pub use options::AllocOptions;
+pub use pool::{Pool, PoolOptions};
+pub use reclaim::Reclaimer;
+pub use recording::Recording;
+pub use stream::Stream;
+pub use submit::{Job, Use};
+pub use transfer::{Ticket, TransferError};
+pub use view::{Readable, View, ViewMut, Writable};
+pub use workspace::{Part, Workspace};

@@ -1,0 +1,178 @@
+//! Queueing work with its reads and writes declared, so that the heap orders and protects them.
+
+use devheap_backend::{DeviceBackend, RegionHandle, Span, StreamHandle};
+use smallvec::SmallVec;
+
+use super::view::Owner;
+use crate::blocks::Access;
+use crate::heap::{Locked, State};
+use crate::{Readable, Result, Stream, View, Writable};
+
+/// Where the bytes of an empty buffer are.
+const NOWHERE: Span = Span { region: RegionHandle(0), offset: 0, address: 0, len: 0 };
+
+/// What the closure of [`Stream::submit`] needs to queue its work.
+#[derive(Debug)]
+pub struct Job<'a> {
+    stream: &'a Stream,
+    reads: &'a [Span],
+    writes: &'a [Span],
+}
+
+impl<'a> Job<'a> {
+    /// A job for code that declares its work in two steps: one [`Stream::declare`] before the work is queued, to order
+    /// it, and one after, to protect it. The job itself does neither.
+    ///
+    /// # Safety
+    ///
+    /// The spans are those of the first declaration on `stream`. Their owners stay borrowed in the same way
+    /// until the second has returned, or else are never dropped.
+    #[allow(unsafe_code)]
+    #[doc(hidden)]
+    pub unsafe fn new(stream: &'a Stream, reads: &'a [Span], writes: &'a [Span]) -> Self {
+        Self { stream, reads, writes }
+    }
+
+    /// The stream to queue the work on.
+    pub fn stream(&self) -> StreamHandle {
+        self.stream.handle()
+    }
+
+    /// The device, if it is of this type.
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        self.stream.shared().device().backend_as()
+    }
+
+    /// The bytes of each declared read, in order.
+    pub fn reads(&self) -> &[Span] {
+        self.reads
+    }
+
+    /// The bytes of each declared write, in order.
+    pub fn writes(&self) -> &[Span] {
+        self.writes
+    }
+}
+
+/// A read or a write, for [`Stream::declare`].
+#[derive(Debug)]
+pub struct Use<'a> {
+    view: View<'a>,
+    access: Access,
+}
+
+impl<'a> Use<'a> {
+    /// The work reads these bytes.
+    #[inline]
+    pub fn read(bytes: &'a (impl Readable + ?Sized)) -> Self {
+        Self { view: bytes.bytes(), access: Access::Read }
+    }
+
+    /// The work writes these bytes, and may read them.
+    #[inline]
+    pub fn write(bytes: &'a mut (impl Writable + ?Sized)) -> Self {
+        Self { view: (*bytes).bytes(), access: Access::Write }
+    }
+}
+
+impl Stream {
+    /// Runs `queue`, which queues work on this stream that reads and writes the given bytes.
+    ///
+    /// First the stream is made to wait, on the device, for other streams' conflicting uses of these
+    /// buffers. Afterwards the buffers are protected until the work has ended, even if `queue` panics. No
+    /// lock is held while it runs, so it may allocate. Declare a buffer that is updated in place as a write.
+    pub fn submit<R>(
+        &self,
+        reads: &[&dyn Readable],
+        writes: &mut [&mut dyn Writable],
+        queue: impl FnOnce(&Job<'_>) -> R,
+    ) -> Result<R> {
+        let mut uses = SmallVec::<[Use<'_>; 8]>::new();
+        reads.iter().for_each(|read| uses.push(Use::read(*read)));
+        writes.iter_mut().for_each(|write| uses.push(Use::write(*write)));
+        let mut spans = SmallVec::<[Span; 8]>::new();
+        {
+            let mut heap = self.lock_for(&uses)?;
+            let ordered = uses.iter().try_for_each(|used| {
+                self.order(&mut heap, used).map(|()| spans.push(span_of(&heap, used.view)))
+            });
+            heap.isolate_blocking_work(self.index());
+            ordered?;
+        }
+        let _note_uses = NoteUses { stream: self, uses: &uses };
+        let (reads, writes) = spans.split_at(reads.len());
+        Ok(queue(&Job { stream: self, reads, writes }))
+    }
+
+    /// A [`submit`](Self::submit) that queues nothing, for hooks that cannot wrap their work in a closure. Call it
+    /// before the work is queued, to order it, and again after, to protect it.
+    pub fn declare(&self, uses: &[Use<'_>]) -> Result<()> {
+        let mut heap = self.lock_for(uses)?;
+        let ordered = uses.iter().try_for_each(|used| self.order(&mut heap, used));
+        if ordered.is_ok() {
+            uses.iter().for_each(|used| self.note(&mut heap, used));
+        }
+        self.end_declaration(heap);
+        ordered
+    }
+
+    #[inline]
+    fn lock_for(&self, uses: &[Use<'_>]) -> Result<Locked<'_>> {
+        self.shared().device().ensure_alive()?;
+        uses.iter().try_for_each(|used| self.ensure_owns(used.view.shared()))?;
+        self.shared().lock()
+    }
+
+    #[inline]
+    fn order(&self, heap: &mut State, used: &Use<'_>) -> Result<()> {
+        match used.view.owner {
+            Owner::Buffer(buffer) => {
+                let Some(allocation) = buffer.allocation() else { return Ok(()) };
+                heap.order_access(allocation, self.index(), used.access)
+            }
+            Owner::Part(part) => {
+                let Some(key) = part.key else { return Ok(()) };
+                heap.order_part_access(key, self.index(), used.access)
+            }
+        }
+    }
+
+    #[inline]
+    fn note(&self, heap: &mut State, used: &Use<'_>) {
+        match used.view.owner {
+            Owner::Buffer(buffer) => {
+                buffer.allocation().map(|allocation| heap.note_access(allocation, self.index(), used.access))
+            }
+            Owner::Part(part) => part.key.map(|key| heap.note_part_access(key, self.index(), used.access)),
+        };
+    }
+
+    #[inline]
+    fn end_declaration(&self, mut heap: Locked<'_>) {
+        heap.isolate_blocking_work(self.index());
+        heap.follow_up();
+    }
+}
+
+fn span_of(heap: &State, view: View<'_>) -> Span {
+    let whole = match view.owner {
+        Owner::Buffer(buffer) => buffer.allocation().map(|allocation| heap.span(allocation, buffer.len())),
+        Owner::Part(part) => part.key.map(|_| part.span),
+    };
+    whole.map_or(NOWHERE, |whole| whole.part(view.offset, view.len()))
+}
+
+/// Gives the uses their tick once the work is queued. Any earlier, another thread's marker could close
+/// that tick ahead of the work.
+struct NoteUses<'a> {
+    stream: &'a Stream,
+    uses: &'a [Use<'a>],
+}
+
+impl Drop for NoteUses<'_> {
+    fn drop(&mut self) {
+        let Ok(mut heap) = self.stream.shared().lock() else { return };
+        self.uses.iter().for_each(|used| self.stream.note(&mut heap, used));
+        self.stream.end_declaration(heap);
+    }
+}

@@ -1,0 +1,226 @@
+//! Fills and copies. Each runs inside [`Stream::submit`], which keeps its device bytes mapped and orders
+//! every conflicting use with it: that is what the backend's calls require of their spans.
+
+use std::sync::Arc;
+
+use devheap_backend::{DeviceBackend, HostSpan};
+
+use crate::device::{DeviceMarker, retry_once};
+use crate::streams::Fence;
+use crate::{Error, InvalidRequest, Job, Pinned, Readable, Result, Stream, Writable};
+
+impl Stream {
+    /// Queues setting every byte.
+    pub fn fill(&self, to: &mut impl Writable, byte: u8) -> Result<()> {
+        self.submit(&[], &mut [to], |job| {
+            // SAFETY: see the module.
+            self.call_unless(job.writes()[0].len == 0, |backend| unsafe {
+                backend.fill(job.stream(), job.writes()[0], byte)
+            })
+        })?
+    }
+
+    /// Queues a copy between two buffers of this heap, or views of them, that have one length.
+    pub fn copy(&self, to: &mut impl Writable, from: &impl Readable) -> Result<()> {
+        ensure_same_length(from.bytes().len(), to.bytes().len())?;
+        self.submit(&[from], &mut [to], |job| {
+            let (to, from) = (job.writes()[0], job.reads()[0]);
+            // SAFETY: see the module. `to` is borrowed exclusively, so `from` is another buffer.
+            self.call_unless(to.len == 0, |backend| unsafe { backend.copy(job.stream(), to, from) })
+        })?
+    }
+
+    /// Queues a copy from the host, of one length on both sides. The ticket gives the pinned memory back.
+    ///
+    /// The source is [`Pinned`] memory, or the [`Ticket`] of an earlier copy, which this one then
+    /// [follows](Self::wait_for_copy).
+    pub fn upload(&self, to: &mut impl Writable, from: impl Into<Ticket>) -> Result<Ticket, TransferError> {
+        let from = from.into();
+        let lengths = ensure_same_length(from.len(), to.bytes().len());
+        self.transfer(from, |host, is_empty| {
+            lengths?;
+            self.submit(&[], &mut [to], |job: &Job<'_>| {
+                // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
+                self.call_unless(is_empty, |backend| unsafe {
+                    backend.upload(job.stream(), job.writes()[0], host)
+                })
+            })
+        })
+    }
+
+    /// Queues a copy to the host, of one length on both sides. The ticket gives the pinned memory back, filled.
+    ///
+    /// As in [`Self::upload`], the host side may be the ticket of an earlier copy.
+    pub fn download(&self, from: &impl Readable, to: impl Into<Ticket>) -> Result<Ticket, TransferError> {
+        let to = to.into();
+        let lengths = ensure_same_length(from.bytes().len(), to.len());
+        self.transfer(to, |host, is_empty| {
+            lengths?;
+            self.submit(&[from], &mut [], |job: &Job<'_>| {
+                // SAFETY: see the module. `transfer` orders every other use of the host bytes with this.
+                self.call_unless(is_empty, |backend| unsafe {
+                    backend.download(job.stream(), host, job.reads()[0])
+                })
+            })
+        })
+    }
+
+    /// Holds this stream's later work behind a copy. It blocks the host only if the copy is another heap's, or the
+    /// device cannot [chain](devheap_backend::DeviceInfo::chained_copies) copies through that memory.
+    pub fn wait_for_copy(&self, ticket: &Ticket) -> Result<()> {
+        let Some((fence, marker)) = &ticket.end else { return Ok(()) };
+        let device = self.shared().device();
+        let can_chain =
+            device.info().chained_copies && ticket.pinned().host_span_for(device).pinned.is_some();
+        if marker.is_of(device) && (can_chain || ticket.is_empty()) {
+            self.wait_for_fence(*fence)
+        } else {
+            ticket.block()
+        }
+    }
+
+    /// Holds on to pinned memory for a copy. An outer error from `queue` means that nothing was queued.
+    fn transfer(
+        &self,
+        mut earlier: Ticket,
+        queue: impl FnOnce(HostSpan, bool) -> Result<Result<()>>,
+    ) -> Result<Ticket, TransferError> {
+        let allowed = self
+            .shared()
+            .lock()
+            .and_then(|heap| heap.ensure_not_captured(self.index(), "an upload or download"))
+            .and_then(|()| self.wait_for_copy(&earlier));
+        let host = earlier.pinned().host_span_for(self.shared().device());
+        let queued = match allowed.and_then(|()| queue(host, earlier.is_empty())) {
+            Ok(queued) => queued,
+            Err(error) => return Err(TransferError { error, host: Some(Box::new(earlier)) }),
+        };
+        // The stream is behind the earlier copy, so its markers stand for that too.
+        let pinned = earlier.pinned.take().expect(HELD);
+        let end = queued.and_then(|()| {
+            let (fence, marked) = self.shared().lock()?.mark(self.index())?;
+            Ok(marked.map(|(_, marker)| (fence, marker)))
+        });
+        match end {
+            Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
+            // Part of the copy may be queued.
+            Err(error) if retry_once(|| self.synchronize()).is_ok() => {
+                Err(TransferError { error, host: Some(Box::new(pinned.into())) })
+            }
+            Err(error) => {
+                pinned.leak();
+                Err(TransferError { error, host: None })
+            }
+        }
+    }
+
+    fn call_unless(
+        &self,
+        is_empty: bool,
+        call: impl FnOnce(&dyn DeviceBackend) -> devheap_backend::Result<()>,
+    ) -> Result<()> {
+        if is_empty { Ok(()) } else { Ok(self.shared().device().call(call)?) }
+    }
+}
+
+pub(crate) fn ensure_same_length(from: u64, to: u64) -> Result<()> {
+    if from == to { Ok(()) } else { Err(InvalidRequest::LengthMismatch { from, to }.into()) }
+}
+
+/// An upload or download in flight, which holds its pinned memory.
+///
+/// Dropping it does not wait: the memory is released once the copy has ended.
+#[derive(Debug)]
+pub struct Ticket {
+    /// `None` if the copy is known to have ended.
+    end: Option<(Fence, Arc<DeviceMarker>)>,
+    pinned: Option<Pinned>,
+}
+
+const HELD: &str = "the pinned memory leaves only a ticket that is used up";
+
+impl Ticket {
+    /// The number of bytes.
+    pub fn len(&self) -> u64 {
+        self.pinned().byte_count() as u64
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The length that its memory was pinned with.
+    #[doc(hidden)]
+    pub fn capacity(&self) -> u64 {
+        self.pinned().capacity()
+    }
+
+    /// Makes it stand for the first `len` bytes of its memory, so that a copy of another length can follow this one
+    /// with no host wait. `len` must be from 1 to its capacity.
+    #[doc(hidden)]
+    pub fn set_len(&mut self, len: u64) {
+        self.pinned.as_mut().expect(HELD).set_len(len);
+    }
+
+    /// Whether the copy has ended. It does not block.
+    pub fn is_done(&self) -> Result<bool> {
+        Ok(self.end.as_ref().map_or(Ok(true), |(_, marker)| marker.has_passed())?)
+    }
+
+    /// Blocks until the copy has ended, and gives the pinned memory back.
+    pub fn wait(mut self) -> Result<Pinned> {
+        self.block()?;
+        Ok(self.pinned.take().expect(HELD))
+    }
+
+    /// Blocks until the copy has ended, and lends the pinned memory. An error loses nothing.
+    pub fn wait_mut(&mut self) -> Result<&mut [u8]> {
+        self.block()?;
+        self.end = None;
+        Ok(self.pinned.as_mut().expect(HELD))
+    }
+
+    fn block(&self) -> Result<()> {
+        while let Some((_, marker)) = &self.end
+            && !marker.wait(None)?
+        {}
+        Ok(())
+    }
+
+    fn pinned(&self) -> &Pinned {
+        self.pinned.as_ref().expect(HELD)
+    }
+}
+
+/// A ticket with nothing to wait for.
+impl From<Pinned> for Ticket {
+    fn from(pinned: Pinned) -> Self {
+        Self { end: None, pinned: Some(pinned) }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let (Some(pinned), Some((_, marker))) = (self.pinned.take(), self.end.take()) {
+            pinned.drop_after(marker);
+        }
+    }
+}
+
+/// An upload or download that failed. `?` turns it into an [`Error`].
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct TransferError {
+    /// What went wrong.
+    pub error: Error,
+    /// The host's side as it was given, unless the device failed in a way that leaves it unsafe to touch.
+    pub host: Option<Box<Ticket>>,
+}
+
+impl From<TransferError> for Error {
+    fn from(failed: TransferError) -> Self {
+        failed.error
+    }
+}

@@ -1,0 +1,214 @@
+//! The state of every block. It reads the streams, and changes nothing but its own tables.
+//!
+//! Most blocks are live and plain, and have no entry here, which keeps them on the warm path. Any other has one, and
+//! its [stamp](Stamp) in the arena names it.
+
+mod live;
+mod pending;
+
+use devheap_core::{Extent, ExtentId, SizeClass};
+use slab::Slab;
+use smallvec::SmallVec;
+
+pub(crate) use live::{Access, Details, LiveBlock};
+use pending::PendingQueues;
+
+use crate::space::{Allocation, ArenaId, Stamp};
+use crate::streams::{Fence, StreamIndex, Streams};
+use crate::types::PoolId;
+
+/// Names an entry, for as long as its block stays in one state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct EntryKey(usize);
+
+impl EntryKey {
+    #[inline(always)]
+    pub fn of(stamp: Stamp) -> Option<Self> {
+        if let Stamp::Entry(key) = stamp { Some(Self(key)) } else { None }
+    }
+
+    /// The entry of a block that is not live, which always has one.
+    pub fn of_block(block: &Extent) -> Self {
+        Self::of(Stamp::from_word(block.stamp)).expect("only a live block is without an entry")
+    }
+
+    pub fn stamp(self) -> Stamp {
+        Stamp::Entry(self.0)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum BlockState {
+    /// A buffer or a part of a workspace has it.
+    Live(LiveBlock),
+    /// Freed, while streams other than its home may still touch it. A hole can wait for one stream only, so it stays
+    /// a block until its home stream is ordered after the others.
+    Pending(Box<FreedBlock>),
+    /// Freed, and kept with its segment for a request of its size.
+    Cached(Box<FreedBlock>),
+    /// Freed, while a graph may still touch it.
+    HeldByGraphs(Box<FreedBlock>),
+    /// Set aside while a thread maps or unmaps its pages without the lock.
+    BeingMapped { size: u64 },
+}
+
+/// A block whose buffer is gone, with all that it may have to wait for.
+#[derive(Debug)]
+pub(crate) struct FreedBlock {
+    pub allocation: Allocation,
+    pub size: u64,
+    /// Its home stream's work.
+    pub home: Fence,
+    /// The other streams' work.
+    pub others: SmallVec<[Fence; 2]>,
+    /// The pools of the graphs that use it.
+    pub graphs: SmallVec<[PoolId; 1]>,
+    /// Set if it may be cached.
+    pub class: Option<SizeClass>,
+}
+
+impl FreedBlock {
+    pub fn fences(&self) -> impl Iterator<Item = Fence> + '_ {
+        self.others.iter().copied().chain([self.home])
+    }
+}
+
+impl BlockState {
+    pub fn freed(&self) -> Option<&FreedBlock> {
+        match self {
+            Self::Pending(freed) | Self::Cached(freed) | Self::HeldByGraphs(freed) => Some(freed),
+            Self::Live(_) | Self::BeingMapped { .. } => None,
+        }
+    }
+
+    fn bytes_not_live(&self) -> u64 {
+        match self {
+            Self::BeingMapped { size } => *size,
+            _ => self.freed().map_or(0, |freed| freed.size),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Blocks {
+    entries: Slab<BlockState>,
+    pending: PendingQueues,
+    bytes_not_live: u64,
+}
+
+impl Blocks {
+    /// The key that the next [`Self::insert`] returns.
+    pub fn next_key(&self) -> EntryKey {
+        EntryKey(self.entries.vacant_key())
+    }
+
+    pub fn insert(&mut self, state: BlockState) -> EntryKey {
+        self.bytes_not_live += state.bytes_not_live();
+        if let BlockState::Pending(freed) = &state {
+            self.pending.insert(self.next_key(), freed);
+        }
+        EntryKey(self.entries.insert(state))
+    }
+
+    #[inline]
+    pub fn insert_live(&mut self, live: LiveBlock) -> EntryKey {
+        EntryKey(self.entries.insert(BlockState::Live(live)))
+    }
+
+    pub fn remove(&mut self, key: EntryKey) -> BlockState {
+        let state = self.entries.remove(key.0);
+        self.bytes_not_live -= state.bytes_not_live();
+        if let BlockState::Pending(freed) = &state {
+            self.pending.remove(key, freed);
+        }
+        state
+    }
+
+    pub fn remove_live(&mut self, key: EntryKey) -> LiveBlock {
+        let BlockState::Live(live) = self.entries.remove(key.0) else {
+            unreachable!("the block is not live")
+        };
+        live
+    }
+
+    pub fn remove_freed(&mut self, key: EntryKey) -> FreedBlock {
+        match self.remove(key) {
+            BlockState::Pending(freed) | BlockState::Cached(freed) | BlockState::HeldByGraphs(freed) => {
+                *freed
+            }
+            state => unreachable!("{state:?} is not freed"),
+        }
+    }
+
+    pub fn get(&self, key: EntryKey) -> &BlockState {
+        &self.entries[key.0]
+    }
+
+    #[inline]
+    pub fn live(&self, key: EntryKey) -> &LiveBlock {
+        let BlockState::Live(live) = &self.entries[key.0] else { unreachable!("the block is not live") };
+        live
+    }
+
+    #[inline]
+    pub fn live_mut(&mut self, key: EntryKey) -> &mut LiveBlock {
+        let BlockState::Live(live) = &mut self.entries[key.0] else { unreachable!("the block is not live") };
+        live
+    }
+
+    /// The entry of an extent, unless it is a hole or a plain live block.
+    pub fn state_of(&self, extent: &Extent) -> Option<&BlockState> {
+        Some(self.get(EntryKey::of(Stamp::from_word(extent.stamp)).filter(|_| extent.class.is_none())?))
+    }
+
+    pub fn is_live(&self, extent: &Extent) -> bool {
+        extent.class.is_none() && matches!(self.state_of(extent), None | Some(BlockState::Live(_)))
+    }
+
+    pub fn details_of(&self, extent: &Extent) -> Option<&Details> {
+        if let BlockState::Live(live) = self.state_of(extent)? { live.details() } else { None }
+    }
+
+    pub fn pending_at(&self, extent: &Extent) -> Option<&FreedBlock> {
+        if let BlockState::Pending(freed) = self.state_of(extent)? { Some(freed) } else { None }
+    }
+
+    /// A capture may use every block that is recorded on one of its streams.
+    pub fn give_recorded_to(&mut self, stream: StreamIndex, pool: PoolId) {
+        for (_, state) in &mut self.entries {
+            if let BlockState::Live(live) = state
+                && live.is_recorded_on(stream)
+            {
+                live.note_graph(pool);
+            }
+        }
+    }
+
+    /// The bytes of the blocks that are in any state but live.
+    pub fn bytes_not_live(&self) -> u64 {
+        self.bytes_not_live
+    }
+
+    pub fn pending_bytes(&self) -> u64 {
+        self.pending.bytes()
+    }
+
+    pub fn pending_in(&self, arena: ArenaId) -> impl Iterator<Item = ExtentId> {
+        self.pending.in_arena(arena)
+    }
+
+    /// For each stream that pending blocks wait for, a fence that covers them.
+    pub fn pending_fences(&self) -> impl Iterator<Item = Fence> {
+        self.pending.fences()
+    }
+
+    /// A pending block whose next fence no longer holds its home stream back. Queues before `from` are passed over, and
+    /// `from` moves on to the block's.
+    pub fn next_ready(&self, streams: &Streams, from: &mut (StreamIndex, StreamIndex)) -> Option<EntryKey> {
+        self.pending.next_ready(streams, from)
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        self.entries.capacity() * size_of::<BlockState>()
+    }
+}

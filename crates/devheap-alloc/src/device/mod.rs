@@ -1,0 +1,174 @@
+//! The heap's binding to its backend, and the latch that stops all calls once the device is lost.
+//!
+//! Handles are wrapped in owners that are not `Copy`, so that a released one cannot be passed again.
+
+mod memory;
+mod queues;
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use devheap_backend::{BackendError, DeviceBackend, DeviceInfo, ForkWatch, Priority, Result, StreamHandle};
+
+pub(crate) use memory::{Page, Range, Segment};
+pub(crate) use queues::{DeviceMarker, DeviceStream, DeviceTimestamp};
+
+/// Gives a second try to a call whose failure nobody can be told of, or that would leave work unprotected. A call that
+/// failed has changed nothing, and a CUDA driver may have reported the error of an earlier call in its place.
+pub(crate) fn retry_once<T, E>(mut call: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+    call().or_else(|_| call())
+}
+
+#[derive(Debug)]
+pub(crate) struct Device {
+    backend: Arc<dyn DeviceBackend>,
+    /// Tells a forked child, even one in which the heap goes on working.
+    origin: ForkWatch,
+    /// The generation of processes in which the heap works.
+    generation: AtomicU32,
+    fatal: OnceLock<BackendError>,
+    /// What was leaked under the heap's lock, where the user's logger must not run.
+    leaks: Mutex<Vec<String>>,
+    has_leaks: AtomicBool,
+}
+
+impl Device {
+    pub fn new(backend: Arc<dyn DeviceBackend>) -> Arc<Self> {
+        let (origin, generation) = (ForkWatch::new(), ForkWatch::generation().into());
+        Arc::new(Self {
+            backend,
+            origin,
+            generation,
+            fatal: OnceLock::new(),
+            leaks: Mutex::default(),
+            has_leaks: false.into(),
+        })
+    }
+
+    pub fn backend(&self) -> &Arc<dyn DeviceBackend> {
+        &self.backend
+    }
+
+    pub fn backend_as<B: DeviceBackend>(&self) -> Option<&B> {
+        (&*self.backend as &dyn std::any::Any).downcast_ref()
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
+    }
+
+    /// Fails once the device is lost or the driver has shut down, and in a forked child.
+    pub fn ensure_alive(&self) -> Result<()> {
+        if self.has_forked() {
+            return Err(BackendError::Forked);
+        }
+        self.fatal.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    #[inline(always)]
+    pub fn is_alive(&self) -> bool {
+        !self.has_forked() && self.fatal.get().is_none()
+    }
+
+    #[inline(always)]
+    pub fn has_forked(&self) -> bool {
+        ForkWatch::generation() != self.generation.load(Ordering::Relaxed)
+    }
+
+    /// Whether this is a forked child, where any lock but the heap's own may be held for ever.
+    pub fn is_inherited(&self) -> bool {
+        self.origin.has_forked()
+    }
+
+    pub fn go_on_in_child(&self) {
+        self.generation.store(ForkWatch::generation(), Ordering::Relaxed);
+    }
+
+    /// Makes one call, unless an earlier one has shown that none can succeed.
+    pub fn call<T>(&self, call: impl FnOnce(&dyn DeviceBackend) -> Result<T>) -> Result<T> {
+        self.ensure_alive()?;
+        call(&*self.backend).inspect_err(|error| {
+            if error.is_fatal() {
+                self.fatal.get_or_init(|| error.clone());
+            }
+        })
+    }
+
+    /// Makes a call whose failure nobody can be told of. If it fails twice, its object is leaked.
+    pub fn release(&self, what: &str, call: impl Fn(&dyn DeviceBackend) -> Result<()>) {
+        match retry_once(|| self.call(&call)) {
+            Err(error) if !error.is_fatal() => self.leak(format!("{what}: {error}")),
+            _ => {}
+        }
+    }
+
+    /// Notes a leak, for [`Self::report_leaks`].
+    pub fn leak(&self, what: String) {
+        if self.is_alive() && !self.is_inherited() {
+            self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
+            self.has_leaks.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn has_leaks(&self) -> bool {
+        self.has_leaks.load(Ordering::Relaxed)
+    }
+
+    /// Logs the leaks so far. The heap's lock must not be held.
+    pub fn report_leaks(&self) {
+        if !self.has_leaks.swap(false, Ordering::Relaxed) || self.is_inherited() {
+            return;
+        }
+        let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
+        leaks.iter().for_each(|what| log::warn!("leaked {what}"));
+    }
+
+    pub fn available_bytes(&self) -> Result<Option<u64>> {
+        self.call(|backend| backend.available_bytes())
+    }
+
+    /// Blocks until the work has ended on the streams that the heap does not know, and says whether that was in time.
+    ///
+    /// Drivers have no such wait with a time limit, so a thread of its own makes the call. If that comes too late, it
+    /// ends by itself once the work has.
+    pub fn wait_for_unknown_streams(self: &Arc<Self>, limit: Duration) -> Result<bool> {
+        let outcome = Arc::new((Mutex::new(None), Condvar::new()));
+        let (device, shared) = (self.clone(), outcome.clone());
+        let wait = move || {
+            let result = device.call(|backend| backend.synchronize_unknown_streams());
+            // The heap's last handle must be able to close the device.
+            drop(device);
+            *shared.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+            shared.1.notify_one();
+        };
+        let failed = |error: std::io::Error| BackendError::Failed {
+            call: "starting a thread",
+            reason: error.to_string(),
+        };
+        thread::Builder::new().name("devheap-wait".into()).spawn(wait).map_err(failed)?;
+        let result = outcome.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = outcome.1.wait_timeout_while(result, limit, |result| result.is_none());
+        Ok(waited.unwrap_or_else(PoisonError::into_inner).0.take().transpose()?.is_some())
+    }
+
+    pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {
+        let handle = self.call(|backend| backend.create_stream(priority))?;
+        Ok(DeviceStream::new(self, handle))
+    }
+
+    /// # Safety
+    ///
+    /// The handle is this backend's, and nothing else will release it.
+    pub unsafe fn adopt_stream(self: &Arc<Self>, handle: StreamHandle) -> DeviceStream {
+        DeviceStream::new(self, handle)
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.report_leaks();
+    }
+}

@@ -1,0 +1,186 @@
+//! Freeing a block: into its stream's free list at once, or by way of graphs, the cache and other streams.
+
+use smallvec::SmallVec;
+
+use super::State;
+use crate::blocks::{Access, BlockState, EntryKey, FreedBlock, LiveBlock};
+use crate::plan::BlockEvent;
+use crate::space::{Allocation, ArenaKind, PackedAllocation, behind, freed_at};
+use crate::streams::{Fence, StreamIndex};
+use crate::types::Event;
+
+impl State {
+    /// Frees the block of a buffer of `len` bytes. Returns whether that may have left work for
+    /// [`Locked::follow_up`](super::Locked::follow_up).
+    #[inline(always)]
+    pub(super) fn free(&mut self, allocation: Allocation, len: u64) -> bool {
+        let has_entry = self.find_entry(&allocation).is_some();
+        let home = &mut self.streams[allocation.home];
+        if !home.has_fast_path() || has_entry {
+            return self.free_slowly(allocation.pack(), len);
+        }
+        home.usage_mut().remove(len);
+        self.stats.live_bytes -= len;
+        self.space.free(allocation, home.now(), home.absorb_limit());
+        self.stats.live_bytes < self.release_threshold && self.defer_release_of_excess()
+    }
+
+    #[inline(never)]
+    fn free_slowly(&mut self, allocation: PackedAllocation, len: u64) -> bool {
+        if self.is_poisoned {
+            return false;
+        }
+        let allocation = allocation.unpack();
+        let (home, arena) = (allocation.home, allocation.arena);
+        let capture = self.streams[home].capture();
+        if capture.is_some() {
+            // Its own stream may have used it without saying so.
+            self.note_access(&allocation, home, Access::Recorded);
+        }
+        let block = self.dismiss(&allocation, len);
+        self.planner.note(BlockEvent::Freed(allocation.id()));
+        if capture
+            .is_some_and(|it| self.pools.arena(it.pool) == Some(arena) && block.is_confined_to(it, home))
+        {
+            let tag = behind(self.streams.now(home));
+            self.space[arena].free(allocation.block, tag, u64::MAX);
+        } else {
+            let freed = self.with_its_work(allocation, &block);
+            self.deferred.advance_pending |= !freed.others.is_empty();
+            self.deferred.release |= self.space[arena].kind() == ArenaKind::Draining;
+            self.route(freed);
+            self.defer_release_of_excess();
+        }
+        self.wake_waiters();
+        self.needs_follow_up()
+    }
+
+    /// Stops counting a block as live, and returns its entry.
+    pub(super) fn dismiss(&mut self, allocation: &Allocation, len: u64) -> LiveBlock {
+        let block = self.find_entry(allocation).map(|key| self.blocks.remove_live(key)).unwrap_or_default();
+        let pool = block.details().and_then(|details| details.pool);
+        pool.into_iter().for_each(|pool| self.pools.count_freed(pool, len));
+        self.count_freed(allocation.home, len);
+        self.reclaimers.count_freed(i128::from(len), pool);
+        self.events.record(Event::Free { id: allocation.id().number() });
+        block
+    }
+
+    /// Collects the work that may still touch a block.
+    fn with_its_work(&mut self, allocation: Allocation, block: &LiveBlock) -> FreedBlock {
+        let mut others = SmallVec::new();
+        for (stream, tick) in block.other_streams(allocation.home) {
+            let fence = tick.map_or_else(|| self.streams.now(stream), |tick| Fence { stream, tick });
+            if !self.streams.is_ordered_after(allocation.home, fence) {
+                others.push(fence);
+            }
+        }
+        let home = self.streams.now(allocation.home);
+        self.record_markers(allocation.home, &others);
+        let (size, class) =
+            (self.space.extent(allocation.id()).size, block.details().and_then(|it| it.class));
+        let freed = FreedBlock {
+            allocation,
+            size,
+            home,
+            others,
+            graphs: SmallVec::from_slice(block.graphs()),
+            class,
+        };
+        freed
+            .graphs
+            .iter()
+            .for_each(|&pool| self.pools.put_before_launch(pool, freed.fences(), &self.streams));
+        freed
+    }
+
+    /// Records markers now where a later one would cover too much. One that fails is recorded when it is needed.
+    fn record_markers(&mut self, home: StreamIndex, others: &[Fence]) {
+        if self.streams.is_capturing() {
+            return;
+        }
+        for fence in others {
+            let timeline = &mut self.streams[fence.stream];
+            _ = timeline.poll_markers().and_then(|()| timeline.marker_for(fence.tick));
+        }
+        if self.streams[home].policy().marks_every_free() {
+            self.streams[home].close();
+        }
+    }
+
+    /// Sends a block to the first that still needs it: graphs, a capture, the cache, or its streams.
+    fn route(&mut self, mut freed: FreedBlock) {
+        let arena = freed.allocation.arena;
+        // A pool's own blocks go back to its arena, for its later captures.
+        freed.graphs.retain(|pool| self.pools.arena(*pool).is_some_and(|own| own != arena));
+        let is_of_graphs = self.space[arena].kind() == ArenaKind::Graphs;
+        if let Some(pool) = freed.graphs.pop() {
+            let key = self.keep(freed, BlockState::HeldByGraphs);
+            self.pools.hold(pool, key);
+        } else if let Some(pool) = is_of_graphs.then(|| self.pools.capturing_into(arena)).flatten() {
+            let key = self.keep(freed, BlockState::HeldByGraphs);
+            self.pools.defer(pool, key);
+        } else if let Some(class) = freed.class.take() {
+            let key = self.keep(freed, BlockState::Cached);
+            self.cache.put(class, key).into_iter().for_each(|(_, evicted)| self.move_on(evicted));
+        } else {
+            self.advance(freed);
+        }
+    }
+
+    /// Takes a freed block out of its state, once whatever kept it there has let go.
+    pub(super) fn move_on(&mut self, key: EntryKey) {
+        let freed = self.blocks.remove_freed(key);
+        self.route(freed);
+    }
+
+    /// Makes a hole of a block, unless its home stream is not yet ordered after some other stream's work on it.
+    pub(super) fn advance(&mut self, mut freed: FreedBlock) {
+        let (streams, home) = (&mut self.streams, &mut freed.home);
+        freed.others.retain(|&mut fence| {
+            let is_ordered = streams.is_ordered_after(home.stream, fence);
+            if is_ordered && !streams.has_passed(fence) {
+                // The home stream's wait stands in for the fence, so its tick must cover that wait.
+                *home = streams.now(home.stream);
+            }
+            !is_ordered
+        });
+        if freed.others.is_empty() {
+            let (tag, limit) = (freed_at(freed.home, streams), streams[freed.home.stream].absorb_limit());
+            self.planner.note(BlockEvent::Reusable(freed.allocation.id()));
+            self.space[freed.allocation.arena].free(freed.allocation.block, tag, limit);
+        } else {
+            self.keep(freed, BlockState::Pending);
+        }
+    }
+
+    fn keep(&mut self, freed: FreedBlock, state: fn(Box<FreedBlock>) -> BlockState) -> EntryKey {
+        self.space[freed.allocation.arena].restamp(&freed.allocation.block, self.blocks.next_key().stamp());
+        self.blocks.insert(state(Box::new(freed)))
+    }
+
+    /// Lets go of the oldest cached segments, down to `keep` bytes. Each is released once its work has ended.
+    pub(super) fn shrink_cache(&mut self, keep: u64) {
+        self.cache.trim(keep).into_iter().for_each(|(_, key)| self.move_on(key));
+    }
+
+    /// By how much the heap holds more freed memory than its release setting lets it keep.
+    pub(super) fn excess_bytes(&self) -> u64 {
+        let Some(allowed) = self.settings.idle_limit else { return 0 };
+        let holes =
+            self.space.arenas().filter(|arena| arena.gives_up_idle_memory()).map(|arena| arena.hole_bytes());
+        let freed = self.blocks.pending_bytes() + self.cache.idle_bytes() + self.footprint.spare;
+        (holes.sum::<u64>() + freed).saturating_sub(allowed)
+    }
+
+    #[inline(never)]
+    fn defer_release_of_excess(&mut self) -> bool {
+        self.deferred.release |= self.excess_bytes() > 0;
+        self.deferred.release
+    }
+
+    #[inline]
+    pub(super) fn needs_follow_up(&self) -> bool {
+        self.deferred.advance_pending || self.deferred.release || self.events.is_due()
+    }
+}

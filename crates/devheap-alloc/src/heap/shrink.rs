@@ -1,0 +1,189 @@
+//! Giving idle memory and empty ranges back to the driver. Nothing goes back during a capture.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use devheap_core::{Extent, RangeId};
+
+use super::State;
+use super::request::round_up;
+use super::resizer::Resizer;
+use crate::space::{Arena, ArenaId, ArenaKind, Destination, IDLE, Pages, Space, UNMAPPED};
+use crate::types::Result;
+
+/// The most segments that are taken out of the arenas in one hold of the lock.
+const SEGMENTS_PER_HOLD: usize = 1024;
+
+/// Whose idle memory goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// That of every arena which does not keep its memory.
+    All,
+    /// Only what no request will ever be served from.
+    Draining,
+}
+
+impl Scope {
+    fn includes(self, arena: &Arena) -> bool {
+        match self {
+            Self::All => arena.gives_up_idle_memory(),
+            Self::Draining => arena.kind() == ArenaKind::Draining,
+        }
+    }
+}
+
+impl State {
+    /// The whole idle pages that may move, in the order in which they should. The largest holes come first, which takes
+    /// the fewest calls and leaves the fewest gaps, and a plan's come last.
+    ///
+    /// The pages under `destination` stay. If that is in a pool, the pool's other pages may move, as they stay its own.
+    pub(super) fn idle_pages(&self, scope: Scope, destination: Option<&Destination>) -> Vec<Pages> {
+        let is_own = |arena: &Arena| {
+            arena.kind() == ArenaKind::Pool && destination.is_some_and(|it| it.arena == arena.id())
+        };
+        let chosen =
+            |arena: &Arena| self.settings.page_size.is_some() && (scope.includes(arena) || is_own(arena));
+        let mut found = self.space.idle_pages(self.settings.granularity, chosen, destination);
+        found.sort_by_key(|pages| (self.is_planned(pages.arena, pages.range), Reverse(pages.size)));
+        found
+    }
+
+    pub(super) fn is_planned(&self, arena: ArenaId, range: RangeId) -> bool {
+        arena == ArenaId::PLANNED && self.planner.region_in(range).is_some()
+    }
+
+    /// What could be released now.
+    pub(super) fn idle_bytes(&self) -> u64 {
+        let segments =
+            self.space.arenas().filter(|arena| Scope::All.includes(arena)).flat_map(Arena::idle_segments);
+        let pages = self.idle_pages(Scope::All, None).into_iter().map(|pages| pages.size);
+        segments.map(|hole| hole.size).chain(pages).sum::<u64>() + self.footprint.spare
+    }
+
+    /// Whether [`Resizer::drain`] may find anything to do.
+    pub(super) fn has_work_to_drain(&self) -> bool {
+        self.pools.has_closed() || self.space.arenas().any(is_draining)
+    }
+
+    /// Lets go of the closed pools whose launches have ended.
+    pub(super) fn end_closed_pools(&mut self) {
+        while let Some(ended) = self.pools.end_next(&self.streams) {
+            ended.arena.into_iter().for_each(|arena| self.space[arena].set_kind(ArenaKind::Draining));
+            ended.held.into_iter().for_each(|key| self.move_on(key));
+        }
+    }
+}
+
+fn is_draining(arena: &Arena) -> bool {
+    arena.kind() == ArenaKind::Draining && arena.hole_bytes() > 0
+}
+
+impl Resizer<'_, '_> {
+    /// Gives back the memory that no request will ever be served from, as far as its work has ended.
+    pub fn drain(&mut self) -> Result<()> {
+        if self.streams.is_capturing() {
+            return Ok(());
+        }
+        let launches: Vec<_> =
+            self.pools.launches().filter(|&fence| !self.streams.has_passed(fence)).collect();
+        launches.into_iter().try_for_each(|fence| self.streams[fence.stream].poll())?;
+        self.end_closed_pools();
+        if !self.space.arenas().any(is_draining) {
+            return Ok(());
+        }
+        let draining = self.space.arenas().filter(|arena| is_draining(arena));
+        for stream in draining.flat_map(Space::streams_with_holes).collect::<Vec<_>>() {
+            if !self.streams[stream].policy().is_private() {
+                self.streams[stream].poll()?;
+            }
+            self.sweep(stream)?;
+        }
+        self.release_idle(u64::MAX, Scope::Draining)
+    }
+
+    /// Makes idle all that has come free, the cache's segments included.
+    pub fn collect(&mut self) -> Result<()> {
+        self.shrink_cache(0);
+        self.poll_all()?;
+        self.drain()
+    }
+
+    /// Gives back what the heap's release setting does not let it keep.
+    pub fn release_excess(&mut self) -> Result<()> {
+        if self.excess_bytes() > 0 {
+            let keep = self.cache.idle_bytes().saturating_sub(self.excess_bytes());
+            self.shrink_cache(keep);
+            self.poll_all()?;
+            self.drain()?;
+            self.release_idle(self.excess_bytes(), Scope::All)?;
+        }
+        Ok(())
+    }
+
+    /// Releases about `size` idle bytes, the spare pages, and the ranges that this leaves empty. A fixed reservation
+    /// keeps its memory, and that of its draining arenas as spare pages.
+    pub fn release_idle(&mut self, size: u64, scope: Scope) -> Result<()> {
+        if self.streams.is_capturing() || self.settings.is_fixed() && scope == Scope::All {
+            return Ok(());
+        }
+        let left = size.saturating_sub(self.release_segments(size, |arena, _| scope.includes(arena))?);
+        let unmapped =
+            self.unmap_up_to(self.idle_pages(scope, None), round_up(left, self.settings.granularity));
+        self.release_spare_pages()?;
+        // Several of these may have become one hole, which has the name of the last.
+        let gaps: BTreeSet<_> = unmapped?.into_iter().flatten().map(|(arena, gap)| (arena, gap.id)).collect();
+        let empty_range = |(arena, gap): (ArenaId, _)| {
+            let gap = self.space[arena].fit().extent(gap)?;
+            (gap.class == Some(UNMAPPED) && self.space[arena].fills_its_region(&gap)).then_some((arena, gap))
+        };
+        let empty: Vec<_> = gaps.into_iter().filter_map(empty_range).collect();
+        self.release_regions(&empty)
+    }
+
+    /// Releases the chosen idle segments, smallest first, until they make up `size`. Returns their bytes.
+    pub fn release_segments(&mut self, size: u64, chosen: impl Fn(&Arena, &Extent) -> bool) -> Result<u64> {
+        let mut released = 0;
+        while released < size && !self.streams.is_capturing() {
+            let mut idle = Vec::new();
+            for arena in self.space.arenas() {
+                let segments = arena.idle_segments().filter(|hole| chosen(arena, hole));
+                idle.extend(segments.take(SEGMENTS_PER_HOLD).map(|hole| (arena.id(), hole)));
+            }
+            let has_more = idle.len() >= SEGMENTS_PER_HOLD;
+            idle.sort_by_key(|(_, hole)| hole.size);
+            idle.truncate(SEGMENTS_PER_HOLD);
+            idle.retain(|(_, hole)| (released < size).then(|| released += hole.size).is_some());
+            self.release_regions(&idle)?;
+            if !has_more {
+                break;
+            }
+        }
+        Ok(released)
+    }
+
+    /// Gives back the chosen ranges that moves or failed requests have left empty.
+    pub fn release_empty_ranges(&mut self, chosen: impl Fn(&State, ArenaId, &Extent) -> bool) -> Result<()> {
+        if self.streams.is_capturing() {
+            return Ok(());
+        }
+        let empty = self.space.arenas().flat_map(|arena| arena.empty_ranges().map(|gap| (arena.id(), gap)));
+        let empty: Vec<_> = empty.filter(|(arena, gap)| chosen(self, *arena, gap)).collect();
+        self.release_regions(&empty)
+    }
+
+    /// Gives back the ranges that hold nothing but idle pages, which become spare.
+    pub fn release_idle_ranges(&mut self) -> Result<()> {
+        let mut in_use = BTreeSet::new();
+        for arena in self.space.arena_ids() {
+            self.scan(arena, |_, extent| {
+                if !matches!(extent.class, Some(IDLE | UNMAPPED)) {
+                    in_use.insert((arena, extent.range));
+                }
+            })?;
+        }
+        let mut idle = self.idle_pages(Scope::All, None);
+        idle.retain(|pages| !in_use.contains(&(pages.arena, pages.range)));
+        self.unmap_up_to(idle, u64::MAX)?;
+        self.release_empty_ranges(|_, _, _| true)
+    }
+}

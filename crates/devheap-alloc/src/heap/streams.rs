@@ -1,0 +1,80 @@
+//! What the public handles ask of streams.
+
+use super::{Locked, Shared, State};
+use crate::device::{DeviceStream, DeviceTimestamp, retry_once};
+use crate::streams::{Fence, Marked, ReusePolicy, StreamIndex};
+use crate::types::{InvalidRequest, Result, StreamId, StreamOptions, Usage};
+
+impl State {
+    pub fn add_stream(&mut self, stream: DeviceStream, options: StreamOptions) -> Result<StreamIndex> {
+        let index =
+            self.streams.add(stream, ReusePolicy::new(options), |index| self.space.has_holes_of(index))?;
+        self.refresh_fast_paths();
+        Ok(index)
+    }
+
+    pub fn stream_id(&self, stream: StreamIndex) -> StreamId {
+        self.streams[stream].id()
+    }
+
+    pub fn stream_usage(&self, stream: StreamIndex) -> Usage {
+        self.streams[stream].usage()
+    }
+
+    pub fn ensure_not_captured(&self, stream: StreamIndex, what: &'static str) -> Result<()> {
+        self.streams.ensure_not_captured(stream, what)
+    }
+
+    /// Records a marker behind all that is queued on a stream. The result's marker is `None` if that work has ended.
+    pub fn mark(&mut self, stream: StreamIndex) -> Result<(Fence, Option<Marked>)> {
+        let fence = self.streams.now(stream);
+        Ok((fence, self.streams[stream].marker_for(fence.tick)?))
+    }
+
+    pub fn order_after(&mut self, stream: StreamIndex, fence: Fence) -> Result<()> {
+        self.ensure_not_captured(stream, "a wait for work outside the capture")?;
+        Ok(self.streams.order_after(stream, fence)?)
+    }
+
+    pub fn order_after_stream(&mut self, stream: StreamIndex, other: StreamIndex) -> Result<()> {
+        self.streams.order_after_stream(stream, other)
+    }
+
+    pub fn timestamp(&self, stream: StreamIndex) -> Result<DeviceTimestamp> {
+        self.ensure_not_captured(stream, "timing it")?;
+        Ok(self.streams[stream].device_stream()?.record_timestamp()?)
+    }
+}
+
+impl Locked<'_> {
+    pub fn synchronize_stream(&mut self, stream: StreamIndex) -> Result<()> {
+        self.ensure_not_captured(stream, "synchronising it")?;
+        let fence = self.streams.now(stream);
+        self.wait_for(fence)?;
+        self.tidy()
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        if self.streams.is_capturing() {
+            return Err(InvalidRequest::Capturing("synchronising the heap").into());
+        }
+        self.streams.all_now().into_iter().try_for_each(|fence| self.wait_for(fence))?;
+        self.tidy()
+    }
+}
+
+impl Shared {
+    /// Ends a stream, and releases it without the lock. It waits only if the stream's last marker cannot be recorded.
+    pub fn retire_stream(&self, index: StreamIndex) {
+        let Some((stream, unmarked)) = self.lock().ok().and_then(|mut heap| heap.streams[index].retire())
+        else {
+            return;
+        };
+        if let Some(last) = unmarked
+            && retry_once(|| stream.synchronize()).is_ok()
+            && let Ok(mut heap) = self.lock()
+        {
+            heap.streams[index].note_passed(last);
+        }
+    }
+}

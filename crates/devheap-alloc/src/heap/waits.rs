@@ -1,0 +1,151 @@
+//! Blocking the host until work has ended. No lock is held meanwhile, and every wait for memory has a deadline.
+
+use std::time::{Duration, Instant};
+
+use super::Locked;
+use super::resizer::Resizer;
+use super::shrink::Scope;
+use crate::space::ArenaId;
+use crate::streams::{Fence, Marked, StreamIndex};
+use crate::types::{InvalidRequest, Result};
+
+/// Even an idle device takes some time to say so, and the thread that asks it has to be scheduled.
+const SHORTEST_DEVICE_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub fn after(time: Duration) -> Self {
+        Self(Instant::now().checked_add(time))
+    }
+
+    /// `None` if it never comes.
+    pub fn left(self) -> Option<Duration> {
+        self.0.map(|end| end.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn is_over(self) -> bool {
+        self.left() == Some(Duration::ZERO)
+    }
+}
+
+impl Locked<'_> {
+    /// Blocks until a stream's marker has passed, and says whether that was within the timeout.
+    pub(super) fn wait_for_marker(
+        &mut self,
+        stream: StreamIndex,
+        (tick, marker): Marked,
+        timeout: Option<Duration>,
+    ) -> Result<bool> {
+        let has_passed = self.unlocked(move || marker.wait(timeout))??;
+        if has_passed {
+            self.streams[stream].note_passed(tick);
+        }
+        Ok(has_passed)
+    }
+
+    /// Blocks until a fence has passed, for a caller who has asked for that.
+    pub fn wait_for(&mut self, fence: Fence) -> Result<()> {
+        let marked = self.streams[fence.stream].marker_for(fence.tick)?;
+        marked.map_or(Ok(()), |marked| self.wait_for_marker(fence.stream, marked, None).map(drop))
+    }
+
+    /// Waits for all the device's work, on streams that the heap does not know too, and then makes idle what private
+    /// streams had freed before. Says whether that was in time, and not ruled out by a capture.
+    pub(super) fn wait_for_device(&mut self, deadline: Deadline) -> Result<bool> {
+        let shared = self.shared();
+        let _no_capture = self.unlocked(|| shared.device_waits.read())?;
+        if self.streams.is_capturing() {
+            return Ok(false);
+        }
+        let deadline =
+            deadline.left().map_or(deadline, |left| Deadline::after(left.max(SHORTEST_DEVICE_WAIT)));
+        for stream in self.streams.indexes() {
+            if self.streams[stream].policy().is_private() {
+                self.seal(stream)?;
+            }
+        }
+        // Whatever is freed from here on has a later tick, and so stays private.
+        let (mut closed, mut markers) = (Vec::new(), Vec::new());
+        for stream in self.streams.indexes() {
+            closed.extend(self.streams[stream].close_current()?.map(|tick| Fence { stream, tick }));
+            markers.extend(self.streams[stream].marker_after(usize::MAX).map(|(_, marker)| marker));
+        }
+        self.stats.host_waits += 1;
+        let wait = move || {
+            for marker in markers {
+                if !marker.wait(deadline.left())? {
+                    return Ok(false);
+                }
+            }
+            shared.device().wait_for_unknown_streams(deadline.left().unwrap_or(Duration::MAX))
+        };
+        let has_ended = self.unlocked(wait)??;
+        if has_ended {
+            closed.into_iter().for_each(|fence| self.streams[fence.stream].note_device_passed(fence.tick));
+            self.poll_all()?;
+        }
+        Ok(has_ended)
+    }
+
+    /// Waits until all the freed memory that could serve this arena is idle. Says whether that was in time, and not ruled
+    /// out by a capture.
+    pub(super) fn settle(&mut self, arena: ArenaId, deadline: Deadline) -> Result<bool> {
+        for stream in self.streams_holding_memory() {
+            // A wait would spoil a capture, and one may have begun during the last.
+            if self.streams.is_capturing() {
+                return Ok(false);
+            }
+            self.streams[stream].poll()?;
+            if let Some(marked) = self.streams[stream].marker_after(usize::MAX) {
+                self.stats.host_waits += 1;
+                if !self.wait_for_marker(stream, marked, deadline.left())? {
+                    return Ok(false);
+                }
+            }
+        }
+        self.poll_all()?;
+        if self.has_private_holes_for(arena) {
+            self.wait_for_device(deadline)
+        } else {
+            Ok(!self.streams.is_capturing())
+        }
+    }
+
+    /// Gives all idle memory back to the driver, and returns how much that was. It waits for the device only for the
+    /// memory of private streams, and only if some of that can then go.
+    pub fn trim(&mut self) -> Result<u64> {
+        let released = self.release_all_idle()?;
+        let would_free_more = !self.settings.is_fixed()
+            && !self.streams.is_capturing()
+            && self.has_private_holes_for(ArenaId::LARGE)
+            && self.immovable_bytes()? < self.footprint.reserved;
+        if would_free_more && self.wait_for_device(Deadline::after(self.settings.wait_limit))? {
+            return Ok(released + self.release_all_idle()?);
+        }
+        Ok(released)
+    }
+
+    fn release_all_idle(&mut self) -> Result<u64> {
+        let mut heap = Resizer::new(self)?;
+        let before = heap.footprint.reserved;
+        heap.collect()?;
+        heap.release_idle(u64::MAX, Scope::All)?;
+        heap.release_empty_ranges(|_, _, _| true)?;
+        Ok(before - heap.footprint.reserved)
+    }
+
+    pub fn set_budget(&mut self, budget: u64) -> Result<()> {
+        if self.footprint.reserved > budget {
+            self.trim()?;
+        }
+        let mut heap = Resizer::new(self)?;
+        if heap.footprint.reserved > budget {
+            return Err(InvalidRequest::Setting("the heap has more memory in use than the new budget").into());
+        }
+        heap.call(|backing| backing.set_budget(budget))?;
+        heap.wake_waiters();
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! What the heap tells its users: events, where every byte is, and whether its totals are right. It only reads the rest.
+
+mod census;
+mod check;
+mod events;
+
+use devheap_core::Extent;
+
+pub(crate) use census::{Census, Failure};
+pub(crate) use events::{Deliverer, EventQueue, Observer};
+
+use crate::backing::Footprint;
+use crate::blocks::{BlockState, Blocks};
+use crate::space::{Arena, ArenaKind, BlockId, Space, UNMAPPED, fence_of};
+use crate::streams::Streams;
+use crate::types::{Dump, Holder, Piece, Stats};
+
+/// The parts of the heap that a report reads.
+#[derive(Clone, Copy)]
+pub(crate) struct HeapView<'a> {
+    pub streams: &'a Streams,
+    pub space: &'a Space,
+    pub blocks: &'a Blocks,
+    pub footprint: Footprint,
+}
+
+impl HeapView<'_> {
+    /// The bytes of live blocks, with their padding.
+    pub fn live_block_bytes(&self) -> u64 {
+        self.space.block_bytes() - self.blocks.bytes_not_live()
+    }
+
+    /// In the order of their addresses.
+    pub fn live_blocks(&self) -> Vec<(BlockId, u64)> {
+        let live = self.pieces().into_iter().filter(|(_, extent)| self.blocks.is_live(extent));
+        live.map(|(arena, extent)| (BlockId { arena: arena.id(), extent: extent.id }, extent.size)).collect()
+    }
+
+    pub fn dump(&self, stats: Stats) -> Dump {
+        let piece = |(arena, extent): (_, Extent)| {
+            let holder = match self.holder(arena, &extent)? {
+                Holder::Buffer(_) => Holder::Buffer(
+                    self.blocks.details_of(&extent).and_then(|it| it.label.as_deref().map(Into::into)),
+                ),
+                holder => holder,
+            };
+            Some(Piece { address: extent.offset, bytes: extent.size, holder })
+        };
+        Dump { stats, pieces: self.pieces().into_iter().filter_map(piece).collect() }
+    }
+
+    /// Every block and hole, by arena, region and address.
+    fn pieces(&self) -> Vec<(&Arena, Extent)> {
+        let all =
+            self.space.arenas().flat_map(|arena| arena.fit().extents().map(move |extent| (arena, extent)));
+        let mut pieces: Vec<_> = all.collect();
+        pieces.sort_unstable_by_key(|(arena, extent)| (arena.id(), extent.range, extent.offset));
+        pieces
+    }
+
+    /// Who has a block or a hole, without a buffer's label. `None` if it may have no memory.
+    fn holder(&self, arena: &Arena, extent: &Extent) -> Option<Holder> {
+        let state = self.blocks.state_of(extent);
+        let waits_for = self.blocks.pending_at(extent).into_iter().flat_map(|freed| freed.fences());
+        let mut waits_for =
+            waits_for.chain(fence_of(extent)).filter(|&fence| !self.streams.has_passed(fence));
+        Some(match (state, arena.kind()) {
+            (Some(BlockState::BeingMapped { .. }), _) => return None,
+            _ if extent.class == Some(UNMAPPED) => return None,
+            _ if self.blocks.is_live(extent) => Holder::Buffer(None),
+            (Some(BlockState::HeldByGraphs(_)), _) | (_, ArenaKind::Graphs) => Holder::Graphs,
+            (_, ArenaKind::Pool) => Holder::Pool,
+            _ => waits_for
+                .next()
+                .map_or(Holder::Free, |fence| Holder::Pending(self.streams[fence.stream].id())),
+        })
+    }
+}

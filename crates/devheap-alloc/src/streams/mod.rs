@@ -1,0 +1,243 @@
+//! What each stream has queued, finished and waited for. It calls the device only in ways that do not block.
+//!
+//! A stream's current tick is *open*: it stands for all work queued so far and costs nothing to hand
+//! out. Recording a marker closes it and opens the next. A tick has *passed* once its marker has, or
+//! once the stream was seen idle. Ticks are handed out and closed under the heap's lock, and only after
+//! the work that they stand for is queued, so a marker is always behind all the work of its tick.
+
+mod clock;
+mod policy;
+mod timeline;
+
+use std::ops::{Index, IndexMut};
+
+use devheap_backend::Result;
+use smallvec::SmallVec;
+
+pub(crate) use policy::ReusePolicy;
+pub(crate) use timeline::{Marked, Timeline};
+
+use crate::device::DeviceStream;
+use crate::types::{self, InvalidRequest, StreamId};
+
+pub(crate) const MAX_STREAMS: u16 = 4096;
+
+/// Tick 0 stands for no work, and has always passed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Tick(pub u64);
+
+impl Tick {
+    fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// A stream's place in [`Streams`]. A new stream may take over that of one that is gone and whose work and buffers
+/// are gone too. Its ticks go on rising, so whatever still names the index errs on the safe side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StreamIndex(pub u16);
+
+impl StreamIndex {
+    #[inline(always)]
+    pub fn get(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// The work of one stream up to a tick.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Fence {
+    pub stream: StreamIndex,
+    pub tick: Tick,
+}
+
+/// The latest tick of each of some streams.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fences(SmallVec<[Fence; 3]>);
+
+impl Fences {
+    pub fn iter(&self) -> impl Iterator<Item = Fence> {
+        self.0.iter().copied()
+    }
+}
+
+impl Extend<Fence> for Fences {
+    fn extend<I: IntoIterator<Item = Fence>>(&mut self, fences: I) {
+        for fence in fences {
+            match self.0.iter_mut().find(|other| other.stream == fence.stream) {
+                Some(other) => other.tick = other.tick.max(fence.tick),
+                None => self.0.push(fence),
+            }
+        }
+    }
+}
+
+impl FromIterator<Fence> for Fences {
+    fn from_iter<I: IntoIterator<Item = Fence>>(fences: I) -> Self {
+        let mut all = Self::default();
+        all.extend(fences);
+        all
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Streams {
+    all: Vec<Timeline>,
+    added: u64,
+    /// How many are under way.
+    captures: usize,
+    device_waits: u64,
+}
+
+impl Streams {
+    /// Adds a stream, which needs a [`Self::refresh`] before its first use. `has_holes` says whether an index has
+    /// anything in its free list.
+    pub fn add(
+        &mut self,
+        stream: DeviceStream,
+        policy: ReusePolicy,
+        has_holes: impl Fn(StreamIndex) -> bool,
+    ) -> types::Result<StreamIndex> {
+        let mut at = StreamIndex(self.all.len() as u16);
+        for index in self.indexes() {
+            let former = &mut self[index];
+            if former.is_retired() {
+                former.poll_markers()?;
+                let would_share = || former.policy().is_private() && !policy.is_private() && has_holes(index);
+                if former.has_ended() && former.usage().buffers == 0 && !would_share() {
+                    at = index;
+                    break;
+                }
+            }
+        }
+        if at.0 == MAX_STREAMS {
+            return Err(InvalidRequest::TooManyStreams(MAX_STREAMS.into()).into());
+        }
+        let timeline = Timeline::new(StreamId(self.added), stream, policy, self.all.get(at.get()));
+        self.added += 1;
+        match self.all.get_mut(at.get()) {
+            Some(former) => *former = timeline,
+            None => self.all.push(timeline),
+        }
+        Ok(at)
+    }
+
+    /// Works out anew which streams have the fast path, and which may be asked about their progress.
+    pub fn refresh(&mut self, allows_fast_path: bool) {
+        let may_poll = !self.is_capturing();
+        self.all.iter_mut().for_each(|timeline| timeline.refresh(allows_fast_path, may_poll));
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = StreamIndex> + use<> {
+        (0..self.all.len() as u16).map(StreamIndex)
+    }
+
+    /// How many waits were queued on the device.
+    pub fn device_waits(&self) -> u64 {
+        self.device_waits
+    }
+
+    /// A number that changes whenever more work is known to have ended.
+    pub fn progress(&self) -> u64 {
+        let ticks = self.all.iter().flat_map(|timeline| [timeline.passed(), timeline.shareable_up_to()]);
+        ticks.fold(0, |sum, tick| sum.wrapping_add(tick.0))
+    }
+
+    /// The fence of all work queued on a stream so far.
+    pub fn now(&mut self, stream: StreamIndex) -> Fence {
+        Fence { stream, tick: self[stream].now() }
+    }
+
+    /// The fences of all work queued so far.
+    pub fn all_now(&mut self) -> Vec<Fence> {
+        self.indexes().map(|stream| self.now(stream)).collect()
+    }
+
+    pub fn has_passed(&self, fence: Fence) -> bool {
+        fence.tick <= self[fence.stream].passed()
+    }
+
+    /// The latest tick of `other` whose work surely ends before anything queued on `stream` from now on.
+    pub fn ordered_up_to(&self, stream: StreamIndex, other: StreamIndex) -> Tick {
+        if stream == other {
+            Tick(u64::MAX)
+        } else {
+            self[stream].waited_for(other).max(self[other].passed())
+        }
+    }
+
+    pub fn is_ordered_after(&self, stream: StreamIndex, fence: Fence) -> bool {
+        fence.tick <= self.ordered_up_to(stream, fence.stream)
+    }
+
+    /// Whether a stream may have what another freed at this fence, as far as their policies go.
+    pub fn may_reuse(&self, stream: StreamIndex, freed: Fence) -> bool {
+        let owner = &self[freed.stream];
+        stream == freed.stream || !owner.policy().is_private() || freed.tick <= owner.shareable_up_to()
+    }
+
+    /// Holds a stream's later work behind the fence, on the device, unless it is there already.
+    pub fn order_after(&mut self, stream: StreamIndex, fence: Fence) -> Result<()> {
+        if self.is_ordered_after(stream, fence) {
+            return Ok(());
+        }
+        let other = &mut self[fence.stream];
+        let Some((tick, marker)) = other.marker_for(fence.tick)? else { return Ok(()) };
+        let (may_block, implied) = (!other.is_safe_to_wait_for(tick), other.clock_at(tick));
+        self[stream].wait_for(&marker, Fence { tick, ..fence }, &implied, may_block)?;
+        self.device_waits += 1;
+        Ok(())
+    }
+
+    /// Holds a stream's later work behind all that another has captured into the same graph.
+    pub fn order_in_capture(&mut self, stream: StreamIndex, other: StreamIndex) -> Result<()> {
+        if stream == other {
+            return Ok(());
+        }
+        self[stream].device_stream()?.wait_for(&*self[other].device_stream()?.record_marker()?)
+    }
+
+    /// Holds a stream's later work behind all that another has queued.
+    pub fn order_after_stream(&mut self, stream: StreamIndex, other: StreamIndex) -> types::Result<()> {
+        match (self[stream].capture(), self[other].capture()) {
+            (None, None) => {
+                let fence = self.now(other);
+                Ok(self.order_after(stream, fence)?)
+            }
+            (one, another) if one == another => Ok(self.order_in_capture(stream, other)?),
+            _ => Err(InvalidRequest::Capturing("a wait between it and a stream outside the capture").into()),
+        }
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.captures > 0
+    }
+
+    pub fn note_capture_begun(&mut self) {
+        self.captures += 1;
+    }
+
+    pub fn note_capture_ended(&mut self) {
+        self.captures -= 1;
+    }
+
+    pub fn ensure_not_captured(&self, stream: StreamIndex, what: &'static str) -> types::Result<()> {
+        self[stream].capture().map_or(Ok(()), |_| Err(InvalidRequest::Capturing(what).into()))
+    }
+}
+
+impl Index<StreamIndex> for Streams {
+    type Output = Timeline;
+
+    #[inline]
+    fn index(&self, stream: StreamIndex) -> &Timeline {
+        &self.all[stream.get()]
+    }
+}
+
+impl IndexMut<StreamIndex> for Streams {
+    #[inline]
+    fn index_mut(&mut self, stream: StreamIndex) -> &mut Timeline {
+        &mut self.all[stream.get()]
+    }
+}

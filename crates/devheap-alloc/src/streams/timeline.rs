@@ -1,0 +1,321 @@
+//! One stream as a timeline of rising ticks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use devheap_backend::{BackendError, Result};
+
+use super::clock::{ClockHistory, VectorClock};
+use super::{Fence, ReusePolicy, StreamIndex, Tick};
+use crate::device::{DeviceMarker, DeviceStream, retry_once};
+use crate::types::{CaptureId, StreamId, Usage};
+
+/// Recording a marker first drops those that have passed once a stream has this many.
+const MARKERS_BEFORE_POLLING: usize = 16;
+
+/// A closed tick, and the marker that tells when it has passed.
+pub(crate) type Marked = (Tick, Arc<DeviceMarker>);
+
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    id: StreamId,
+    policy: ReusePolicy,
+    /// `None` once the stream is gone. Its last tick then stays current, and is closed.
+    stream: Option<DeviceStream>,
+    /// Whether a free needs nothing but the current tick.
+    has_fast_path: bool,
+    /// The capture that it is in. Its current tick then stays open, and stands for no work.
+    capture: Option<CaptureId>,
+    /// Cleared while any stream is captured, when drivers forbid asking about progress.
+    may_poll: bool,
+    usage: Usage,
+    absorb_limit: u64,
+    current: Tick,
+    /// The latest tick that was handed out.
+    needed: Tick,
+    passed: Tick,
+    /// The latest tick that was closed before a wait for the whole device began, which has ended.
+    device_passed: Tick,
+    /// The closed ticks that are not known to have passed, oldest first.
+    markers: VecDeque<Marked>,
+    clock: ClockHistory,
+    /// The first and last ticks at which this stream waited for work that may block, until they pass.
+    behind_blocking_work: Option<(Tick, Tick)>,
+}
+
+impl Timeline {
+    /// Ticks go on from those of the `former` stream at this index.
+    pub(super) fn new(
+        id: StreamId,
+        stream: DeviceStream,
+        policy: ReusePolicy,
+        former: Option<&Self>,
+    ) -> Self {
+        let passed = former.map_or(Tick(0), |former| former.passed);
+        Self {
+            id,
+            policy,
+            stream: Some(stream),
+            has_fast_path: false,
+            capture: None,
+            may_poll: false,
+            usage: Usage::default(),
+            absorb_limit: policy.absorb_limit(false),
+            current: passed.next(),
+            needed: passed,
+            passed,
+            device_passed: former.map_or(Tick(0), Self::shareable_up_to),
+            markers: VecDeque::new(),
+            clock: ClockHistory::default(),
+            behind_blocking_work: None,
+        }
+    }
+
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    #[inline]
+    pub fn policy(&self) -> ReusePolicy {
+        self.policy
+    }
+
+    #[inline(always)]
+    pub fn has_fast_path(&self) -> bool {
+        self.has_fast_path
+    }
+
+    #[inline]
+    pub fn capture(&self) -> Option<CaptureId> {
+        self.capture
+    }
+
+    /// The live buffers that were allocated on it.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    #[inline(always)]
+    pub fn usage_mut(&mut self) -> &mut Usage {
+        &mut self.usage
+    }
+
+    /// The largest idle hole that a free on this stream may take into its free list.
+    #[inline(always)]
+    pub fn absorb_limit(&self) -> u64 {
+        self.absorb_limit
+    }
+
+    /// The tick of all work queued so far.
+    #[inline]
+    pub fn now(&mut self) -> Tick {
+        self.needed = self.current;
+        self.current
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.stream.is_none()
+    }
+
+    #[inline]
+    pub fn passed(&self) -> Tick {
+        self.passed
+    }
+
+    /// What the stream has freed up to this tick is free for every stream.
+    pub fn shareable_up_to(&self) -> Tick {
+        if self.policy.is_private() { self.device_passed } else { self.passed }
+    }
+
+    /// The latest tick that was handed out, unless it is known to have passed.
+    pub fn outstanding(&self) -> Option<Tick> {
+        (self.needed > self.passed).then_some(self.needed)
+    }
+
+    /// Whether the heap may, of its own accord, make another stream wait for this tick.
+    pub fn is_safe_to_wait_for(&self, tick: Tick) -> bool {
+        let has_marker = self.stream.is_some() && self.capture.is_none()
+            || self.markers.back().is_some_and(|&(last, _)| tick <= last);
+        has_marker
+            && !self.policy.may_block()
+            && self.behind_blocking_work.is_none_or(|(first, _)| tick < first)
+    }
+
+    /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
+    pub fn marker_for(&mut self, tick: Tick) -> Result<Option<Marked>> {
+        if self.markers.len() >= MARKERS_BEFORE_POLLING {
+            self.poll_markers()?;
+        }
+        if tick <= self.passed {
+            return Ok(None);
+        }
+        let at = self.markers.partition_point(|&(closed, _)| closed < tick);
+        if at == self.markers.len() {
+            if self.capture.is_some() {
+                return Err(no_marker("the stream is being captured"));
+            }
+            let marker = self.device_stream()?.record_marker()?;
+            self.markers.push_back((self.current, marker));
+            self.current = self.current.next();
+        }
+        Ok(Some(self.markers[at].clone()))
+    }
+
+    /// The marker with `skip` older ones before it, or the newest if there are not that many.
+    pub fn marker_after(&self, skip: usize) -> Option<Marked> {
+        self.markers.get(skip).or(self.markers.back()).cloned()
+    }
+
+    /// Closes the latest tick that was handed out, so that its marker does not cover later work too. If
+    /// that fails the tick stays open, and is closed when it is needed.
+    pub fn close(&mut self) {
+        _ = self.marker_for(self.needed);
+    }
+
+    /// Closes the current tick and returns it, so that whatever is freed from now on has a later one. `None` for a
+    /// retired stream that got no last marker.
+    pub fn close_current(&mut self) -> Result<Option<Tick>> {
+        let tick = self.now();
+        if !self.is_retired() {
+            return self.marker_for(tick).map(|_| Some(tick));
+        }
+        // The next tick stands for the same work, so it passes with this one.
+        match self.markers.back_mut() {
+            _ if self.passed == tick => self.passed = tick.next(),
+            Some((last, _)) if *last == tick => *last = tick.next(),
+            _ => return Ok(None),
+        }
+        (self.current, self.needed) = (tick.next(), tick.next());
+        Ok(Some(tick))
+    }
+
+    /// Learns what has passed, and sees to it that the rest will be learnt later.
+    pub fn poll(&mut self) -> Result<()> {
+        self.poll_markers()?;
+        match self.stream.as_ref().filter(|_| self.may_poll) {
+            Some(stream) if self.outstanding().is_some() && stream.is_idle()? => {
+                self.note_passed(self.current);
+                self.current = self.current.next();
+            }
+            Some(_) => drop(self.marker_for(self.needed)?),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn poll_markers(&mut self) -> Result<()> {
+        while let Some((tick, marker)) = self.markers.front().filter(|_| self.may_poll)
+            && marker.has_passed()?
+        {
+            self.note_passed(*tick);
+        }
+        Ok(())
+    }
+
+    pub fn note_passed(&mut self, tick: Tick) {
+        self.passed = self.passed.max(tick);
+        while self.markers.front().is_some_and(|&(closed, _)| closed <= tick) {
+            self.markers.pop_front();
+        }
+        self.clock.forget_before(self.passed);
+        if self.behind_blocking_work.take_if(|&mut (_, last)| last <= tick).is_some() {
+            self.absorb_limit = self.policy.absorb_limit(false);
+        }
+    }
+
+    /// Notes the end of a wait for the whole device, which began after [`Self::close_current`] had returned `tick`.
+    pub fn note_device_passed(&mut self, tick: Tick) {
+        self.note_passed(tick);
+        self.device_passed = self.device_passed.max(tick);
+    }
+
+    /// Ends the timeline with a last marker, and returns the stream. If there can be no marker, the last tick is returned
+    /// too: it passes only if the caller sees the stream drain.
+    pub fn retire(&mut self) -> Option<(DeviceStream, Option<Tick>)> {
+        let last = self.now();
+        self.has_fast_path = false;
+        let stream = self.stream.take()?;
+        if self.may_poll && stream.is_idle() == Ok(true) {
+            self.note_passed(last);
+            return Some((stream, None));
+        }
+        match retry_once(|| stream.record_marker()) {
+            Ok(marker) => self.markers.push_back((last, marker)),
+            Err(_) => return Some((stream, Some(last))),
+        }
+        Some((stream, None))
+    }
+
+    /// Waits for all the work of a retired stream, and says whether it is known to have ended.
+    pub fn synchronize(&mut self) -> bool {
+        if let Some((tick, marker)) = self.markers.back()
+            && marker.synchronize()
+        {
+            self.note_passed(*tick);
+        }
+        self.has_ended()
+    }
+
+    /// Puts the stream in a capture. Its real work stays under its open tick, unless that was closed before.
+    pub fn enter_capture(&mut self, capture: CaptureId) -> Result<()> {
+        self.device_stream()?.declare_capture(true)?;
+        self.capture = Some(capture);
+        Ok(())
+    }
+
+    pub fn leave_capture(&mut self) {
+        self.capture = None;
+        _ = self.device_stream().and_then(|stream| stream.declare_capture(false));
+    }
+
+    pub fn device_stream(&self) -> Result<&DeviceStream> {
+        self.stream.as_ref().ok_or_else(|| no_marker("the stream was dropped without its last marker"))
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.stream.is_none() && self.passed == self.current
+    }
+
+    pub(super) fn refresh(&mut self, allows_fast_path: bool, may_poll: bool) {
+        let is_special = self.is_retired() || self.policy.marks_every_free() || self.capture.is_some();
+        (self.has_fast_path, self.may_poll) = (allows_fast_path && !is_special, may_poll);
+    }
+
+    /// The latest tick of another stream that this one has waited for.
+    #[inline]
+    pub(super) fn waited_for(&self, other: StreamIndex) -> Tick {
+        self.clock.latest(other)
+    }
+
+    /// What the stream had waited for when it closed a tick.
+    pub(super) fn clock_at(&self, tick: Tick) -> VectorClock {
+        self.clock.by(tick)
+    }
+
+    /// Queues a wait for the marker of another stream's fence, which stands for `implied` too.
+    pub(super) fn wait_for(
+        &mut self,
+        marker: &DeviceMarker,
+        fence: Fence,
+        implied: &VectorClock,
+        may_block: bool,
+    ) -> Result<()> {
+        if may_block {
+            // Its earlier work stays safe to wait for only under a marker of its own.
+            self.marker_for(self.needed)?;
+        }
+        self.device_stream()?.wait_for(marker)?;
+        self.clock.add(self.current, fence, implied);
+        if may_block {
+            let now = self.now();
+            self.behind_blocking_work =
+                Some((self.behind_blocking_work.map_or(now, |(first, _)| first), now));
+            self.absorb_limit = self.policy.absorb_limit(true);
+        }
+        Ok(())
+    }
+}
+
+fn no_marker(reason: &str) -> BackendError {
+    BackendError::Failed { call: "record_marker", reason: reason.into() }
+}
