@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use devheap_backend::internal::retry_once;
 use devheap_backend::{DeviceBackend, HostSpan};
 
-use crate::device::{DeviceMarker, retry_once};
+use crate::device::DeviceMarker;
 use crate::streams::Fence;
 use crate::{Error, InvalidRequest, Job, Pinned, Readable, Result, Stream, Writable};
 
@@ -104,7 +105,7 @@ impl Stream {
         match end {
             Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
             // Part of the copy may be queued.
-            Err(error) if retry_once(|| self.synchronize()).is_ok() => {
+            Err(error) if self.try_to_drain() => {
                 Err(TransferError { error, host: Some(Box::new(pinned.into())) })
             }
             Err(error) => {
@@ -112,6 +113,15 @@ impl Stream {
                 Err(TransferError { error, host: None })
             }
         }
+    }
+
+    /// Waits where no error can be reported, and says whether the stream's work is known to have ended.
+    fn try_to_drain(&self) -> bool {
+        let wait = || match self.synchronize() {
+            Err(crate::Error::Device(error)) => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        };
+        retry_once(wait) == Ok(true)
     }
 
     fn call_unless(

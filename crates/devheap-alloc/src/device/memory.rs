@@ -3,9 +3,10 @@
 //! The one rule that the types do not carry, that memory is idle before it is unmapped or released, is kept by
 //! `heap::shrink`, which gives up nothing but holes of the idle class.
 
+use devheap_backend::internal::retry_once;
 use devheap_backend::{BackendError, DeviceBackend, Export, PageHandle, Region, Result, Span, VirtualMemory};
 
-use super::{Device, retry_once};
+use super::Device;
 
 impl Device {
     pub fn allocate_segment(&self, size: u64, exportable: bool) -> Result<Segment> {

@@ -6,20 +6,15 @@ mod memory;
 mod queues;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use devheap_backend::internal::{ignore_poison, lock, retry_once};
 use devheap_backend::{BackendError, DeviceBackend, DeviceInfo, ForkWatch, Priority, Result, StreamHandle};
 
 pub(crate) use memory::{Page, Range, Segment};
 pub(crate) use queues::{DeviceMarker, DeviceStream, DeviceTimestamp};
-
-/// Gives a second try to a call whose failure nobody can be told of, or that would leave work unprotected. A call that
-/// failed has changed nothing, and a CUDA driver may have reported the error of an earlier call in its place.
-pub(crate) fn retry_once<T, E>(mut call: impl FnMut() -> Result<T, E>) -> Result<T, E> {
-    call().or_else(|_| call())
-}
 
 #[derive(Debug)]
 pub(crate) struct Device {
@@ -107,7 +102,7 @@ impl Device {
     /// Notes a leak, for [`Self::report_leaks`].
     pub fn leak(&self, what: String) {
         if self.is_alive() && !self.is_inherited() {
-            self.leaks.lock().unwrap_or_else(PoisonError::into_inner).push(what);
+            lock(&self.leaks).push(what);
             self.has_leaks.store(true, Ordering::Relaxed);
         }
     }
@@ -122,7 +117,7 @@ impl Device {
         if !self.has_leaks.swap(false, Ordering::Relaxed) || self.is_inherited() {
             return;
         }
-        let leaks = std::mem::take(&mut *self.leaks.lock().unwrap_or_else(PoisonError::into_inner));
+        let leaks = std::mem::take(&mut *lock(&self.leaks));
         leaks.iter().for_each(|what| log::warn!("leaked {what}"));
     }
 
@@ -141,7 +136,7 @@ impl Device {
             let result = device.call(|backend| backend.synchronize_unknown_streams());
             // The heap's last handle must be able to close the device.
             drop(device);
-            *shared.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(result);
+            *lock(&shared.0) = Some(result);
             shared.1.notify_one();
         };
         let failed = |error: std::io::Error| BackendError::Failed {
@@ -149,9 +144,9 @@ impl Device {
             reason: error.to_string(),
         };
         thread::Builder::new().name("devheap-wait".into()).spawn(wait).map_err(failed)?;
-        let result = outcome.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = lock(&outcome.0);
         let waited = outcome.1.wait_timeout_while(result, limit, |result| result.is_none());
-        Ok(waited.unwrap_or_else(PoisonError::into_inner).0.take().transpose()?.is_some())
+        Ok(ignore_poison(waited).0.take().transpose()?.is_some())
     }
 
     pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {

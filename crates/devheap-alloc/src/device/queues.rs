@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use devheap_backend::internal::retry_once;
 use devheap_backend::{MarkerHandle, Result, StreamHandle, TimestampHandle};
 
-use super::{Device, retry_once};
+use super::Device;
 
 /// A stream of the backend, released on drop.
 #[derive(Debug)]

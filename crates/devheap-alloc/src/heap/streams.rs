@@ -1,7 +1,9 @@
 //! What the public handles ask of streams.
 
+use devheap_backend::internal::retry_once;
+
 use super::{Locked, Shared, State};
-use crate::device::{DeviceStream, DeviceTimestamp, retry_once};
+use crate::device::{DeviceStream, DeviceTimestamp};
 use crate::streams::{Fence, Marked, ReusePolicy, StreamIndex};
 use crate::types::{InvalidRequest, Result, StreamId, StreamOptions, Usage};
 

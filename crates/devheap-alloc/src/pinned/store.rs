@@ -1,8 +1,9 @@
 //! The pool: when to pin, to unpin and to wait.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use devheap_backend::internal::{ignore_poison, lock};
 use devheap_backend::{BackendError, PinnedRegion};
 
 use super::Pinned;
@@ -242,18 +243,18 @@ impl PinnedStore {
         if self.device.is_inherited() {
             return Err(BackendError::Forked.into());
         }
-        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(lock(&self.state))
     }
 
     /// For a caller that has seen that this is no forked child.
     fn resizing(&self) -> MutexGuard<'_, ()> {
-        self.resizing.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.resizing)
     }
 }
 
 impl Drop for PinnedStore {
     fn drop(&mut self) {
-        let State { regions, copies, .. } = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let State { regions, copies, .. } = ignore_poison(self.state.get_mut());
         copies.synchronize(regions);
         let idle = regions.remove_idle();
         if regions.reserved_bytes() > 0 {

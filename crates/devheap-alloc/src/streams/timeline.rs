@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use devheap_backend::internal::retry_once;
 use devheap_backend::{BackendError, Result};
 
 use super::clock::{ClockHistory, VectorClock};
 use super::{Fence, ReusePolicy, StreamIndex, Tick};
-use crate::device::{DeviceMarker, DeviceStream, retry_once};
+use crate::device::{DeviceMarker, DeviceStream};
 use crate::types::{CaptureId, StreamId, Usage};
 
 /// Recording a marker first drops those that have passed once a stream has this many.

@@ -1,8 +1,9 @@
 //! The locks and threads of this crate's tests, so that shuttle decides which thread runs.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use devheap_backend::internal::ignore_poison;
 use shuttle::sync::{Condvar, Mutex};
 pub(crate) use shuttle::sync::{MutexGuard as Guard, RwLock};
 pub(crate) use shuttle::thread::ThreadId;
@@ -15,7 +16,7 @@ impl<T> Lock<T> {
     }
 
     pub fn lock(&self) -> Guard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        ignore_poison(self.0.lock())
     }
 
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
@@ -23,7 +24,7 @@ impl<T> Lock<T> {
     }
 
     pub fn get_mut(&mut self) -> &mut T {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+        ignore_poison(self.0.get_mut())
     }
 
     pub fn let_waiters_in(&self) {}
@@ -62,5 +63,5 @@ pub(crate) fn current_thread() -> Thread {
 
 pub(crate) fn park(_limit: Duration) {
     let (token, woken) = &*current_thread().token;
-    *woken.wait_while(token.lock(), |&mut token| !token).unwrap_or_else(PoisonError::into_inner) = false;
+    *ignore_poison(woken.wait_while(token.lock(), |&mut token| !token)) = false;
 }
