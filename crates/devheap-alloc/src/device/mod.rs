@@ -125,7 +125,12 @@ impl Device {
         self.call(|backend| backend.available_bytes())
     }
 
-    /// Blocks until the work has ended on the streams that the heap does not know, and says whether that was in time.
+    /// Blocks until the work has ended on the streams that the heap does not know, however long that takes.
+    pub fn synchronize_unknown_streams(&self) -> Result<()> {
+        self.call(|backend| backend.synchronize_unknown_streams())
+    }
+
+    /// As [`Self::synchronize_unknown_streams`], and says whether that was in time.
     ///
     /// Drivers have no such wait with a time limit, so a thread of its own makes the call. If that comes too late, it
     /// ends by itself once the work has.
@@ -133,7 +138,7 @@ impl Device {
         let outcome = Arc::new((Mutex::new(None), Condvar::new()));
         let (device, shared) = (self.clone(), outcome.clone());
         let wait = move || {
-            let result = device.call(|backend| backend.synchronize_unknown_streams());
+            let result = device.synchronize_unknown_streams();
             // The heap's last handle must be able to close the device.
             drop(device);
             *lock(&shared.0) = Some(result);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use devheap_backend::DeviceBackend;
+use devheap_backend::internal::retry_once;
 use devheap_core::{LruCache, LruLimits};
 
 use super::reclaimers::Reclaimers;
@@ -63,7 +64,13 @@ impl Drop for Shared {
         if self.device.has_forked() {
             return state.events.disown();
         }
-        if state.is_poisoned || !state.streams.indexes().all(|stream| state.streams[stream].synchronize()) {
+        // What a private stream had may be in use on streams that the heap does not know.
+        let may_be_in_use_elsewhere = state.footprint.reserved > 0
+            && state.streams.indexes().any(|stream| state.streams[stream].policy().is_private());
+        if state.is_poisoned
+            || !state.streams.indexes().all(|stream| state.streams[stream].synchronize())
+            || may_be_in_use_elsewhere && retry_once(|| self.device.synchronize_unknown_streams()).is_err()
+        {
             return self
                 .device
                 .leak(format!("{} bytes that queued work may touch", state.footprint.reserved));
