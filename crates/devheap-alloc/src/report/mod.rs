@@ -61,9 +61,12 @@ impl HeapView<'_> {
     /// Who has a block or a hole, without a buffer's label. `None` if it may have no memory.
     fn holder(&self, arena: &Arena, extent: &Extent) -> Option<Holder> {
         let state = self.blocks.state_of(extent);
-        let waits_for = self.blocks.pending_at(extent).into_iter().flat_map(|freed| freed.fences());
-        let mut waits_for =
-            waits_for.chain(fence_of(extent)).filter(|&fence| !self.streams.has_passed(fence));
+        let pending = self.blocks.pending_at(extent);
+        let fences = pending.into_iter().flat_map(|freed| freed.fences()).chain(fence_of(extent));
+        // What a private stream has freed stays pending until a wait for the whole device.
+        let freed_at = pending.map(|freed| freed.home).or(fence_of(extent));
+        let private = freed_at.filter(|fence| fence.tick > self.streams[fence.stream].shareable_up_to());
+        let mut waits_for = fences.filter(|&fence| !self.streams.has_passed(fence)).chain(private);
         Some(match (state, arena.kind()) {
             (Some(BlockState::BeingMapped { .. }), _) => return None,
             _ if extent.class == Some(UNMAPPED) => return None,
