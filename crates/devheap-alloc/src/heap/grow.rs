@@ -89,7 +89,12 @@ impl Resizer<'_, '_> {
         let exchanged = self.release_segments(short(self), |it, _| may_exchange && it.id() == arena)?;
         let grow = |heap: &mut Self| match exchanged {
             0 => heap.grow(request, NO_LIMIT),
-            _ => heap.grow_by_segment(request, exchanged, NO_LIMIT),
+            _ => match heap.grow_by_segment(request, exchanged, NO_LIMIT)? {
+                Err(Cause::DriverRefused) if request.is_paged(&heap.settings) => {
+                    heap.cause_without_a_range(size).map(Err)
+                }
+                grown => Ok(grown),
+            },
         };
         match grow(self)? {
             Err(Cause::DriverRefused | Cause::OutOfAddresses) => {
@@ -245,10 +250,17 @@ impl Resizer<'_, '_> {
         let size = request.segment_size(&self.settings).filter(|_| !self.settings.is_fixed());
         let Some(size) = size else { return Ok(Err(Cause::OutOfAddresses)) };
         self.release_spare_pages()?;
-        let (grown, device) = (self.grow_by_segment(request, 0, limit)?, self.shared().device());
-        let lacks_addresses = matches!(grown, Err(Cause::DriverRefused))
-            && self.unlocked(|| device.available_bytes())??.is_none_or(|free| size <= free);
-        Ok(if lacks_addresses { Err(Cause::OutOfAddresses) } else { grown })
+        match self.grow_by_segment(request, 0, limit)? {
+            Err(Cause::DriverRefused) => self.cause_without_a_range(size).map(Err),
+            grown => Ok(grown),
+        }
+    }
+
+    /// Why the driver has refused a segment of `size` bytes, after it had refused a range.
+    fn cause_without_a_range(&mut self, size: u64) -> Result<Cause> {
+        let device = self.shared().device();
+        let has_memory = self.unlocked(|| device.available_bytes())??.is_none_or(|free| size <= free);
+        Ok(if has_memory { Cause::OutOfAddresses } else { Cause::DriverRefused })
     }
 
     /// Serves the request from a new segment, which has `wanted` bytes or more if the driver allows.
@@ -306,25 +318,31 @@ impl Resizer<'_, '_> {
             self.unmap_up_to(self.idle_pages(Scope::All, None), size)?;
         }
         while left(self) > 0 {
-            if !self.reserve_some(arena, left(self))? {
-                return Ok(Some(if short(self) > 0 { Cause::Full } else { Cause::DriverRefused }));
+            if let Some(cause) = self.reserve_some(arena, left(self))? {
+                return Ok(Some(if short(self) > 0 { Cause::Full } else { cause }));
             }
         }
         Ok(None)
     }
 
-    /// Adds one range or segment of up to `size` idle bytes to an arena, and says whether it could.
-    fn reserve_some(&mut self, arena: ArenaId, size: u64) -> Result<bool> {
+    /// Adds one range or segment of up to `size` idle bytes to an arena. Says why not, if it cannot.
+    fn reserve_some(&mut self, arena: ArenaId, size: u64) -> Result<Option<Cause>> {
         let settings = self.settings;
         if settings.page_size.is_some() {
             let size = size.min(settings.largest_region).next_multiple_of(settings.granularity);
             if let Some(gap) = self.reserve_addresses(arena, StreamIndex(0), size)? {
                 let pages = Pages { arena, hole: gap.id, range: gap.range, address: gap.offset, size };
-                return Ok(self.allocate_spare_pages(size, NO_LIMIT)? == 0 && self.map(&[pages])?.is_some());
+                let is_mapped =
+                    self.allocate_spare_pages(size, NO_LIMIT)? == 0 && self.map(&[pages])?.is_some();
+                return Ok((!is_mapped).then_some(Cause::DriverRefused));
             }
             self.release_spare_pages()?;
         }
         let size = size.next_multiple_of(settings.segment_unit()).min(settings.largest_segment);
-        Ok(self.add_segment(arena, size, false)?.is_some())
+        match self.add_segment(arena, size, false)? {
+            Some(_) => Ok(None),
+            None if settings.page_size.is_some() => self.cause_without_a_range(size).map(Some),
+            None => Ok(Some(Cause::DriverRefused)),
+        }
     }
 }

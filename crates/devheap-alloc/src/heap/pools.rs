@@ -60,7 +60,7 @@ impl Locked<'_> {
         if !self.settle(ArenaId::LARGE, Deadline::after(self.settings.wait_limit))? {
             return Ok(Some(if self.streams.is_capturing() { Cause::Capturing } else { Cause::PendingWork }));
         }
-        if cause == Cause::DriverRefused {
+        if matches!(cause, Cause::DriverRefused | Cause::OutOfAddresses) {
             self.trim()?;
         }
         attempt(self)
