@@ -75,7 +75,7 @@ impl State {
                 others.push(fence);
             }
         }
-        let home = self.streams.now(allocation.home);
+        let home = Fence { stream: allocation.home, tick: self.streams[allocation.home].note_slow_free() };
         self.record_markers(allocation.home, &others);
         let (size, class) =
             (self.space.extent(allocation.id()).size, block.details().and_then(|it| it.class));

@@ -1,18 +1,20 @@
 //! What the public handles ask of streams.
 
+use std::collections::BTreeSet;
+
 use devheap_backend::internal::retry_once;
 
+use super::waits::Deadline;
 use super::{Locked, Shared, State};
 use crate::device::{DeviceStream, DeviceTimestamp};
-use crate::streams::{Fence, Marked, ReusePolicy, StreamIndex};
+use crate::space::Space;
+use crate::streams::{Fence, MAX_STREAMS, Marked, ReusePolicy, StreamIndex, Timeline};
 use crate::types::{InvalidRequest, Result, StreamId, StreamOptions, Usage};
 
 impl State {
-    pub fn add_stream(&mut self, stream: DeviceStream, options: StreamOptions) -> Result<StreamIndex> {
-        let index =
-            self.streams.add(stream, ReusePolicy::new(options), |index| self.space.has_holes_of(index))?;
-        self.refresh_fast_paths();
-        Ok(index)
+    fn vacant_stream_index(&mut self) -> Result<Option<StreamIndex>> {
+        let with_holes: BTreeSet<_> = self.space.arenas().flat_map(Space::streams_with_holes).collect();
+        Ok(self.streams.vacant_index(|index| with_holes.contains(&index))?)
     }
 
     pub fn stream_id(&self, stream: StreamIndex) -> StreamId {
@@ -49,6 +51,20 @@ impl State {
 }
 
 impl Locked<'_> {
+    /// Waits for the device only if every index is taken, and dropped private streams have some of them.
+    pub fn add_stream(&mut self, stream: DeviceStream, options: StreamOptions) -> Result<StreamIndex> {
+        let mut index = self.vacant_stream_index()?;
+        let is_kept = |timeline: &Timeline| timeline.is_retired() && timeline.policy().is_private();
+        if index.is_none() && self.streams.indexes().any(|it| is_kept(&self.streams[it])) {
+            self.wait_for_device(Deadline::after(self.settings.wait_limit))?;
+            index = self.vacant_stream_index()?;
+        }
+        let index = index.ok_or(InvalidRequest::TooManyStreams(MAX_STREAMS.into()))?;
+        self.streams.add(index, stream, ReusePolicy::new(options));
+        self.refresh_fast_paths();
+        Ok(index)
+    }
+
     pub fn synchronize_stream(&mut self, stream: StreamIndex) -> Result<()> {
         self.ensure_not_captured(stream, "synchronising it")?;
         let fence = self.streams.now(stream);

@@ -143,10 +143,6 @@ impl Space {
         self.arenas().map(|arena| arena.fit().used_bytes()).sum()
     }
 
-    pub fn has_holes_of(&self, stream: StreamIndex) -> bool {
-        self.arenas().any(|arena| Self::streams_with_holes(arena).any(|other| other == stream))
-    }
-
     /// The streams that have holes in an arena, some of them twice.
     pub fn streams_with_holes(arena: &Arena) -> impl Iterator<Item = StreamIndex> {
         arena.fit().classes().filter_map(stream_of)

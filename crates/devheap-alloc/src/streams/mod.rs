@@ -90,36 +90,32 @@ pub(crate) struct Streams {
 }
 
 impl Streams {
-    /// Adds a stream, which needs a [`Self::refresh`] before its first use. `has_holes` says whether an index has
-    /// anything in its free list.
-    pub fn add(
-        &mut self,
-        stream: DeviceStream,
-        policy: ReusePolicy,
-        has_holes: impl Fn(StreamIndex) -> bool,
-    ) -> types::Result<StreamIndex> {
-        let mut at = StreamIndex(self.all.len() as u16);
+    /// An index for a new stream, if any is left. `has_holes` says whether an index has anything in its free list.
+    ///
+    /// A new stream inherits what was freed at its index, so it gets a private stream's only once that is free for all.
+    pub fn vacant_index(&mut self, has_holes: impl Fn(StreamIndex) -> bool) -> Result<Option<StreamIndex>> {
         for index in self.indexes() {
             let former = &mut self[index];
             if former.is_retired() {
                 former.poll_markers()?;
-                let would_share = || former.policy().is_private() && !policy.is_private() && has_holes(index);
-                if former.has_ended() && former.usage().buffers == 0 && !would_share() {
-                    at = index;
-                    break;
+                let keeps_memory =
+                    || former.policy().is_private() && (former.may_have_private_blocks() || has_holes(index));
+                if former.has_ended() && former.usage().buffers == 0 && !keeps_memory() {
+                    return Ok(Some(index));
                 }
             }
         }
-        if at.0 == MAX_STREAMS {
-            return Err(InvalidRequest::TooManyStreams(MAX_STREAMS.into()).into());
-        }
+        Ok(Some(StreamIndex(self.all.len() as u16)).filter(|index| index.0 < MAX_STREAMS))
+    }
+
+    /// Adds a stream at a [vacant index](Self::vacant_index). It needs a [`Self::refresh`] before its first use.
+    pub fn add(&mut self, at: StreamIndex, stream: DeviceStream, policy: ReusePolicy) {
         let timeline = Timeline::new(StreamId(self.added), stream, policy, self.all.get(at.get()));
         self.added += 1;
         match self.all.get_mut(at.get()) {
             Some(former) => *former = timeline,
             None => self.all.push(timeline),
         }
-        Ok(at)
     }
 
     /// Works out anew which streams have the fast path, and which may be asked about their progress.

@@ -37,6 +37,8 @@ pub(crate) struct Timeline {
     passed: Tick,
     /// The latest tick that was closed before a wait for the whole device began, which has ended.
     device_passed: Tick,
+    /// The tick of the latest free whose block may not have become a hole at once.
+    latest_slow_free: Tick,
     /// The closed ticks that are not known to have passed, oldest first.
     markers: VecDeque<Marked>,
     clock: ClockHistory,
@@ -66,6 +68,7 @@ impl Timeline {
             needed: passed,
             passed,
             device_passed: former.map_or(Tick(0), Self::shareable_up_to),
+            latest_slow_free: Tick(0),
             markers: VecDeque::new(),
             clock: ClockHistory::default(),
             behind_blocking_work: None,
@@ -112,6 +115,17 @@ impl Timeline {
     pub fn now(&mut self) -> Tick {
         self.needed = self.current;
         self.current
+    }
+
+    /// As [`Self::now`], for a freed block that may go to graphs, the cache or the pending blocks.
+    pub fn note_slow_free(&mut self) -> Tick {
+        self.latest_slow_free = self.now();
+        self.latest_slow_free
+    }
+
+    /// Whether some such block may not be free for every stream yet.
+    pub(super) fn may_have_private_blocks(&self) -> bool {
+        self.latest_slow_free > self.shareable_up_to()
     }
 
     pub fn is_retired(&self) -> bool {
