@@ -1,6 +1,7 @@
 //! Fills and copies. Each runs inside [`Stream::submit`], which keeps its device bytes mapped and orders
 //! every conflicting use with it: that is what the backend's calls require of their spans.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use devheap_backend::internal::retry_once;
@@ -83,7 +84,7 @@ impl Stream {
     /// Holds on to pinned memory for a copy. An outer error from `queue` means that nothing was queued.
     fn transfer(
         &self,
-        mut earlier: Ticket,
+        earlier: Ticket,
         queue: impl FnOnce(HostSpan, bool) -> Result<Result<()>>,
     ) -> Result<Ticket, TransferError> {
         let allowed = self
@@ -92,16 +93,21 @@ impl Stream {
             .and_then(|heap| heap.ensure_not_captured(self.index(), "an upload or download"))
             .and_then(|()| self.wait_for_copy(&earlier));
         let host = earlier.pinned().host_span_for(self.shared().device());
-        let queued = match allowed.and_then(|()| queue(host, earlier.is_empty())) {
-            Ok(queued) => queued,
+        // A panic in the backend may leave the copy queued, so it must leak the memory.
+        let earlier = ManuallyDrop::new(earlier);
+        let mark = |()| {
+            let (fence, marked) = self.shared().lock()?.mark(self.index())?;
+            Ok(marked.map(|(_, marker)| (fence, marker)))
+        };
+        let queued =
+            allowed.and_then(|()| queue(host, earlier.is_empty())).map(|queued| queued.and_then(mark));
+        let mut earlier = ManuallyDrop::into_inner(earlier);
+        let end = match queued {
+            Ok(end) => end,
             Err(error) => return Err(TransferError { error, host: Some(Box::new(earlier)) }),
         };
         // The stream is behind the earlier copy, so its markers stand for that too.
         let pinned = earlier.pinned.take().expect(HELD);
-        let end = queued.and_then(|()| {
-            let (fence, marked) = self.shared().lock()?.mark(self.index())?;
-            Ok(marked.map(|(_, marker)| (fence, marker)))
-        });
         match end {
             Ok(end) => Ok(Ticket { end, pinned: Some(pinned) }),
             // Part of the copy may be queued.
