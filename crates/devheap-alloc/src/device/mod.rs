@@ -6,11 +6,12 @@ mod memory;
 mod queues;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use devheap_backend::internal::{ignore_poison, lock, retry_once};
+use devheap_backend::internal::{lock, retry_once};
 use devheap_backend::{BackendError, DeviceBackend, DeviceInfo, ForkWatch, Priority, Result, StreamHandle};
 
 pub(crate) use memory::{Page, Range, Segment};
@@ -135,23 +136,26 @@ impl Device {
     /// Drivers have no such wait with a time limit, so a thread of its own makes the call. If that comes too late, it
     /// ends by itself once the work has.
     pub fn wait_for_unknown_streams(self: &Arc<Self>, limit: Duration) -> Result<bool> {
-        let outcome = Arc::new((Mutex::new(None), Condvar::new()));
-        let (device, shared) = (self.clone(), outcome.clone());
+        let (device, (sender, outcome)) = (self.clone(), mpsc::channel());
         let wait = move || {
             let result = device.synchronize_unknown_streams();
             // The heap's last handle must be able to close the device.
             drop(device);
-            *lock(&shared.0) = Some(result);
-            shared.1.notify_one();
+            _ = sender.send(result);
         };
         let failed = |error: std::io::Error| BackendError::Failed {
             call: "starting a thread",
             reason: error.to_string(),
         };
         thread::Builder::new().name("devheap-wait".into()).spawn(wait).map_err(failed)?;
-        let result = lock(&outcome.0);
-        let waited = outcome.1.wait_timeout_while(result, limit, |result| result.is_none());
-        Ok(ignore_poison(waited).0.take().transpose()?.is_some())
+        match outcome.recv_timeout(limit) {
+            Ok(result) => result.map(|()| true),
+            Err(RecvTimeoutError::Timeout) => Ok(false),
+            Err(RecvTimeoutError::Disconnected) => Err(BackendError::Failed {
+                call: "synchronize_unknown_streams",
+                reason: "it panicked".into(),
+            }),
+        }
     }
 
     pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {
