@@ -87,6 +87,7 @@ fn the_error_says_when_addresses_are_what_lacks() {
     assert_eq!(error.cause, Cause::OutOfAddresses);
     assert!(error.to_string().contains("no address space"), "{error}");
     assert_eq!(figures(stream.alloc_growable(MIB, 2 * GIB)).cause, Cause::OutOfAddresses);
+    assert_eq!(figures(rig.pool(PoolOptions::new("cache").reserve(2 * GIB))).cause, Cause::OutOfAddresses);
     drop(kept);
     assert_eq!(stream.alloc(2 * GIB).unwrap().len(), 2 * GIB);
 }
@@ -97,4 +98,5 @@ fn a_device_that_others_fill_is_not_blamed_on_addresses() {
     let other = devheap::Heap::builder(rig.device.clone()).build().unwrap().stream().unwrap();
     let _theirs: Vec<_> = (0..15).map(|_| other.alloc(GIB).unwrap()).collect();
     assert_eq!(figures(rig.stream().unwrap().alloc(2 * GIB)).cause, Cause::DriverRefused);
+    assert_eq!(figures(rig.pool(PoolOptions::new("cache").reserve(2 * GIB))).cause, Cause::DriverRefused);
 }

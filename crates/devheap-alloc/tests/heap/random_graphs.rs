@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use devheap::{AllocOptions, Buffer, Error, GraphPool, Reservation, Strategy, Stream, Writable};
+use devheap::{
+    AllocOptions, Buffer, Error, GraphPool, Reservation, Strategy, Stream, StreamOptions, Writable,
+};
 use fastrand::Rng;
 
 use crate::graphs::{Captured, capture};
@@ -22,6 +24,8 @@ struct Program<'a> {
     random: Rng,
     buffers: BTreeMap<u64, Buffer>,
     may_export: bool,
+    /// Whether half of the streams keep their memory.
+    has_keepers: bool,
     made: u64,
     launches: usize,
 }
@@ -92,8 +96,13 @@ impl Program<'_> {
         self.launches += 1;
     }
 
+    fn new_stream(&mut self) -> Stream {
+        let keeps = self.has_keepers && self.random.bool();
+        self.rig.stream_with(StreamOptions::new().may_block(keeps).keeps_its_memory(keeps)).unwrap()
+    }
+
     fn run(&mut self) {
-        let (mut streams, mut family) = (self.rig.streams::<3>(), None::<Family>);
+        let (mut streams, mut family) = ([(); 3].map(|()| self.new_stream()), None::<Family>);
         for _ in 0..300 {
             self.random.shuffle(&mut streams);
             (0..self.random.u8(..8)).for_each(|_| self.rig.device.advance());
@@ -118,6 +127,11 @@ impl Program<'_> {
                     let graph = self.random.usize(..family.graphs.len());
                     self.launch(&streams[0], family, graph);
                 }
+                (10, _) => {
+                    // Launches are ordered behind the program's streams, so one of those takes over its work.
+                    streams[1].wait_for(&streams[0]).unwrap();
+                    streams[0] = self.new_stream();
+                }
                 _ => drop(self.work(&streams[0], |_| true)),
             }
             self.rig.check().unwrap();
@@ -138,6 +152,7 @@ fn random_captures_meet_no_hazard_and_leave_no_memory_behind() {
             random: Rng::with_seed(seed),
             buffers: BTreeMap::new(),
             may_export: !is_fixed,
+            has_keepers: seed % 4 > 1,
             made: 0,
             launches: 0,
         };

@@ -20,6 +20,8 @@ enum Action {
     Read,
     /// A write behind the heap's back, on a stream that is recorded.
     RecordAndWrite,
+    /// The buffer is dropped during a write that the heap is never told of, if its stream keeps its memory.
+    WriteUntold,
     Drop,
 }
 
@@ -35,6 +37,7 @@ fn any_line(rng: &mut Rng) -> Line {
         ..12 => Action::Assign { len: 1 + (rng.u64(..6 * PAGE) >> rng.u32(..6)), drop_first: rng.bool() },
         12..14 => Action::Read,
         14 => Action::RecordAndWrite,
+        15 => Action::WriteUntold,
         _ => Action::Drop,
     };
     Line { action, variable: rng.usize(..VARIABLES), stream: rng.usize(..6).saturating_sub(3) }
@@ -59,6 +62,7 @@ fn varied(step: &[Line], rng: &mut Rng) -> Vec<Line> {
 struct Program<'a> {
     rig: &'a Rig,
     streams: [Stream; 3],
+    keeps_its_memory: bool,
     variables: BTreeMap<usize, Buffer>,
 }
 
@@ -66,6 +70,10 @@ impl Program<'_> {
     fn run(&mut self, Line { action, variable, stream }: Line) {
         let (rig, stream) = (self.rig, &self.streams[stream]);
         rig.device.advance();
+        if self.keeps_its_memory && matches!(action, Action::Assign { .. }) {
+            // Only now is the stream ordered behind the untold writes, before it can reuse their memory.
+            rig.wait_raw(stream.handle(), rig.device.unknown_stream());
+        }
         match (action, self.variables.get(&variable)) {
             (Action::Assign { len, drop_first }, _) => {
                 if drop_first {
@@ -91,6 +99,12 @@ impl Program<'_> {
                 rig.write_raw(stream, buffer);
                 self.variables.remove(&variable);
             }
+            (Action::WriteUntold, Some(buffer)) if self.keeps_its_memory => {
+                let unknown = rig.device.unknown_stream();
+                self.streams.iter().for_each(|other| rig.wait_raw(unknown, other.handle()));
+                rig.device.launch(unknown, &[], buffer.span().as_slice());
+                self.variables.remove(&variable);
+            }
             _ => drop(self.variables.remove(&variable)),
         }
     }
@@ -109,10 +123,16 @@ fn steps_that_change_skip_add_and_reorder_requests_meet_no_overlap_and_no_hazard
             Strategy::Grow
         };
         let device = device().contents(false).page_size(PAGE).reorder(seed).virtual_memory(is_paged);
+        let device = match seed % 11 {
+            1 => device.range_addresses(64 * PAGE).max_range_size(64 * PAGE),
+            2 => device.addresses(2 * budget).max_range_size(budget),
+            _ => device,
+        };
         let rig = Rig::with(device, |heap| heap.budget(budget).strategy(strategy).learn(true));
-        let options = StreamOptions::new().may_block(seed % 4 == 1).keeps_its_memory(seed % 8 == 1);
+        let keeps_its_memory = matches!(seed % 8, 1 | 2);
+        let options = StreamOptions::new().may_block(seed % 4 == 1).keeps_its_memory(keeps_its_memory);
         let streams = [(); 3].map(|()| rig.stream_with(options).unwrap());
-        let mut program = Program { rig: &rig, streams, variables: BTreeMap::new() };
+        let mut program = Program { rig: &rig, streams, keeps_its_memory, variables: BTreeMap::new() };
         let mut step: Vec<_> = (0..120).map(|_| any_line(&mut rng)).collect();
         for _ in 0..30 {
             let lines = if rng.u8(..3) == 0 { varied(&step, &mut rng) } else { step.clone() };
@@ -121,6 +141,13 @@ fn steps_that_change_skip_add_and_reorder_requests_meet_no_overlap_and_no_hazard
                 0 if lines.len() > 80 => step = lines,
                 1 => _ = rig.trim().unwrap(),
                 2..15 => rig.device.drain(),
+                15 => {
+                    // The lines order their own uses behind these streams, so the new one takes over the work.
+                    let (new, old) =
+                        (rig.stream_with(options).unwrap(), &mut program.streams[rng.usize(..3)]);
+                    rig.wait_raw(new.handle(), old.handle());
+                    *old = new;
+                }
                 _ => {}
             }
             rig.mark_step();
@@ -142,7 +169,10 @@ fn threads_that_allocate_mark_and_trim_at_once_meet_no_hazard() {
             Rig::with(device, |heap| heap.budget([96, 160, 4096][seed as usize % 3] * PAGE).learn(true));
         let mut threads = [(); 3].map(|()| {
             let step: Vec<_> = (0..80).map(|_| any_line(&mut rng)).collect();
-            (Program { rig: &rig, streams: rig.streams(), variables: BTreeMap::new() }, step, rng.fork())
+            let keeps_its_memory = seed % 2 == 1 && rng.bool();
+            let options = StreamOptions::new().keeps_its_memory(keeps_its_memory);
+            let streams = [(); 3].map(|()| rig.stream_with(options).unwrap());
+            (Program { rig: &rig, streams, keeps_its_memory, variables: BTreeMap::new() }, step, rng.fork())
         });
         for round in 0..24 {
             // The threads keep in step for long enough to be learnt, and then each marks when it likes.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use devheap::{Cause, RecoveryStep, StreamOptions};
+use devheap::{AllocOptions, Cause, PoolOptions, Reclaimer, RecoveryStep, StreamOptions};
 
 use crate::rig::*;
 
@@ -32,6 +32,66 @@ fn reclaimers_are_asked_in_order_until_the_request_fits_and_may_use_the_heap() {
     drop(evictor);
     assert!(figures(stream.alloc(8 * MIB)).steps_tried.contains(&RecoveryStep::Reclaim));
     assert_eq!(cache.lock().unwrap().len(), 5);
+}
+
+/// Adds a reclaimer that has nothing in pools and frees nothing, and lists the bytes that it was asked for.
+fn listen(rig: &Rig) -> (Reclaimer, Arc<Mutex<Vec<u64>>>) {
+    let asked = Arc::new(Mutex::new(Vec::new()));
+    let list = asked.clone();
+    (rig.add_reclaimer_outside_pools(move |bytes| list.lock().unwrap().push(bytes)).unwrap(), asked)
+}
+
+#[test]
+fn a_reclaimer_outside_pools_is_not_asked_for_what_it_cannot_give() {
+    let rig = Rig::new(device().capacity(64 * MIB));
+    let ([stream], (_reclaimer, asked)) = (rig.streams(), listen(&rig));
+    let pool = rig.pool(PoolOptions::new("cache").limit(2 * MIB)).unwrap();
+    let in_pool = |len| stream.alloc_with(len, &AllocOptions::new().pool(&pool));
+    let _live = (in_pool(2 * MIB).unwrap(), stream.alloc(62 * MIB).unwrap());
+
+    assert_eq!(figures(stream.alloc(GIB)).cause, Cause::NeverFits);
+    assert_eq!(figures(in_pool(KIB)).cause, Cause::PoolLimit);
+    assert!(asked.lock().unwrap().is_empty(), "for the budget or a pool's limit");
+    crate::graphs::capture(&rig, &stream, &rig.graph_pool().unwrap(), |_| figures(stream.alloc(4 * MIB)));
+    assert!(asked.lock().unwrap().is_empty(), "for a capture, to which no memory can move");
+}
+
+#[test]
+fn at_a_pools_limit_a_reclaimer_is_asked_again_only_if_it_frees_in_that_pool() {
+    for is_cache_in_pool in [true, false] {
+        let rig = Rig::new(device());
+        let ([stream], pool) = (rig.streams(), rig.pool(PoolOptions::new("cache").limit(8 * MIB)).unwrap());
+        let in_pool = |len| stream.alloc_with(len, &AllocOptions::new().pool(&pool));
+        let inside = Vec::from([(); 4].map(|()| in_pool(2 * MIB).unwrap()));
+        let outside = Vec::from([(); 4].map(|()| stream.alloc(2 * MIB).unwrap()));
+        let (cache, _kept) = if is_cache_in_pool { (inside, outside) } else { (outside, inside) };
+        let cache = Arc::new(Mutex::new(cache));
+        let evicted = cache.clone();
+        let _reclaimer = rig.add_reclaimer(move |_| drop(evicted.lock().unwrap().pop()));
+        let outcome = (in_pool(4 * MIB).is_ok(), cache.lock().unwrap().len());
+        assert_eq!(outcome, if is_cache_in_pool { (true, 2) } else { (false, 3) });
+    }
+}
+
+#[test]
+fn no_reclaimer_is_asked_while_freed_memory_can_serve() {
+    for options in [StreamOptions::new(), StreamOptions::new().may_block(true), like_pytorch()] {
+        let rig = Rig::new(device().capacity(64 * MIB));
+        let ([stream], (_reclaimer, asked)) = (rig.streams(), listen(&rig));
+        let other = rig.stream_with(options).unwrap();
+        rig.write_raw(&other, &other.alloc(48 * MIB).unwrap());
+        rig.write_raw(&stream, &stream.alloc(64 * MIB).unwrap());
+        assert!(asked.lock().unwrap().is_empty(), "{options:?}");
+    }
+}
+
+#[test]
+fn a_reclaimer_is_asked_for_what_the_request_lacks() {
+    let rig = Rig::new(device().capacity(64 * MIB));
+    let ([stream], (_reclaimer, asked)) = (rig.streams(), listen(&rig));
+    let _live = stream.alloc(40 * MIB).unwrap();
+    assert_eq!(figures(stream.alloc(32 * MIB)).cause, Cause::Full);
+    assert_eq!(*asked.lock().unwrap(), [8 * MIB]);
 }
 
 #[test]
@@ -65,6 +125,19 @@ fn a_retry_is_woken_by_a_free_on_any_stream_and_by_the_end_of_its_work() {
         }
     });
     assert_eq!(figures(a.alloc(GIB)).cause, Cause::NeverFits);
+}
+
+#[test]
+fn a_pool_is_set_aside_from_memory_that_is_still_pending() {
+    for virtual_memory in [true, false] {
+        for options in [StreamOptions::new(), StreamOptions::new().may_block(true), like_pytorch()] {
+            let rig = Rig::new(device().capacity(64 * MIB).virtual_memory(virtual_memory));
+            let ([reader], stream) = (rig.streams(), rig.stream_with(options).unwrap());
+            rig.read(&reader, &stream.alloc(48 * MIB).unwrap());
+            let pool = rig.pool(PoolOptions::new("cache").reserve(32 * MIB)).unwrap();
+            rig.write_raw(&reader, &reader.alloc_with(32 * MIB, &AllocOptions::new().pool(&pool)).unwrap());
+        }
+    }
 }
 
 #[test]

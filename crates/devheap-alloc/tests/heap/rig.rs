@@ -2,13 +2,19 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::thread;
+use std::time::Duration;
 
-use devheap::sim::{SimDevice, SimDeviceBuilder};
-use devheap::{Buffer, Error, Heap, HeapBuilder, OutOfMemory, Readable, Stream};
+use devheap::backend::{DeviceBackend, StreamHandle};
+use devheap::sim::{Call, SimDevice, SimDeviceBuilder, Stall};
+use devheap::{Buffer, Error, Heap, HeapBuilder, OutOfMemory, Readable, Stream, StreamOptions};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
+/// After this long a stall ends by itself, so that a call that wrongly blocks fails its test.
+pub const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Declare it first, so that it is dropped last.
 pub struct Rig {
@@ -43,6 +49,37 @@ impl Rig {
     pub fn write_raw(&self, stream: &Stream, buffer: &Buffer) {
         self.device.launch(stream.handle(), &[], buffer.span().as_slice());
     }
+
+    /// Makes one stream wait for another, behind the heap's back.
+    pub fn wait_raw(&self, stream: StreamHandle, other: StreamHandle) {
+        // SAFETY: the simulator checks its arguments.
+        unsafe {
+            let marker = self.device.record_marker(other).unwrap();
+            self.device.wait_on_stream(stream, marker).unwrap();
+            self.device.release_marker(marker).unwrap();
+        }
+    }
+
+    /// Runs `work` on another thread, and `meanwhile` while that is held inside its first `call`.
+    pub fn while_held<T: Send>(
+        &self,
+        call: Call,
+        work: impl FnOnce() -> T + Send,
+        meanwhile: impl FnOnce(),
+    ) -> T {
+        let ((arrive, arrived), (open, gate)) = (channel(), channel());
+        self.device.intercept(call, 0, move || {
+            _ = arrive.send(());
+            _ = gate.recv_timeout(PATIENCE);
+        });
+        thread::scope(|scope| {
+            let held = scope.spawn(work);
+            arrived.recv_timeout(PATIENCE).expect("the call is made");
+            meanwhile();
+            open.send(()).expect("nothing waited for the held call");
+            held.join().unwrap()
+        })
+    }
 }
 
 impl Deref for Rig {
@@ -62,6 +99,24 @@ impl Drop for Rig {
             assert!(self.device.outstanding().is_empty(), "{:?}", self.device.outstanding());
         }
     }
+}
+
+pub fn like_pytorch() -> StreamOptions {
+    StreamOptions::new().may_block(true).keeps_its_memory(true)
+}
+
+/// Runs `work`, which must not wait out the stall, and then ends the stall.
+#[track_caller]
+pub fn returns_despite<T>(stall: Stall, work: impl FnOnce() -> T) -> T {
+    let (done, finished) = channel::<()>();
+    let watchdog = thread::spawn(move || {
+        let _stall = stall;
+        finished.recv_timeout(PATIENCE)
+    });
+    let result = work();
+    drop(done);
+    assert_eq!(watchdog.join().unwrap(), Err(RecvTimeoutError::Disconnected), "it waited for the stall");
+    result
 }
 
 pub fn filled(stream: &Stream, len: u64, byte: u8) -> Buffer {

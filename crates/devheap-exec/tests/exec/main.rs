@@ -5,6 +5,7 @@ mod failures;
 mod host_kernels;
 mod lending;
 mod offload;
+mod pools;
 mod random;
 #[path = "../../../devheap-alloc/tests/heap/rig.rs"]
 #[allow(dead_code)]

@@ -8,6 +8,7 @@ mod example;
 mod graphs;
 mod lifetime;
 mod views;
+mod waits;
 
 use devheap::cuda::CudaDevice;
 use devheap::cuda::cudarc::driver::{result, sys};
