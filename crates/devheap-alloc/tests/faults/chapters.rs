@@ -18,12 +18,13 @@ const REACH: u64 = 16 << 10;
 
 pub type Chapter = fn(&Heap, u64) -> Result<()>;
 
-/// The chapter that needs a heap that learns.
+/// How the names begin of the chapters that need a heap that learns.
 pub const LEARNING: &str = "learning";
 
-pub const CHAPTERS: [(&str, Chapter); 10] = [
+pub const CHAPTERS: [(&str, Chapter); 12] = [
     ("streams", streams),
     ("fragmentation", fragmentation),
+    ("kept memory", kept_memory),
     ("reclaiming", reclaiming),
     ("transfers", transfers),
     ("pools", pools),
@@ -31,7 +32,8 @@ pub const CHAPTERS: [(&str, Chapter); 10] = [
     ("export", export),
     ("capture", capture),
     ("recording", recording),
-    (LEARNING, learning),
+    (LEARNING, |heap, unit| learning(heap, unit, StreamOptions::new())),
+    ("learning with kept memory", |heap, unit| learning(heap, unit, like_pytorch())),
 ];
 
 /// Shows that all the room is to be had, and holds what is written to it.
@@ -64,6 +66,22 @@ fn fragmentation(heap: &Heap, unit: u64) -> Result<()> {
     }
     heap.trim()?;
     expect(&main, &kept, 2)
+}
+
+/// Memory changes streams only behind a wait for the device: at the budget, after its stream is gone, and in a trim.
+fn kept_memory(heap: &Heap, unit: u64) -> Result<()> {
+    let (main, side) = (heap.stream_with(like_pytorch())?, heap.stream_with(like_pytorch())?);
+    let first = main.alloc(ROOM * unit)?;
+    if let Some(device) = heap.backend_as::<SimDevice>() {
+        device.launch(device.unknown_stream(), &[], first.span().as_slice());
+    }
+    drop(first);
+    let orphan = filled(&side, ROOM * unit, 1)?;
+    drop(side);
+    expect(&main, &orphan, 1)?;
+    drop(orphan);
+    drop(filled(&main, 2 * unit, 2)?);
+    heap.trim().map(drop)
 }
 
 fn reclaiming(heap: &Heap, unit: u64) -> Result<()> {
@@ -164,8 +182,8 @@ fn recording(heap: &Heap, unit: u64) -> Result<()> {
 }
 
 /// A plan is made, furnished, followed, robbed by a trim, furnished again, and dropped for another.
-fn learning(heap: &Heap, unit: u64) -> Result<()> {
-    let (main, side) = (heap.stream()?, heap.stream()?);
+fn learning(heap: &Heap, unit: u64, options: StreamOptions) -> Result<()> {
+    let (main, side) = (heap.stream_with(options)?, heap.stream_with(options)?);
     heap.mark_step();
     for step in 0..4 {
         let (first, mut copy) = (filled(&main, unit, step)?, side.alloc(unit)?);
@@ -185,6 +203,10 @@ fn learning(heap: &Heap, unit: u64) -> Result<()> {
         heap.mark_step();
     }
     Ok(())
+}
+
+fn like_pytorch() -> StreamOptions {
+    StreamOptions::new().may_block(true).keeps_its_memory(true)
 }
 
 fn fill(stream: &Stream, buffer: &mut Buffer, byte: u8) -> Result<()> {

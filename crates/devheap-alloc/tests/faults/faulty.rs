@@ -83,6 +83,10 @@ unsafe impl DeviceBackend for Faulty {
         self.device()?.create_stream(priority)
     }
 
+    fn synchronize_unknown_streams(&self) -> Result<()> {
+        self.device()?.synchronize_unknown_streams()
+    }
+
     unsafe fn allocate_segment(&self, size: u64) -> Result<Region> {
         unsafe { self.grant_memory()?.device()?.allocate_segment(size) }
     }

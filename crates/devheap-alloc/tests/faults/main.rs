@@ -4,7 +4,9 @@
 
 mod chapters;
 mod faulty;
+mod held_calls;
 mod late_completion;
+mod panics;
 mod refusals;
 mod simulator;
 mod standins;

@@ -3,15 +3,41 @@
 use std::sync::Arc;
 
 use devheap::backend::{BackendError, DeviceBackend};
-use devheap::sim::{Call, SimDevice};
+use devheap::sim::{Call, SimDevice, SimDeviceBuilder};
 
+use crate::held_calls::{Intercept, PAGE, WITH_PAGES, WITH_SEGMENTS, for_each_ending, hold_each};
 use crate::sweep::{Fault, Victim, for_each_fault, sweep};
 
-for_each_fault!(with_pages, |fault| sweep(|| open(true), fault, &[]));
-for_each_fault!(with_segments, |fault| sweep(|| open(false), fault, &["growable"]));
+for_each_fault!(with_pages, |fault| sweep(|| device(true).build(), fault, &[]));
+for_each_fault!(with_segments, |fault| sweep(|| device(false).build(), fault, &["growable"]));
+for_each_fault!(with_few_addresses, |fault| sweep(|| few_addresses().build(), fault, &[]));
 
-fn open(virtual_memory: bool) -> Arc<SimDevice> {
-    SimDevice::builder().page_size(4096).contents(true).virtual_memory(virtual_memory).build()
+for_each_ending!(held_with_pages, |fault| hold(true, &WITH_PAGES, fault));
+for_each_ending!(held_with_segments, |fault| hold(false, &WITH_SEGMENTS, fault));
+
+const UNIT: u64 = 4096;
+
+fn device(virtual_memory: bool) -> SimDeviceBuilder {
+    SimDevice::builder().page_size(UNIT).contents(true).virtual_memory(virtual_memory)
+}
+
+/// Ranges run out, so that empty ones are given back and segments stand in.
+fn few_addresses() -> SimDeviceBuilder {
+    device(true).addresses(12 * UNIT).range_addresses(6 * UNIT).max_range_size(6 * UNIT)
+}
+
+fn hold(virtual_memory: bool, calls: &[Call], fault: Option<Fault>) {
+    hold_each(
+        || device(virtual_memory).page_size(PAGE).build(),
+        &[calls, &[Call::WaitOnHost]].concat(),
+        fault,
+    );
+}
+
+impl Intercept for Arc<SimDevice> {
+    fn intercept(&self, call: Call, skip: u64, action: impl FnOnce() + Send + 'static) {
+        SimDevice::intercept(self, call, skip, action);
+    }
 }
 
 impl Victim for Arc<SimDevice> {

@@ -6,9 +6,11 @@ use std::{fs, thread};
 
 use devheap::backend::DeviceBackend;
 use devheap::cuda::CudaDevice;
+use devheap::sim::Call;
 use devheap::xpu::XpuDevice;
 use devheap_standin::{Library, Outstanding, isolated};
 
+use crate::held_calls::{Intercept, WITH_PAGES, WITH_SEGMENTS, for_each_ending, hold_each};
 use crate::refusals::tells_refusals_apart;
 use crate::sweep::{Fault, Victim, for_each_fault, sweep};
 
@@ -17,6 +19,9 @@ const XPU_LACKS: &[&str] = &["growable", "export", "capture"];
 for_each_fault!(cuda, |fault| sweep_on(Library::Cuda, fault, &[]));
 for_each_fault!(xre4, |fault| sweep_on(Library::Xre4, fault, XPU_LACKS));
 for_each_fault!(xre5, |fault| sweep_on(Library::Xre5, fault, XPU_LACKS));
+
+for_each_ending!(cuda_held_with_pages, |fault| hold_on_cuda(true, &WITH_PAGES, fault));
+for_each_ending!(cuda_held_with_segments, |fault| hold_on_cuda(false, &WITH_SEGMENTS, fault));
 
 #[test]
 fn cuda_tells_refusals_apart() {
@@ -39,6 +44,17 @@ fn sweep_on(library: Library, fault: Fault, lacks: &[&str]) {
         library.load().set_capacity(1 << 40);
         library.load().set_latency(Duration::ZERO);
         sweep(|| Opened::new(library), fault, lacks);
+    });
+}
+
+fn hold_on_cuda(virtual_memory: bool, calls: &[Call], fault: Option<Fault>) {
+    isolated(|| {
+        let driver = Library::Cuda.load();
+        driver.set_latency(Duration::ZERO);
+        if !virtual_memory {
+            driver.hide_virtual_memory();
+        }
+        hold_each(|| Opened::new(Library::Cuda), calls, fault);
     });
 }
 
@@ -97,6 +113,23 @@ impl Victim for Opened {
         }
         driver.assert_no_violations();
         assert!(was_lost || driver.outstanding() == self.held_before, "{:?}", driver.outstanding());
+    }
+}
+
+impl Intercept for Opened {
+    fn intercept(&self, call: Call, skip: u64, action: impl FnOnce() + Send + 'static) {
+        let function = match call {
+            Call::ReserveRange => "cuMemAddressReserve",
+            Call::AllocatePage => "cuMemCreate",
+            Call::Map => "cuMemMap",
+            Call::Unmap => "cuMemUnmap",
+            Call::ReleasePage => "cuMemRelease",
+            Call::AllocateSegment => "cuMemAlloc_v2",
+            Call::ReleaseSegment => "cuMemFree_v2",
+            Call::SynchronizeUnknownStreams => "cuCtxSynchronize",
+            _ => panic!("no CUDA function is named for {call:?}"),
+        };
+        self.library.load().intercept(function, skip, action);
     }
 }
 

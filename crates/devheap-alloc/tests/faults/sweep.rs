@@ -69,7 +69,7 @@ pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
     let mut runs = 0;
     for (name, chapter) in CHAPTERS {
         let (mut is_supported, mut has_learnt_twice) = (false, false);
-        let strategies: &[_] = if name == LEARNING { &LEARNERS } else { &STRATEGIES };
+        let strategies: &[_] = if name.starts_with(LEARNING) { &LEARNERS } else { &STRATEGIES };
         let strategies = if V::IS_QUICK || name == CHAPTERS[0].0 { strategies } else { &strategies[..1] };
         for &(strategy, settings) in strategies {
             for skip in 0.. {
@@ -93,7 +93,7 @@ pub fn sweep<V: Victim>(open: impl Fn() -> V, fault: Fault, lacks: &[&str]) {
             }
         }
         assert_eq!(is_supported, !lacks.contains(&name), "{name}");
-        assert_eq!(has_learnt_twice, name == LEARNING, "{name}");
+        assert_eq!(has_learnt_twice, name.starts_with(LEARNING), "{name}");
     }
     println!("{runs} calls were failed");
     assert!(runs > 0);
@@ -169,7 +169,7 @@ fn count(observed: &Arc<AtomicI64>) -> impl Fn(DriverEvent) + use<> {
     }
 }
 
-fn explains(fault: Fault, error: &Error) -> bool {
+pub fn explains(fault: Fault, error: &Error) -> bool {
     match (fault, error) {
         (Fault::Transient, Error::Device(BackendError::Failed { .. })) => true,
         (Fault::OutOfMemory, Error::OutOfMemory(_)) => figures(error).requested_bytes > 0,
