@@ -11,17 +11,29 @@ pub const PAGE: u64 = 64 << 10;
 /// Little enough that requests often need recovery, and some fail.
 const PAGES_PER_THREAD: u64 = 48;
 
+/// What limits the device's addresses.
+#[derive(Clone, Copy, Debug)]
+enum Addresses {
+    Plenty,
+    SmallRanges,
+    /// All ranges together have fewer than the device has memory, as with Vulkan's sparse buffers.
+    FewForRanges,
+    /// Ranges and segments share a limit, as under `ulimit -v`.
+    FewForTheProcess,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     pub seed: u64,
     pub threads: u64,
     virtual_memory: bool,
-    small_ranges: bool,
+    addresses: Addresses,
     idle_queries: bool,
     /// Whether the device has less than the budget, as if something else used it.
     crowded: bool,
     strategy: Strategy,
     release: Release,
+    pub learns: bool,
     growth_unit: Option<u64>,
     retry_limit: Duration,
 }
@@ -33,11 +45,12 @@ impl Setup {
             seed,
             threads,
             virtual_memory: true,
-            small_ranges: false,
+            addresses: Addresses::Plenty,
             idle_queries: true,
             crowded: false,
             strategy: Strategy::Grow,
             release: Release::OnTrim,
+            learns: false,
             growth_unit: None,
             retry_limit: Duration::ZERO,
         }
@@ -61,15 +74,23 @@ impl Setup {
             1 if grows => Release::Above(rng.u64(..16 * PAGE)),
             _ => Release::OnTrim,
         };
+        let can_learn = release == Release::OnTrim && matches!(strategy, Strategy::Grow | Strategy::Fixed(_));
+        let addresses = match rng.u8(..6) {
+            0 | 1 if grows => Addresses::SmallRanges,
+            2 => Addresses::FewForRanges,
+            3 => Addresses::FewForTheProcess,
+            _ => Addresses::Plenty,
+        };
         Self {
             seed,
             threads,
             virtual_memory: seed.is_multiple_of(2),
-            small_ranges: grows && rng.bool(),
+            addresses,
             idle_queries: rng.bool(),
             crowded: rng.u8(..4) == 0,
             strategy,
             release,
+            learns: can_learn && rng.u8(..4) > 0,
             growth_unit: rng.bool().then(|| rng.u64(1..8) * PAGE),
             retry_limit: Duration::from_micros(if rng.u8(..8) == 0 { 20 } else { 0 }),
         }
@@ -87,11 +108,18 @@ impl Setup {
     pub fn device(&self) -> Arc<SimDevice> {
         let device = SimDevice::builder().capacity(self.capacity()).page_size(PAGE).reorder(self.seed);
         let device = device.virtual_memory(self.virtual_memory).idle_queries(self.idle_queries);
-        if self.small_ranges { device.max_range_size(64 * PAGE) } else { device }.build()
+        let capacity = self.capacity();
+        let device = match self.addresses {
+            Addresses::Plenty => device,
+            Addresses::SmallRanges => device.max_range_size(64 * PAGE),
+            Addresses::FewForRanges => device.range_addresses(capacity / 2).max_range_size(capacity / 2),
+            Addresses::FewForTheProcess => device.addresses(2 * capacity).max_range_size(capacity),
+        };
+        device.build()
     }
 
     pub fn heap(&self, device: Arc<SimDevice>) -> HeapBuilder {
-        let heap = Heap::builder(device).strategy(self.strategy).release(self.release);
+        let heap = Heap::builder(device).strategy(self.strategy).release(self.release).learn(self.learns);
         let heap = heap.retry_limit(self.retry_limit).pinned_limit(self.threads * (8 << 20));
         self.growth_unit.into_iter().fold(heap, HeapBuilder::growth_unit)
     }

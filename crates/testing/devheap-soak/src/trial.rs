@@ -84,6 +84,7 @@ pub struct Tally {
     heaps: u64,
     allocations: u64,
     graphs: u64,
+    plan_hits: u64,
     stream_waits: u64,
     host_waits: u64,
     refusals: u64,
@@ -94,6 +95,7 @@ impl Tally {
         self.heaps += 1;
         self.allocations += stats.allocations;
         self.graphs += graphs;
+        self.plan_hits += stats.plan_hits;
         self.stream_waits += stats.stream_waits;
         self.host_waits += stats.host_waits;
         self.refusals += stats.out_of_memory_errors;
@@ -102,11 +104,11 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { heaps, allocations, graphs, stream_waits, host_waits, refusals } = self;
+        let Self { heaps, allocations, graphs, plan_hits, stream_waits, host_waits, refusals } = self;
         write!(
             f,
-            "{heaps} heaps, {allocations} allocations, {graphs} graphs, {stream_waits} stream waits, \
-             {host_waits} host waits, {refusals} out-of-memory errors"
+            "{heaps} heaps, {allocations} allocations, {graphs} graphs, {plan_hits} planned requests, \
+             {stream_waits} stream waits, {host_waits} host waits, {refusals} out-of-memory errors"
         )
     }
 }

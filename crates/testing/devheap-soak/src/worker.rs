@@ -17,6 +17,8 @@ use crate::world::{Claimed, World, excuse};
 const MAX_LIVE: usize = 40;
 const MAX_SHELVED: usize = 8;
 const MAX_TICKETS: usize = 4;
+/// Enough steps for a heap to drop its last plan, learn another and follow it.
+const REPEATS: usize = 10;
 const MAX_GROWN: u64 = 12 * PAGE;
 const POOL_LIMIT: u64 = 12 * PAGE;
 const LABELS: [&str; 3] = ["weights", "activations", "gradients"];
@@ -24,6 +26,8 @@ const LABELS: [&str; 3] = ["weights", "activations", "gradients"];
 pub struct Worker {
     rng: Rng,
     streams: Vec<Stream>,
+    /// A stream that keeps its memory, and that no other thread has.
+    keeper: Option<Stream>,
     live: Vec<Claimed>,
     tickets: Vec<Ticket>,
     pool: Option<Pool>,
@@ -43,18 +47,25 @@ impl Worker {
     pub fn new(world: &World, rng: Rng) -> Result<Self> {
         let mut streams = world.streams.lock().unwrap().clone();
         streams.push(world.heap.stream()?);
-        let (live, tickets, pool, growable, graph, recording) = Default::default();
-        Ok(Self { rng, streams, live, tickets, pool, growable, graph, recording })
+        let (keeper, live, tickets, pool, growable, graph, recording) = Default::default();
+        Ok(Self { rng, streams, keeper, live, tickets, pool, growable, graph, recording })
     }
 
     pub fn step(&mut self, world: &World) -> Result<()> {
         world.device.advance();
-        let outcome = if self.rng.u32(..2000) == 0 {
-            let _alone = world.capture_gate.write().unwrap();
-            self.capture(world)
-        } else {
-            let _with_others = world.capture_gate.read().unwrap();
-            self.operate(world)
+        let outcome = match self.rng.u32(..2000) {
+            0 => {
+                let _alone = world.gate.write().unwrap();
+                self.capture(world)
+            }
+            1..4 if world.learns => {
+                let _alone = world.gate.write().unwrap();
+                self.repeat_a_step(world)
+            }
+            _ => {
+                let _with_others = world.gate.read().unwrap();
+                self.operate(world)
+            }
         };
         outcome.or_else(excuse)
     }
@@ -84,6 +95,7 @@ impl Worker {
             (958..964, _) => self.replay(world),
             (964..966, _) => self.rarely(world, stream)?,
             (966..970, _) => stream.synchronize()?,
+            (970..976, _) => self.use_untold(world, stream)?,
             _ => (0..self.rng.u32(..100)).for_each(|_| world.device.advance()),
         }
         Ok(())
@@ -158,6 +170,38 @@ impl Worker {
         Ok(())
     }
 
+    /// As PyTorch programs do: another stream uses a buffer and the heap is never told. The buffer's own stream is
+    /// dropped, or is ordered behind that use only after the free and after `rival` has had its chance at the memory.
+    fn use_untold(&mut self, world: &World, rival: &Stream) -> Result<()> {
+        let options = StreamOptions::new().may_block(true).keeps_its_memory(true);
+        let home = self.keeper.take().map_or_else(|| world.heap.stream_with(options), Ok)?;
+        let (it, known) = (world.claim(&home, home.alloc(self.any_len())?), self.any_stream());
+        let user = if self.rng.bool() { known.handle() } else { world.device.unknown_stream() };
+        world.wait_untold(user, home.handle())?;
+        world.device.launch(user, &[], &[it.span]);
+        let home = self.rng.bool().then_some(home);
+        drop(it);
+        drop(world.claim(rival, rival.alloc(self.any_len())?));
+        home.iter().try_for_each(|home| world.wait_untold(home.handle(), user))?;
+        self.keeper = home;
+        Ok(())
+    }
+
+    /// Gives a heap that learns something to plan. The random work that follows then upsets the plan.
+    fn repeat_a_step(&mut self, world: &World) -> Result<()> {
+        let step = [(); 6].map(|()| (self.any_stream(), self.any_len()));
+        for _ in 0..REPEATS {
+            world.heap.mark_step();
+            let mut buffers = Vec::new();
+            for (stream, len) in &step {
+                let mut it = world.claim(stream, stream.alloc(*len)?);
+                write(world, stream, &mut it.buffer)?;
+                buffers.push(it);
+            }
+        }
+        Ok(())
+    }
+
     fn transfer(&mut self, stream: &Stream, at: usize) -> Result<()> {
         if self.tickets.len() == MAX_TICKETS {
             let ticket = self.tickets.remove(0);
@@ -186,6 +230,7 @@ impl Worker {
     fn replace_stream(&mut self, world: &World) -> Result<()> {
         let options = StreamOptions::new().may_block(self.rng.u8(..4) == 0);
         let options = options.marker_at_every_free(self.rng.u8(..6) == 0);
+        let options = options.keeps_its_memory(self.rng.u8(..4) == 0);
         let new = self.rng.bool().then(|| world.heap.stream_with(options)).transpose()?;
         let mut shared = world.streams.lock().unwrap();
         let (from, to) = (self.rng.usize(..shared.len()), self.rng.usize(..self.streams.len()));

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use anyhow::{Result, ensure};
-use devheap::backend::{BackendError, Span};
+use devheap::backend::{BackendError, DeviceBackend, Span, StreamHandle};
 use devheap::sim::SimDevice;
 use devheap::{Buffer, DriverEvent, Error, Heap, OutOfMemory, Reclaimer, Stream};
 
@@ -20,8 +20,10 @@ pub struct World {
     pub shelf: Arc<Shelf>,
     /// What the heap holds from the driver, by its observer's account.
     pub observed_bytes: Arc<AtomicI64>,
-    /// No thread may wait for the device during a capture, so one that captures does it alone.
-    pub capture_gate: RwLock<()>,
+    /// Held for writing by a thread that must work alone: no other may wait for the device during a capture, and
+    /// steps are alike only if no other allocates.
+    pub gate: RwLock<()>,
+    pub learns: bool,
     pub graphs: AtomicU64,
     _reclaimer: Reclaimer,
 }
@@ -39,8 +41,8 @@ impl World {
         let reclaimable = Arc::downgrade(&shelf);
         let _reclaimer = heap.add_reclaimer(move |_| clear(&reclaimable))?;
         let streams = Mutex::new(vec![heap.stream()?, heap.stream()?]);
-        let (capture_gate, graphs) = Default::default();
-        Ok(Self { device, heap, streams, shelf, observed_bytes, capture_gate, graphs, _reclaimer })
+        let (learns, (gate, graphs)) = (setup.learns, Default::default());
+        Ok(Self { device, heap, streams, shelf, observed_bytes, gate, learns, graphs, _reclaimer })
     }
 
     /// Tells the simulator that the buffer is live, so that it reports any overlap, early reuse or unmapping.
@@ -48,6 +50,16 @@ impl World {
         let span = buffer.span().expect("no request is empty");
         self.device.claim(stream.handle(), span);
         Claimed { buffer, span, device: self.device.clone() }
+    }
+
+    /// Makes one stream wait for another, behind the heap's back.
+    pub fn wait_untold(&self, stream: StreamHandle, other: StreamHandle) -> Result<()> {
+        // SAFETY: the simulator checks its arguments.
+        unsafe {
+            let marker = self.device.record_marker(other)?;
+            self.device.wait_on_stream(stream, marker)?;
+            Ok(self.device.release_marker(marker)?)
+        }
     }
 }
 
