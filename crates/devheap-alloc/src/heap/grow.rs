@@ -91,7 +91,7 @@ impl Resizer<'_, '_> {
             0 => heap.grow(request, NO_LIMIT),
             _ => match heap.grow_by_segment(request, exchanged, NO_LIMIT)? {
                 Err(Cause::DriverRefused) if request.is_paged(&heap.settings) => {
-                    heap.cause_without_a_range(size).map(Err)
+                    heap.cause_of_refusal(size).map(Err)
                 }
                 grown => Ok(grown),
             },
@@ -99,7 +99,12 @@ impl Resizer<'_, '_> {
         match grow(self)? {
             Err(Cause::DriverRefused | Cause::OutOfAddresses) => {
                 self.release_idle(u64::MAX, Scope::All)?;
-                grow(self)
+                // An exportable buffer asks for no range, so nothing else has shown that addresses are short.
+                let is_export = matches!(request.place, Place::Dedicated { exportable: true, .. });
+                match grow(self)? {
+                    Err(Cause::DriverRefused) if is_export => self.cause_of_refusal(size).map(Err),
+                    grown => Ok(grown),
+                }
             }
             grown => Ok(grown),
         }
@@ -251,13 +256,13 @@ impl Resizer<'_, '_> {
         let Some(size) = size else { return Ok(Err(Cause::OutOfAddresses)) };
         self.release_spare_pages()?;
         match self.grow_by_segment(request, 0, limit)? {
-            Err(Cause::DriverRefused) => self.cause_without_a_range(size).map(Err),
+            Err(Cause::DriverRefused) => self.cause_of_refusal(size).map(Err),
             grown => Ok(grown),
         }
     }
 
-    /// Why the driver has refused a segment of `size` bytes, after it had refused a range.
-    fn cause_without_a_range(&mut self, size: u64) -> Result<Cause> {
+    /// Why the driver has refused a segment of `size` bytes: if it has the memory, it lacks the addresses.
+    fn cause_of_refusal(&mut self, size: u64) -> Result<Cause> {
         let device = self.shared().device();
         let has_memory = self.unlocked(|| device.available_bytes())??.is_none_or(|free| size <= free);
         Ok(if has_memory { Cause::OutOfAddresses } else { Cause::DriverRefused })
@@ -341,7 +346,7 @@ impl Resizer<'_, '_> {
         let size = size.next_multiple_of(settings.segment_unit()).min(settings.largest_segment);
         match self.add_segment(arena, size, false)? {
             Some(_) => Ok(None),
-            None if settings.page_size.is_some() => self.cause_without_a_range(size).map(Some),
+            None if settings.page_size.is_some() => self.cause_of_refusal(size).map(Some),
             None => Ok(Some(Cause::DriverRefused)),
         }
     }

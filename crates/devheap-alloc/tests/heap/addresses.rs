@@ -1,7 +1,7 @@
 //! Devices and processes that have few addresses.
 
 use devheap::sim::{SimDevice, SimDeviceBuilder};
-use devheap::{Buffer, Cause, PoolOptions, Reservation, Strategy};
+use devheap::{AllocOptions, Buffer, Cause, PoolOptions, Reservation, Strategy};
 
 use crate::rig::{GIB, MIB, Rig, figures};
 
@@ -88,6 +88,8 @@ fn the_error_says_when_addresses_are_what_lacks() {
     assert!(error.to_string().contains("no address space"), "{error}");
     assert_eq!(figures(stream.alloc_growable(MIB, 2 * GIB)).cause, Cause::OutOfAddresses);
     assert_eq!(figures(rig.pool(PoolOptions::new("cache").reserve(2 * GIB))).cause, Cause::OutOfAddresses);
+    let exportable = AllocOptions::new().exportable(true);
+    assert_eq!(figures(stream.alloc_with(2 * GIB, &exportable)).cause, Cause::OutOfAddresses);
     drop(kept);
     assert_eq!(stream.alloc(2 * GIB).unwrap().len(), 2 * GIB);
 }
