@@ -88,6 +88,8 @@ impl Context {
         // SAFETY: the context was just retained.
         let cudarc = unsafe { Entered::new(&driver, raw) }
             .and_then(|_thread| unless_stub(&driver, cudarc()))
+            // Another context means that cudarc has loaded another copy of the driver, whose handles are not ours.
+            .map(|cudarc| cudarc.filter(|cudarc| cudarc.cu_ctx() == raw))
             .inspect_err(|_| release_primary(&driver, device))?;
         Ok(Self { driver, raw, ordinal, device, cudarc, ownership: Ownership::Primary })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use devheap_backend::{DeviceBackend, StreamHandle};
 
 use crate::device::DeviceStream;
-use crate::heap::{Handle, Shared, Wanted};
+use crate::heap::{Handle, Locked, Shared, Wanted};
 use crate::streams::StreamIndex;
 use crate::{AllocOptions, Buffer, Heap, InvalidRequest, Result, StreamId, StreamOptions, Usage};
 
@@ -29,9 +29,11 @@ struct Inner {
 impl Stream {
     pub(crate) fn new(heap: &Heap, stream: DeviceStream, options: StreamOptions) -> Result<Self> {
         let (handle, shared) = (stream.handle(), heap.shared.clone());
-        let mut heap = heap.shared.lock()?;
-        let index = heap.add_stream(stream, options)?;
-        Ok(Self { inner: Arc::new(Inner { shared, index, id: heap.stream_id(index), handle }) })
+        let add = |heap: &mut Locked<'_>| {
+            heap.add_stream(stream, options).map(|index| (index, heap.stream_id(index)))
+        };
+        let (index, id) = shared.change(add)?;
+        Ok(Self { inner: Arc::new(Inner { shared, index, id, handle }) })
     }
 
     /// The stream's name in errors and statistics.

@@ -10,10 +10,12 @@ use crate::streams::{Fence, StreamIndex, Streams, Tick};
 
 const QUEUED: &str = "a pending block is queued under the last of its other streams";
 
+type Queue = BTreeSet<(Tick, BlockId, EntryKey)>;
+
 #[derive(Debug, Default)]
 pub(super) struct PendingQueues {
     /// For each home and other stream, the blocks by the tick of the other that they wait for.
-    queues: BTreeMap<(StreamIndex, StreamIndex), BTreeSet<(Tick, BlockId, EntryKey)>>,
+    queues: BTreeMap<(StreamIndex, StreamIndex), Queue>,
     blocks: BTreeSet<BlockId>,
     /// For each stream, how many blocks wait for it, and the latest tick that any of them has waited for.
     waiting: BTreeMap<StreamIndex, (usize, Tick)>,

@@ -4,12 +4,10 @@
 
 mod memory;
 mod queues;
+mod wait;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
-use std::time::Duration;
 
 use devheap_backend::internal::{lock, retry_once};
 use devheap_backend::{BackendError, DeviceBackend, DeviceInfo, ForkWatch, Priority, Result, StreamHandle};
@@ -28,6 +26,7 @@ pub(crate) struct Device {
     /// What was leaked under the heap's lock, where the user's logger must not run.
     leaks: Mutex<Vec<String>>,
     has_leaks: AtomicBool,
+    waiting_thread: Arc<wait::WaitingThread>,
 }
 
 impl Device {
@@ -40,6 +39,7 @@ impl Device {
             fatal: OnceLock::new(),
             leaks: Mutex::default(),
             has_leaks: false.into(),
+            waiting_thread: Arc::default(),
         })
     }
 
@@ -124,38 +124,6 @@ impl Device {
 
     pub fn available_bytes(&self) -> Result<Option<u64>> {
         self.call(|backend| backend.available_bytes())
-    }
-
-    /// Blocks until the work has ended on the streams that the heap does not know, however long that takes.
-    pub fn synchronize_unknown_streams(&self) -> Result<()> {
-        self.call(|backend| backend.synchronize_unknown_streams())
-    }
-
-    /// As [`Self::synchronize_unknown_streams`], and says whether that was in time.
-    ///
-    /// Drivers have no such wait with a time limit, so a thread of its own makes the call. If that comes too late, it
-    /// ends by itself once the work has.
-    pub fn wait_for_unknown_streams(self: &Arc<Self>, limit: Duration) -> Result<bool> {
-        let (device, (sender, outcome)) = (self.clone(), mpsc::channel());
-        let wait = move || {
-            let result = device.synchronize_unknown_streams();
-            // The heap's last handle must be able to close the device.
-            drop(device);
-            _ = sender.send(result);
-        };
-        let failed = |error: std::io::Error| BackendError::Failed {
-            call: "starting a thread",
-            reason: error.to_string(),
-        };
-        thread::Builder::new().name("devheap-wait".into()).spawn(wait).map_err(failed)?;
-        match outcome.recv_timeout(limit) {
-            Ok(result) => result.map(|()| true),
-            Err(RecvTimeoutError::Timeout) => Ok(false),
-            Err(RecvTimeoutError::Disconnected) => Err(BackendError::Failed {
-                call: "synchronize_unknown_streams",
-                reason: "it panicked".into(),
-            }),
-        }
     }
 
     pub fn create_stream(self: &Arc<Self>, priority: Priority) -> Result<DeviceStream> {

@@ -297,7 +297,7 @@ impl Recovery {
     ) -> Result<bool> {
         waits.targets.retain(|target| !heap.streams.has_passed(target.fence));
         // Other threads may free more all the time. That is worth waiting for only if it must help.
-        if waits.targets.is_empty() && waits.turns > 0 && self.must_fit_in_the_end(heap)? {
+        if waits.targets.is_empty() && waits.turns > 0 && self.fits_beside_immovable(heap)? {
             waits.targets = HostWaits::new(heap)?.targets;
         }
         waits.turns += 1;
@@ -309,9 +309,13 @@ impl Recovery {
         if heap.streams.progress() != self.progress_seen && !(waits.turns > 2 && deadline.is_over()) {
             return Ok(true);
         }
+        // What private streams have freed during one wait needs another.
         let is_worth_it = heap.has_private_holes_for(self.request.arena())
-            && (!waits.has_waited_for_device || !deadline.is_over() && self.must_fit_in_the_end(heap)?);
+            && (!waits.has_waited_for_device || self.fits_beside_immovable(heap)?);
         if !is_worth_it {
+            return Ok(false);
+        } else if waits.has_waited_for_device && deadline.is_over() {
+            self.cause = Cause::PendingWork;
             return Ok(false);
         }
         self.begin(heap, RecoveryStep::WaitOnHost);
@@ -330,11 +334,10 @@ impl Recovery {
         deadline: Deadline,
     ) -> Result<bool> {
         let stream = target.fence.stream;
-        if heap.streams.is_capturing() || heap.streams.has_passed(target.fence) {
-            // Either came about while the lock was let go, and the next turn deals with it.
+        if heap.streams.is_capturing() || heap.streams[stream].marker_for(target.fence.tick)?.is_none() {
+            // A capture has begun or the work has ended since the targets were chosen. The next turn deals with it.
             return Ok(true);
         }
-        heap.streams[stream].marker_for(target.fence.tick)?;
         let Some(marked) = heap.streams[stream].marker_after(target.skip).filter(|_| !deadline.is_over())
         else {
             self.cause = Cause::PendingWork;
@@ -349,14 +352,8 @@ impl Recovery {
         Ok(true)
     }
 
-    /// Whether the request is sure to fit once all pending work has ended.
-    fn must_fit_in_the_end(&self, heap: &mut Locked<'_>) -> Result<bool> {
-        let needs_no_hole =
-            heap.settings.page_size.is_some() || matches!(self.request.place, Place::Dedicated { .. });
-        Ok(needs_no_hole && self.fits_beside_immovable(heap)?)
-    }
-
-    /// Whether the budget would have room for the request if all that can be moved or released were.
+    /// Whether the budget would have room for the request if all that can be moved or released were. It is then
+    /// sure to fit once all pending work has ended.
     fn fits_beside_immovable(&self, heap: &mut Locked<'_>) -> Result<bool> {
         Ok(heap.immovable_bytes()?.saturating_add(self.request.region_size(&heap.settings))
             <= heap.footprint.budget)

@@ -16,13 +16,14 @@ impl State {
     pub(super) fn free(&mut self, allocation: Allocation, len: u64) -> bool {
         let has_entry = self.find_entry(&allocation).is_some();
         let home = &mut self.streams[allocation.home];
-        if !home.has_fast_path() || has_entry {
+        let live_bytes = self.stats.live_bytes.wrapping_sub(len);
+        if !home.has_fast_path() || has_entry || live_bytes < self.release_threshold {
             return self.free_slowly(allocation.pack(), len);
         }
         home.usage_mut().remove(len);
-        self.stats.live_bytes -= len;
+        self.stats.live_bytes = live_bytes;
         self.space.free(allocation, home.now(), home.absorb_limit());
-        self.stats.live_bytes < self.release_threshold && self.defer_release_of_excess()
+        false
     }
 
     #[inline(never)]
@@ -49,7 +50,7 @@ impl State {
             self.deferred.advance_pending |= !freed.others.is_empty();
             self.deferred.release |= self.space[arena].kind() == ArenaKind::Draining;
             self.route(freed);
-            self.defer_release_of_excess();
+            self.deferred.release |= self.excess_bytes() > 0;
         }
         self.wake_waiters();
         self.needs_follow_up()
@@ -171,12 +172,6 @@ impl State {
             self.space.arenas().filter(|arena| arena.gives_up_idle_memory()).map(|arena| arena.hole_bytes());
         let freed = self.blocks.pending_bytes() + self.cache.idle_bytes() + self.footprint.spare;
         (holes.sum::<u64>() + freed).saturating_sub(allowed)
-    }
-
-    #[inline(never)]
-    fn defer_release_of_excess(&mut self) -> bool {
-        self.deferred.release |= self.excess_bytes() > 0;
-        self.deferred.release
     }
 
     #[inline]

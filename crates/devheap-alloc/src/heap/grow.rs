@@ -1,6 +1,6 @@
 //! Serving a request with more memory from the driver: by pages where there are addresses for them, or by segments.
 
-use devheap_core::{Extent, ExtentId, Tag};
+use devheap_core::{Extent, Tag};
 
 use super::request::{Place, Request};
 use super::resizer::Resizer;
@@ -175,21 +175,20 @@ impl Resizer<'_, '_> {
     }
 
     /// Maps spare pages over the site's gaps, and lends it out. Its other parts are set aside meanwhile.
+    ///
+    /// The stream is ordered after their work beforehand. Afterwards they may merge with holes that were freed in the
+    /// meantime, whose later ticks are none of this block's business.
     fn build_on(&mut self, site: Site, request: &Request) -> Result<Grown> {
-        let Window { arena, address, .. } = site.window;
-        let mut near = self.free_pending_parts(site.window, request)?;
-        let first =
-            self.space[arena].fit().extent_near(near, site.range, address).expect("a site is in its range");
-        let parts = self.parts_of(Window { from: first.id, ..site.window }, request.size);
-        let backed = parts.into_iter().filter(|part| part.class != Some(UNMAPPED));
+        let (Window { arena, address, .. }, range) = (site.window, site.range);
+        let (mut window, own) = self.prepare(site.window, request)?;
+        let backed =
+            self.parts_of(window, request.size).into_iter().filter(|part| part.class != Some(UNMAPPED));
         let asides: Vec<_> =
             backed.map(|part| (self.set_aside(arena, part.id, part.offset, part.size), part)).collect();
 
         let mapped = self.map(&site.gaps);
-        if self.is_poisoned {
-            return mapped.map(|_| Err(Cause::DriverRefused));
-        }
-        near = mapped.as_ref().ok().and_then(|hole| Some(hole.as_ref()?.id)).unwrap_or(near);
+        self.ensure_sound()?;
+        let mut near = mapped.as_ref().ok().and_then(|hole| Some(hole.as_ref()?.id)).unwrap_or(window.from);
         for (aside, part) in asides {
             let tag = self.tag_now(&part);
             near = self.restore(aside, tag).id;
@@ -197,19 +196,12 @@ impl Resizer<'_, '_> {
         if mapped?.is_none() && !site.gaps.is_empty() {
             return Ok(Err(Cause::DriverRefused));
         }
-        let first =
-            self.space[arena].fit().extent_near(near, site.range, address).expect("a site is in its range");
+        window.from =
+            self.space[arena].fit().extent_near(near, range, address).expect("a site is in its range").id;
+        let allocation = self.lend(window, request, own);
         let added = self.settings.granularity.max(self.settings.growth_unit.unwrap_or(0));
-        self.claim_new(Window { from: first.id, ..site.window }, request, added).map(Ok)
-    }
-
-    /// Turns the pending blocks in a window into holes of the request's stream, which is ordered after them already.
-    /// Returns an extent that is near the window.
-    fn free_pending_parts(&mut self, window: Window, request: &Request) -> Result<ExtentId> {
-        let mut pending = self.parts_of(window, request.size);
-        pending.retain(|part| part.class.is_none());
-        let own = self.order_after_parts(request.stream, &pending)?;
-        Ok(pending.iter().fold(window.from, |_, part| self.free_pending(part, own).id))
+        self.keep_rest_for(&allocation, added);
+        Ok(Ok(allocation))
     }
 
     /// The tag for what was this hole before the lock was let go. A sweep may have passed it by since.
@@ -286,7 +278,11 @@ impl Resizer<'_, '_> {
         let Some(hole) = hole else { return Ok(Err(Cause::DriverRefused)) };
         let window =
             Window { arena, from: hole.id, address: hole.offset.next_multiple_of(request.alignment) };
-        self.claim_new(window, request, if arena == ArenaId::DEDICATED { 0 } else { hole.size }).map(Ok)
+        let allocation = self.claim(window, request)?;
+        if arena != ArenaId::DEDICATED {
+            self.keep_rest_for(&allocation, hole.size);
+        }
+        Ok(Ok(allocation))
     }
 
     /// Segments grow with the arena, so that their number is logarithmic in its size and the unused end of

@@ -207,7 +207,10 @@ impl Locked<'_> {
     fn commit_plan(&mut self) -> Result<()> {
         if self.settle(PLANNED, Deadline::after(SETTLING_LIMIT))? {
             self.tidy()?;
-            while Resizer::new(self)?.commit_some()? {}
+            let shared = self.shared();
+            while Resizer::new(self)?.commit_some()? {
+                self.unlocked(|| shared.backing.let_waiters_in())?;
+            }
         }
         Ok(())
     }

@@ -111,7 +111,7 @@ impl<'a> Locked<'a> {
     }
 
     #[inline]
-    fn ensure_sound(&self) -> Result<()> {
+    pub(super) fn ensure_sound(&self) -> Result<()> {
         if self.is_poisoned { Err(poisoned()) } else { Ok(()) }
     }
 

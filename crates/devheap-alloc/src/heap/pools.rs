@@ -46,14 +46,17 @@ impl Locked<'_> {
         cause.map_or(Ok(()), |cause| Err(self.out_of_memory(failure(cause))))
     }
 
-    fn try_to_reserve(&mut self, arena: ArenaId, size: u64) -> Result<Option<Cause>> {
-        let goal = self.space[arena].reserved_bytes() + size;
-        let attempt = |heap: &mut Self| {
+    fn try_to_reserve(&mut self, arena: ArenaId, mut left: u64) -> Result<Option<Cause>> {
+        let attempt = |heap: &mut Self, left: &mut u64| {
+            // Only with the backing in hand does the arena grow by nothing but this call.
             let mut heap = Resizer::new(heap)?;
-            heap.reserve(arena, goal).or_else(|error| heap.release_spare_pages().and(Err(error)))
+            let goal = heap.space[arena].reserved_bytes() + *left;
+            let outcome =
+                heap.reserve(arena, goal).or_else(|error| heap.release_spare_pages().and(Err(error)));
+            *left = goal.saturating_sub(heap.space[arena].reserved_bytes());
+            outcome
         };
-        let Some(cause) = attempt(self)? else { return Ok(None) };
-        let left = goal.saturating_sub(self.space[arena].reserved_bytes());
+        let Some(cause) = attempt(self, &mut left)? else { return Ok(None) };
         if self.immovable_bytes()? + left > self.footprint.budget {
             return Ok(Some(cause));
         }
@@ -63,7 +66,7 @@ impl Locked<'_> {
         if matches!(cause, Cause::DriverRefused | Cause::OutOfAddresses) {
             self.trim()?;
         }
-        attempt(self)
+        attempt(self, &mut left)
     }
 
     pub fn begin_capture(&mut self, stream: StreamIndex, pool: PoolId) -> Result<CaptureId> {
@@ -76,6 +79,10 @@ impl Locked<'_> {
         // Neither a wait for the device nor a release may be under way once the driver's capture begins.
         let shared = self.shared();
         let _no_device_wait = self.unlocked(|| shared.device_waits.write())?;
+        if !self.unlocked(|| shared.device().wait_for_abandoned_wait(shared.settings().wait_limit))? {
+            let reason = "an earlier wait for the whole device has not ended: see what stalls it".into();
+            return Err(BackendError::Failed { call: "beginning a capture", reason }.into());
+        }
         let heap = &mut Resizer::new(self)?;
         heap.drain()?;
 

@@ -131,21 +131,34 @@ impl State {
 
     /// Lends out a window of a run, after making the stream wait for whatever in it is not ordered yet.
     pub(super) fn claim(&mut self, window: Window, request: &Request) -> Result<Allocation> {
-        let (Window { arena, address, .. }, parts) = (window, self.parts_of(window, request.size));
+        let (window, own) = self.prepare(window, request)?;
+        Ok(self.lend(window, request, own))
+    }
+
+    /// Orders the stream after all the work in a window, and turns the pending blocks there into holes. Returns the
+    /// window as it then is, and the stream's own fence that stands for that work.
+    pub(super) fn prepare(&mut self, mut window: Window, request: &Request) -> Result<(Window, Fence)> {
+        let parts = self.parts_of(window, request.size);
         let own = self.order_after_parts(request.stream, &parts)?;
-        let mut from = parts[0].id;
+        window.from = parts[0].id;
         for part in parts.iter().filter(|part| part.class.is_none()) {
             let hole = self.free_pending(part, own);
-            if hole.offset <= address {
-                from = hole.id;
+            if hole.offset <= window.address {
+                window.from = hole.id;
             }
         }
+        Ok((window, own))
+    }
+
+    /// Makes a block of a window that is prepared.
+    pub(super) fn lend(&mut self, window: Window, request: &Request, own: Fence) -> Allocation {
+        let Window { arena, from, address } = window;
         let block = self.space[arena].allocate_at(from, address, request.size, Stamp::Inherited(own.tick));
-        Ok(Allocation { block, arena, home: request.stream })
+        Allocation { block, arena, home: request.stream }
     }
 
     /// Orders a stream after all the work on these parts, and returns its own fence that then stands for that work.
-    pub(super) fn order_after_parts(&mut self, stream: StreamIndex, parts: &[Extent]) -> Result<Fence> {
+    fn order_after_parts(&mut self, stream: StreamIndex, parts: &[Extent]) -> Result<Fence> {
         let mut fences: SmallVec<[Fence; 8]> = parts.iter().flat_map(|part| self.fences_of(part)).collect();
         // Latest first, so that one wait for each stream covers its earlier fences.
         fences.sort_unstable_by(|a, b| b.cmp(a));
@@ -158,22 +171,20 @@ impl State {
     }
 
     /// Makes a hole of a pending block whose work this fence stands for, and returns the hole that it is then in.
-    pub(super) fn free_pending(&mut self, part: &Extent, fence: Fence) -> Extent {
+    fn free_pending(&mut self, part: &Extent, fence: Fence) -> Extent {
         let allocation = self.blocks.remove_freed(EntryKey::of_block(part)).allocation;
         self.planner.note(BlockEvent::Reusable(allocation.id()));
         self.space[allocation.arena].free_as(allocation.block, freed_at(fence, &self.streams))
     }
 
-    /// Claims a window of memory that has just come from the driver. What is left of those `added` bytes goes
-    /// to the stream's own free list, to merge with what it frees there.
-    pub(super) fn claim_new(&mut self, window: Window, request: &Request, added: u64) -> Result<Allocation> {
-        let allocation = self.claim(window, request)?;
+    /// For a block in memory that has just come from the driver: what is left of those `added` bytes goes to its stream's
+    /// free list, to merge with what that frees there.
+    pub(super) fn keep_rest_for(&mut self, allocation: &Allocation, added: u64) {
         let arena = &mut self.space[allocation.arena];
         let rest = arena.fit().after(allocation.block.id());
         if let Some(rest) = rest.filter(|rest| rest.class == Some(IDLE) && rest.size < added) {
-            arena.retag(rest.id, behind(self.streams.now(request.stream)));
+            arena.retag(rest.id, behind(self.streams.now(allocation.home)));
         }
-        Ok(allocation)
     }
 
     /// Undoes a claim whose block never became live.

@@ -16,6 +16,9 @@ pub(crate) const MAX_REQUESTS: usize = 100_000;
 /// This bounds the list also when most of its events are frees of blocks that cannot be planned.
 const MAX_EVENTS: usize = 8 * MAX_REQUESTS;
 
+/// Events are kept in chunks of this many, since a long list would be copied under the lock as it grew.
+const CHUNK: usize = 4096;
+
 /// A step repeats the one before it if at most this fraction of its requests, and of their bytes, is new.
 const NEW_SHARE: u128 = 32;
 
@@ -31,10 +34,13 @@ pub(crate) enum BlockEvent {
     Reusable(BlockId),
 }
 
+/// The events of one step, in chunks.
+type Step = Vec<Vec<BlockEvent>>;
+
 #[derive(Debug, Default)]
 pub(super) struct Profiler {
-    ended_steps: Vec<Arc<Vec<BlockEvent>>>,
-    step: Vec<BlockEvent>,
+    ended_steps: Vec<Arc<Step>>,
+    step: Step,
     requests_in_step: usize,
     peak_reserved: u64,
 }
@@ -42,9 +48,13 @@ pub(super) struct Profiler {
 impl Profiler {
     pub fn note(&mut self, event: BlockEvent) {
         self.requests_in_step += usize::from(matches!(event, BlockEvent::Allocated { .. }));
-        if !self.has_overflowed() {
-            self.step.push(event);
+        if self.has_overflowed() {
+            return;
         }
+        if self.step.last().is_none_or(|chunk| chunk.len() == CHUNK) {
+            self.step.push(Vec::with_capacity(CHUNK));
+        }
+        self.step.last_mut().into_iter().for_each(|chunk| chunk.push(event));
     }
 
     pub fn note_reserved(&mut self, bytes: u64) {
@@ -52,7 +62,7 @@ impl Profiler {
     }
 
     pub fn has_overflowed(&self) -> bool {
-        self.requests_in_step > MAX_REQUESTS || self.step.len() >= MAX_EVENTS
+        self.requests_in_step > MAX_REQUESTS || self.step.len() > MAX_EVENTS / CHUNK
     }
 
     pub fn steps(&self) -> usize {
@@ -106,7 +116,7 @@ struct Log {
 
 /// The events of each step that was watched.
 #[derive(Debug)]
-pub(crate) struct Profile(Vec<Arc<Vec<BlockEvent>>>);
+pub(crate) struct Profile(Vec<Arc<Step>>);
 
 /// A request that is expected in every step.
 #[derive(Clone, Copy, Debug)]
@@ -124,7 +134,7 @@ impl Profile {
         let (mut logs, mut births) = (Vec::<Log>::new(), BTreeMap::new());
         for step in &self.0 {
             logs.iter_mut().for_each(|log| (log.previous_step, log.step) = (log.step, log.seen.len()));
-            for &event in step.iter() {
+            for &event in step.iter().flatten() {
                 match event {
                     BlockEvent::Allocated { block, stream, size } => {
                         logs.resize_with(logs.len().max(stream.get() + 1), Log::default);

@@ -126,15 +126,16 @@ fn run(victim: &impl Intercept, Case { call, skip, fault, release, keeps_its_mem
             result
         });
         let was_reached = arrived.recv_timeout(PATIENCE).unwrap();
+        // If the program has ended, these drops may make the call, and must not be held in it.
+        let open = was_reached.then_some(open);
         drop((whole_page, neighbour));
-        if was_reached {
+        if let Some(open) = open {
             let (second, stats) = (warm.alloc(256).unwrap(), heap.stats());
             assert!(stats.live_bytes >= small.len() + second.len() && stats.reserved_bytes <= BUDGET);
             drop(second);
             fault.inspect(|&fault| victim.plant(0, fault));
             assert!(open.send(()).is_ok() && told.recv().unwrap(), "the heap waited for the held call");
         }
-        drop(open);
         (was_reached, held.join().unwrap())
     });
     assert!(victim.withdraw(), "the fault has not struck");

@@ -142,6 +142,8 @@ fn a_plan_for_ten_thousand_requests_is_taken_up_and_dropped() {
             live.drain(..live.len().saturating_sub(64));
         }
     };
+    // A plan may need no more than the heap has held, however much the bystanders happen to hold at a mark.
+    drop(stream.alloc(4 * MIB).unwrap());
     rig.mark_step();
     for len in [CRUMB; 4].into_iter().chain([8 * CRUMB; 4]) {
         step(len);

@@ -24,5 +24,6 @@ mod strategies;
 mod stream_safety;
 mod threads;
 mod transfers;
+mod unlocked;
 mod warm_path;
 mod workspace;

@@ -22,6 +22,8 @@ enum Memory {
     Segments,
     /// Pages until the ranges have no addresses left, and then segments.
     FewRangeAddresses,
+    /// Ranges and segments together have half as many addresses again as there is memory.
+    FewAddresses,
 }
 
 /// A buffer whose ends hold `byte`. Touching only its ends keeps the test quick.
@@ -69,7 +71,9 @@ impl Work<'_> {
             assert_eq!(figures(request()).cause, Cause::PoolLimit);
             return None;
         }
-        let buffer = self.unless_full(len, pool.is_some(), request)?;
+        // The driver may put a segment anywhere, so one for this request has room to align it in.
+        let needed = if self.memory == Memory::FewAddresses { len + alignment - 1 } else { len };
+        let buffer = self.unless_full(needed, pool.is_some(), request)?;
         assert_eq!(buffer.address() % alignment, 0);
         assert!(self.live.iter().all(|live| !overlap(&live.buffer, buffer.address(), len)));
         Some(buffer)
@@ -100,8 +104,11 @@ impl Work<'_> {
             Memory::Pages => self.pages_in_use(!is_in_pool) * PAGE,
             _ => self.rig.device.usage().reserved_bytes,
         };
-        assert_eq!(error.cause, Cause::Full, "{error}");
-        assert!(held + len.next_multiple_of(PAGE) > CAPACITY, "falsely: {error}");
+        match (error.cause, self.memory) {
+            (Cause::Full, _) => assert!(held + len.next_multiple_of(PAGE) > CAPACITY, "falsely: {error}"),
+            (Cause::OutOfAddresses, Memory::FewAddresses) => {}
+            _ => panic!("{error}"),
+        }
         if self.memory == Memory::Segments {
             assert!(request().is_err(), "a hole would have served: {error}");
         }
@@ -202,6 +209,7 @@ fn run(seed: u64, memory: Memory) -> Stats {
         Memory::Pages => device,
         Memory::Segments => device.virtual_memory(false),
         Memory::FewRangeAddresses => device.range_addresses(CAPACITY / 2).max_range_size(CAPACITY / 2),
+        Memory::FewAddresses => device.addresses(3 * CAPACITY / 2).max_range_size(CAPACITY),
     };
     let reservation = rng.u64(..2) * rng.u64(..CAPACITY);
     let rig = Rig::with(device, |heap| heap.initial_reservation(reservation).learn(seed % 4 == 3));
@@ -242,4 +250,9 @@ fn random_work_is_safe_and_never_fails_falsely_with_segments() {
 #[test]
 fn random_work_is_safe_and_never_fails_falsely_when_ranges_have_few_addresses() {
     run_many(Memory::FewRangeAddresses);
+}
+
+#[test]
+fn random_work_is_safe_and_never_fails_falsely_when_the_process_has_few_addresses() {
+    run_many(Memory::FewAddresses);
 }
