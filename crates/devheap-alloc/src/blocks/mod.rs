@@ -37,17 +37,22 @@ impl EntryKey {
     }
 }
 
+/// Names a [`FreedBlock`]. Those are kept in a table and not in boxes: after many small frees, one `malloc` can take
+/// milliseconds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FreedKey(usize);
+
 #[derive(Debug)]
 pub(crate) enum BlockState {
     /// A buffer or a part of a workspace has it.
     Live(LiveBlock),
     /// Freed, while streams other than its home may still touch it. A hole can wait for one stream only, so it stays
     /// a block until its home stream is ordered after the others.
-    Pending(Box<FreedBlock>),
+    Pending(FreedKey),
     /// Freed, and kept with its segment for a request of its size.
-    Cached(Box<FreedBlock>),
+    Cached(FreedKey),
     /// Freed, while a graph may still touch it.
-    HeldByGraphs(Box<FreedBlock>),
+    HeldByGraphs(FreedKey),
     /// Set aside while a thread maps or unmaps its pages without the lock.
     BeingMapped { size: u64 },
 }
@@ -74,17 +79,10 @@ impl FreedBlock {
 }
 
 impl BlockState {
-    pub fn freed(&self) -> Option<&FreedBlock> {
+    fn freed_key(&self) -> FreedKey {
         match self {
-            Self::Pending(freed) | Self::Cached(freed) | Self::HeldByGraphs(freed) => Some(freed),
-            Self::Live(_) | Self::BeingMapped { .. } => None,
-        }
-    }
-
-    fn bytes_not_live(&self) -> u64 {
-        match self {
-            Self::BeingMapped { size } => *size,
-            _ => self.freed().map_or(0, |freed| freed.size),
+            Self::Pending(key) | Self::Cached(key) | Self::HeldByGraphs(key) => *key,
+            state => unreachable!("{state:?} is not freed"),
         }
     }
 }
@@ -92,36 +90,15 @@ impl BlockState {
 #[derive(Debug, Default)]
 pub(crate) struct Blocks {
     entries: Slab<BlockState>,
+    freed: Slab<FreedBlock>,
     pending: PendingQueues,
     bytes_not_live: u64,
 }
 
 impl Blocks {
-    /// The key that the next [`Self::insert`] returns.
-    pub fn next_key(&self) -> EntryKey {
-        EntryKey(self.entries.vacant_key())
-    }
-
-    pub fn insert(&mut self, state: BlockState) -> EntryKey {
-        self.bytes_not_live += state.bytes_not_live();
-        if let BlockState::Pending(freed) = &state {
-            self.pending.insert(self.next_key(), freed);
-        }
-        EntryKey(self.entries.insert(state))
-    }
-
     #[inline]
     pub fn insert_live(&mut self, live: LiveBlock) -> EntryKey {
         EntryKey(self.entries.insert(BlockState::Live(live)))
-    }
-
-    pub fn remove(&mut self, key: EntryKey) -> BlockState {
-        let state = self.entries.remove(key.0);
-        self.bytes_not_live -= state.bytes_not_live();
-        if let BlockState::Pending(freed) = &state {
-            self.pending.remove(key, freed);
-        }
-        state
     }
 
     pub fn remove_live(&mut self, key: EntryKey) -> LiveBlock {
@@ -131,16 +108,48 @@ impl Blocks {
         live
     }
 
-    pub fn remove_freed(&mut self, key: EntryKey) -> FreedBlock {
-        match self.remove(key) {
-            BlockState::Pending(freed) | BlockState::Cached(freed) | BlockState::HeldByGraphs(freed) => {
-                *freed
-            }
-            state => unreachable!("{state:?} is not freed"),
-        }
+    /// The key that the next entry gets.
+    pub fn next_key(&self) -> EntryKey {
+        EntryKey(self.entries.vacant_key())
     }
 
-    pub fn get(&self, key: EntryKey) -> &BlockState {
+    pub fn insert_freed(&mut self, freed: FreedBlock, state: fn(FreedKey) -> BlockState) -> EntryKey {
+        let state = state(FreedKey(self.freed.vacant_key()));
+        if let BlockState::Pending(_) = state {
+            self.pending.insert(self.next_key(), &freed);
+        }
+        self.bytes_not_live += freed.size;
+        self.freed.insert(freed);
+        EntryKey(self.entries.insert(state))
+    }
+
+    pub fn remove_freed(&mut self, key: EntryKey) -> FreedBlock {
+        let state = self.entries.remove(key.0);
+        let freed = self.freed.remove(state.freed_key().0);
+        if let BlockState::Pending(_) = state {
+            self.pending.remove(key, &freed);
+        }
+        self.bytes_not_live -= freed.size;
+        freed
+    }
+
+    pub fn insert_being_mapped(&mut self, size: u64) -> EntryKey {
+        self.bytes_not_live += size;
+        EntryKey(self.entries.insert(BlockState::BeingMapped { size }))
+    }
+
+    pub fn remove_being_mapped(&mut self, key: EntryKey) {
+        let BlockState::BeingMapped { size } = self.entries.remove(key.0) else {
+            unreachable!("the block is not being mapped")
+        };
+        self.bytes_not_live -= size;
+    }
+
+    pub fn freed(&self, key: EntryKey) -> &FreedBlock {
+        &self.freed[self.get(key).freed_key().0]
+    }
+
+    fn get(&self, key: EntryKey) -> &BlockState {
         &self.entries[key.0]
     }
 
@@ -170,7 +179,11 @@ impl Blocks {
     }
 
     pub fn pending_at(&self, extent: &Extent) -> Option<&FreedBlock> {
-        if let BlockState::Pending(freed) = self.state_of(extent)? { Some(freed) } else { None }
+        if let BlockState::Pending(freed) = self.state_of(extent)? {
+            Some(&self.freed[freed.0])
+        } else {
+            None
+        }
     }
 
     /// A capture may use every block that is recorded on one of its streams.
@@ -209,6 +222,6 @@ impl Blocks {
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.entries.capacity() * size_of::<BlockState>()
+        self.entries.capacity() * size_of::<BlockState>() + self.freed.capacity() * size_of::<FreedBlock>()
     }
 }

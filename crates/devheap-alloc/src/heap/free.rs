@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::State;
-use crate::blocks::{Access, BlockState, EntryKey, FreedBlock, LiveBlock};
+use crate::blocks::{Access, BlockState, EntryKey, FreedBlock, FreedKey, LiveBlock};
 use crate::plan::BlockEvent;
 use crate::space::{Allocation, ArenaKind, PackedAllocation, behind, freed_at};
 use crate::streams::{Fence, StreamIndex};
@@ -101,8 +101,7 @@ impl State {
             return;
         }
         for fence in others {
-            let timeline = &mut self.streams[fence.stream];
-            _ = timeline.poll_markers().and_then(|()| timeline.marker_for(fence.tick));
+            self.streams[fence.stream].close_early(fence.tick);
         }
         if self.streams[home].policy().marks_every_free() {
             self.streams[home].close();
@@ -155,9 +154,9 @@ impl State {
         }
     }
 
-    fn keep(&mut self, freed: FreedBlock, state: fn(Box<FreedBlock>) -> BlockState) -> EntryKey {
+    fn keep(&mut self, freed: FreedBlock, state: fn(FreedKey) -> BlockState) -> EntryKey {
         self.space[freed.allocation.arena].restamp(&freed.allocation.block, self.blocks.next_key().stamp());
-        self.blocks.insert(state(Box::new(freed)))
+        self.blocks.insert_freed(freed, state)
     }
 
     /// Lets go of the oldest cached segments, down to `keep` bytes. Each is released once its work has ended.

@@ -11,7 +11,7 @@ use devheap_core::{Block, Extent, ExtentId, Tag};
 
 use super::{Locked, State};
 use crate::backing::{Backing, unless_refused};
-use crate::blocks::{BlockState, EntryKey};
+use crate::blocks::EntryKey;
 use crate::space::{ArenaId, IDLE, Memory, Pages, UNMAPPED, plain};
 use crate::streams::StreamIndex;
 use crate::sync::Guard;
@@ -36,13 +36,13 @@ pub(super) struct SetAside {
 impl State {
     /// Sets aside addresses in one hole.
     pub(super) fn set_aside(&mut self, arena: ArenaId, hole: ExtentId, address: u64, size: u64) -> SetAside {
-        let entry = self.blocks.insert(BlockState::BeingMapped { size });
+        let entry = self.blocks.insert_being_mapped(size);
         SetAside { arena, block: self.space[arena].allocate_at(hole, address, size, entry.stamp()), entry }
     }
 
     /// Returns the hole that the addresses are then in.
     pub(super) fn restore(&mut self, aside: SetAside, tag: Tag) -> Extent {
-        self.blocks.remove(aside.entry);
+        self.blocks.remove_being_mapped(aside.entry);
         self.space[aside.arena].free_as(aside.block, tag)
     }
 }

@@ -42,10 +42,9 @@ impl State {
     fn take_cached(&mut self, stream: StreamIndex, class: SizeClass) -> Option<Allocation> {
         let (streams, blocks) = (&self.streams, &self.blocks);
         let key = self.cache.take_where(class, |&key| {
-            blocks.get(key).freed().is_some_and(|freed| {
-                streams.may_reuse(stream, freed.home)
-                    && freed.fences().all(|it| streams.is_ordered_after(stream, it))
-            })
+            let freed = blocks.freed(key);
+            streams.may_reuse(stream, freed.home)
+                && freed.fences().all(|it| streams.is_ordered_after(stream, it))
         })?;
         let allocation = Allocation { home: stream, ..self.blocks.remove_freed(key).allocation };
         self.space[allocation.arena].restamp(&allocation.block, Stamp::Inherited(self.streams[stream].now()));

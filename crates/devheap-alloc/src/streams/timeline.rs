@@ -14,6 +14,10 @@ use crate::types::{CaptureId, StreamId, Usage};
 /// Recording a marker first drops those that have passed once a stream has this many.
 const MARKERS_BEFORE_POLLING: usize = 16;
 
+/// A stream with this many markers gets no more before they are needed. They all may pass at once, and are then
+/// released in one hold of the lock.
+const MOST_EARLY_MARKERS: usize = 1024;
+
 /// A closed tick, and the marker that tells when it has passed.
 pub(crate) type Marked = (Tick, Arc<DeviceMarker>);
 
@@ -185,6 +189,13 @@ impl Timeline {
     /// that fails the tick stays open, and is closed when it is needed.
     pub fn close(&mut self) {
         _ = self.marker_for(self.needed);
+    }
+
+    /// As [`Self::close`], for one tick, and only if the stream is not far behind.
+    pub fn close_early(&mut self, tick: Tick) {
+        if self.poll_markers().is_ok() && self.markers.len() < MOST_EARLY_MARKERS {
+            _ = self.marker_for(tick);
+        }
     }
 
     /// Closes the current tick and returns it, so that whatever is freed from now on has a later one. `None` for a

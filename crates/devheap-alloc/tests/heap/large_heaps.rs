@@ -57,7 +57,8 @@ fn among_threads(rig: &Rig, streams: [&Stream; 2], mut litter: Vec<Claimed>, wor
         for ((stream, mut share), seed) in streams.into_iter().zip(shares).zip(0..) {
             scope.spawn(move || {
                 let (mut rng, mut live) = (Rng::with_seed(seed), [const { None }; 15]);
-                while !is_over.load(SeqCst) {
+                // Without a bound, slow work would see a step with more requests than can be planned.
+                for _ in (0..BLOCKS).take_while(|_| !is_over.load(SeqCst)) {
                     share.pop();
                     live[rng.usize(..15)] = Some(Claimed::written(rig, stream, rng.u64(1..4 * CRUMB)));
                     rig.device.advance();
@@ -142,8 +143,6 @@ fn a_plan_for_ten_thousand_requests_is_taken_up_and_dropped() {
             live.drain(..live.len().saturating_sub(64));
         }
     };
-    // A plan may need no more than the heap has held, however much the bystanders happen to hold at a mark.
-    drop(stream.alloc(4 * MIB).unwrap());
     rig.mark_step();
     for len in [CRUMB; 4].into_iter().chain([8 * CRUMB; 4]) {
         step(len);
