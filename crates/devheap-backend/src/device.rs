@@ -247,8 +247,14 @@ pub unsafe trait DeviceBackend: Any + Debug + Send + Sync {
 /// The rules of [`DeviceBackend`] hold here too. A new mapping is visible to all work that is queued
 /// after `map` returns, and mapping or unmapping disturbs no other page.
 pub unsafe trait VirtualMemory: Send + Sync {
-    /// The size of every page: a power of two, at least the device's alignment.
+    /// The size of the smallest page: a power of two, at least the device's alignment.
     fn page_size(&self) -> u64;
+
+    /// The size of the largest page: a multiple of the page size. A backend that raises it also implements
+    /// [`Self::allocate_large_page`].
+    fn max_page_size(&self) -> u64 {
+        self.page_size()
+    }
 
     /// The largest range that can be reserved: a multiple of the page size.
     fn max_range_size(&self) -> u64;
@@ -268,8 +274,19 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// Nothing is mapped in it.
     unsafe fn release_range(&self, range: Region) -> Result<()>;
 
-    /// Allocates one page of physical memory, with any contents.
+    /// Allocates one page of physical memory, of the smallest size and with any contents.
     fn allocate_page(&self) -> Result<PageHandle>;
+
+    /// As [`Self::allocate_page`], for a page of `size` bytes. Drivers charge for each page, nearly whatever its
+    /// size, and map and unmap it only whole.
+    ///
+    /// # Safety
+    ///
+    /// `size` is a multiple of the page size, above it and at most [`Self::max_page_size`].
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        _ = size;
+        Err(BackendError::Unsupported("pages of several sizes"))
+    }
 
     /// Gives a page back to the driver.
     ///
@@ -284,7 +301,7 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// # Safety
     ///
     /// `at` is unmapped, starts at a multiple of the page size inside a reserved range, and is as long
-    /// as the pages. None of them is mapped elsewhere.
+    /// as the pages. They all have one size, and none of them is mapped elsewhere.
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()>;
 
     /// Unmaps the pages, whose contents may be lost: all of them, or on an error none. It does not wait
@@ -292,6 +309,7 @@ pub unsafe trait VirtualMemory: Send + Sync {
     ///
     /// # Safety
     ///
-    /// Exactly these pages are mapped over `at`, by any number of calls. No queued work may touch them.
+    /// Exactly these pages are mapped over `at`, by any number of calls, and they all have one size. No queued
+    /// work may touch them.
     unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()>;
 }

@@ -180,6 +180,10 @@ unsafe impl VirtualMemory for SimDevice {
         self.settings.page_size
     }
 
+    fn max_page_size(&self) -> u64 {
+        self.settings.max_page_size
+    }
+
     fn max_range_size(&self) -> u64 {
         self.machine().faults.count(Call::MaxRangeSize);
         self.settings.max_range_size
@@ -194,7 +198,11 @@ unsafe impl VirtualMemory for SimDevice {
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
-        self.call(Call::AllocatePage, |machine| machine.memory.allocate_page())
+        self.call(Call::AllocatePage, |machine| machine.memory.allocate_page(self.settings.page_size))
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        self.call(Call::AllocatePage, |machine| machine.memory.allocate_page(size))
     }
 
     unsafe fn release_page(&self, page: PageHandle) -> Result<()> {

@@ -17,6 +17,7 @@ pub struct SimDeviceBuilder(Settings);
 pub(crate) struct Settings {
     pub capacity: u64,
     pub page_size: u64,
+    pub max_page_size: u64,
     pub virtual_memory: bool,
     pub max_range_size: u64,
     pub range_addresses: u64,
@@ -41,6 +42,7 @@ impl Default for Settings {
         Self {
             capacity: 1 << 40,
             page_size: 2 << 20,
+            max_page_size: u64::MAX,
             virtual_memory: true,
             max_range_size: 1 << 48,
             range_addresses: u64::MAX,
@@ -83,10 +85,15 @@ impl SimDeviceBuilder {
         Self(Settings { capacity, ..self.0 })
     }
 
-    /// The size of a page, which also divides the size of every segment. It is rounded up to a power of
+    /// The size of the smallest page, which divides the size of every page and segment. It is rounded up to a power of
     /// two between 256 bytes and 1 TiB. The default is 2 MiB.
     pub fn page_size(self, size: u64) -> Self {
         Self(Settings { page_size: size.clamp(ALIGNMENT, FIRST_ADDRESS).next_power_of_two(), ..self.0 })
+    }
+
+    /// The largest page, rounded down to a multiple of the smallest and at least that. By default there is no limit.
+    pub fn max_page_size(self, max_page_size: u64) -> Self {
+        Self(Settings { max_page_size, ..self.0 })
     }
 
     /// Whether the device can map pages. On by default.
@@ -205,6 +212,7 @@ impl SimDeviceBuilder {
         let page_size = self.0.page_size;
         let whole_pages = |size: u64| (size / page_size).max(1) * page_size;
         Arc::new(SimDevice::new(Settings {
+            max_page_size: whole_pages(self.0.max_page_size),
             max_range_size: whole_pages(self.0.max_range_size),
             max_segment_size: whole_pages(self.0.max_segment_size),
             ..self.0

@@ -13,6 +13,13 @@ use crate::intervals::{Bytes, IntervalMap};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Backing(pub u64);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Page {
+    size: u64,
+    /// Set while it is mapped.
+    address: Option<u64>,
+}
+
 /// Handles here are never issued again, so a stale one is always caught.
 #[derive(Debug)]
 pub(crate) struct Memory {
@@ -20,8 +27,7 @@ pub(crate) struct Memory {
     pub segments: HashMap<RegionHandle, Region>,
     exportable: HashSet<RegionHandle>,
     pub ranges: HashMap<RegionHandle, Region>,
-    /// Each page's address, while it is mapped.
-    pub pages: HashMap<PageHandle, Option<u64>>,
+    pub pages: HashMap<PageHandle, Page>,
     /// The segments and mapped pages, by address, with their sizes.
     backings: BTreeMap<u64, (Backing, u64)>,
     /// The same addresses with neighbours joined, so that one look-up checks a span of any length.
@@ -118,50 +124,52 @@ impl Memory {
         Ok(())
     }
 
-    pub fn allocate_page(&mut self) -> Checked<PageHandle> {
+    pub fn allocate_page(&mut self, size: u64) -> Checked<PageHandle> {
         self.check_virtual_memory()?;
-        self.check_room(self.settings.page_size)?;
+        self.check_size(size, self.settings.max_page_size)?;
+        self.check_room(size)?;
         let page = PageHandle(self.new_handle());
-        self.pages.insert(page, None);
-        self.meter.allocated(self.settings.page_size);
+        self.pages.insert(page, Page { size, address: None });
+        self.meter.allocated(size);
         Ok(page)
     }
 
     pub fn release_page(&mut self, page: PageHandle) -> Checked {
-        self.check_page_is_free(page)?;
+        let size = self.size_of_free_page(page)?;
         self.pages.remove(&page);
-        self.meter.released_page(page, self.settings.page_size);
+        self.meter.released_page(page, size);
         Ok(())
     }
 
     pub fn map(&mut self, at: Span, pages: &[PageHandle]) -> Checked {
-        let bytes = self.page_aligned(at, pages)?;
+        let (bytes, size) = self.page_aligned(at, pages)?;
         self.check_unmapped(&bytes)?;
         let mut seen = HashSet::new();
         for &page in pages {
-            self.check_page_is_free(page)?;
-            if !seen.insert(page) {
+            if self.size_of_free_page(page)? != size {
+                refuse!(Misuse, "{at:?} is not as long as {} pages like {page:?}", pages.len());
+            } else if !seen.insert(page) {
                 refuse!(Misuse, "{page:?} is listed twice");
             }
         }
-        for (address, page) in self.lay_out(at, pages) {
-            self.pages.insert(page, Some(address));
-            self.backings.insert(address, (Backing(page.0), self.settings.page_size));
+        for (address, page) in lay_out(at, pages, size) {
+            self.pages.insert(page, Page { size, address: Some(address) });
+            self.backings.insert(address, (Backing(page.0), size));
         }
         self.backed.update(&bytes, |_, _| Some(()));
-        self.meter.mapped(pages, self.settings.page_size);
+        self.meter.mapped(pages, size);
         Ok(())
     }
 
     pub fn unmap(&mut self, at: Span, pages: &[PageHandle]) -> Checked<Bytes> {
-        let bytes = self.page_aligned(at, pages)?;
-        for (address, page) in self.lay_out(at, pages) {
-            if self.pages.get(&page) != Some(&Some(address)) {
-                refuse!(Misuse, "{page:?} is not mapped at {address:#x}");
+        let (bytes, size) = self.page_aligned(at, pages)?;
+        for (address, page) in lay_out(at, pages, size) {
+            if self.pages.get(&page) != Some(&Page { size, address: Some(address) }) {
+                refuse!(Misuse, "{page:?} is not mapped over the {size} bytes at {address:#x}");
             }
         }
-        for (address, page) in self.lay_out(at, pages) {
-            self.pages.insert(page, None);
+        for (address, page) in lay_out(at, pages, size) {
+            self.pages.insert(page, Page { size, address: None });
             self.backings.remove(&address);
         }
         self.backed.update(&bytes, |_, _| None);
@@ -202,17 +210,8 @@ impl Memory {
         Ok(Region { handle: RegionHandle(self.new_handle()), address, size })
     }
 
-    fn lay_out<'a>(
-        &self,
-        at: Span,
-        pages: &'a [PageHandle],
-    ) -> impl Iterator<Item = (u64, PageHandle)> + use<'a> {
-        let page_size = self.settings.page_size;
-        (0..).zip(pages).map(move |(index, &page)| (at.address + index * page_size, page))
-    }
-
-    /// The addresses of a span that is just the place for `pages`.
-    fn page_aligned(&self, at: Span, pages: &[PageHandle]) -> Checked<Bytes> {
+    /// The addresses of a span that is just the place for `pages` of one size, and that size.
+    fn page_aligned(&self, at: Span, pages: &[PageHandle]) -> Checked<(Bytes, u64)> {
         let page_size = self.settings.page_size;
         let Some(bytes) = self.ranges.get(&at.region).and_then(|&range| bytes_within(range, at)) else {
             refuse!(Misuse, "{at:?} does not lie in a live range");
@@ -220,10 +219,10 @@ impl Memory {
         if !at.offset.is_multiple_of(page_size) {
             refuse!(Misuse, "{at:?} does not start at a multiple of the page size, {page_size}");
         }
-        if pages.is_empty() || page_size.checked_mul(pages.len() as u64) != Some(at.len) {
+        if at.len == 0 || !at.len.is_multiple_of(page_size.saturating_mul(pages.len() as u64)) {
             refuse!(Misuse, "{at:?} is empty or not as long as {} pages", pages.len());
         }
-        Ok(bytes)
+        Ok((bytes, at.len / pages.len() as u64))
     }
 
     fn check_virtual_memory(&self) -> Checked {
@@ -252,13 +251,19 @@ impl Memory {
         Ok(())
     }
 
-    fn check_page_is_free(&self, page: PageHandle) -> Checked {
+    fn size_of_free_page(&self, page: PageHandle) -> Checked<u64> {
         match self.pages.get(&page) {
             None => refuse!(Misuse, "{page:?} is not a live page"),
-            Some(Some(address)) => refuse!(Misuse, "{page:?} is still mapped at {address:#x}"),
-            Some(None) => Ok(()),
+            Some(Page { address: Some(address), .. }) => {
+                refuse!(Misuse, "{page:?} is still mapped at {address:#x}")
+            }
+            Some(page) => Ok(page.size),
         }
     }
+}
+
+fn lay_out(at: Span, pages: &[PageHandle], size: u64) -> impl Iterator<Item = (u64, PageHandle)> {
+    (0..).zip(pages).map(move |(index, &page)| (at.address + index * size, page))
 }
 
 fn bytes_of(region: Region) -> Bytes {
