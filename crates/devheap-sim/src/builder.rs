@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use devheap_backend::DeviceInfo;
 
-use crate::SimDevice;
 use crate::addresses::FIRST_ADDRESS;
+use crate::{CostModel, SimDevice};
 
 const ALIGNMENT: u64 = 256;
 
@@ -35,6 +35,7 @@ pub(crate) struct Settings {
     pub reorder_seed: Option<u64>,
     pub link_speed: Option<NonZeroU64>,
     pub queries_advance_clock: bool,
+    pub costs: CostModel,
 }
 
 impl Default for Settings {
@@ -60,6 +61,7 @@ impl Default for Settings {
             reorder_seed: None,
             link_speed: None,
             queries_advance_clock: false,
+            costs: CostModel::default(),
         }
     }
 }
@@ -205,6 +207,11 @@ impl SimDeviceBuilder {
     /// end. Off by default.
     pub fn queries_advance_clock(self, queries_advance_clock: bool) -> Self {
         Self(Settings { queries_advance_clock, ..self.0 })
+    }
+
+    /// The costs that [`SimDevice::driver_time`] adds up. They delay nothing.
+    pub fn cost_model(self, costs: CostModel) -> Self {
+        Self(Settings { costs, ..self.0 })
     }
 
     /// Opens the device.

@@ -184,6 +184,12 @@ impl SimDevice {
         self.machine().faults.counts[call as usize]
     }
 
+    /// The time that a driver would have taken for the calls that `usage` counts as driver calls, by the
+    /// [cost model](SimDeviceBuilder::cost_model). It is no part of the device's clock.
+    pub fn driver_time(&self) -> Duration {
+        self.machine().memory.driver_time
+    }
+
     /// What has been created and not released.
     pub fn outstanding(&self) -> Outstanding {
         self.machine().outstanding()

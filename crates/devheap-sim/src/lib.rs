@@ -9,7 +9,8 @@
 //!   host having been told that work has ended. It never looks at the schedule, so lucky timing hides no
 //!   [`Hazard`], and one run stands for every timing that gives the same answers.
 //!
-//! With a [link speed](SimDeviceBuilder::link_speed) work takes time, and timestamps tell how much.
+//! With a [link speed](SimDeviceBuilder::link_speed) work takes time, and timestamps tell how much. Apart from
+//! that clock, [`SimDevice::driver_time`] adds up what a driver would charge for the memory calls, by a [`CostModel`].
 //!
 //! A call that comes too early is reported and then carried out, as a driver would. A call that makes no
 //! sense (a dead handle, an unmapped address) is reported and refused.
@@ -39,6 +40,7 @@ mod builder;
 mod capture;
 mod checker;
 mod contents;
+mod costs;
 mod device;
 mod faults;
 mod hazard;
@@ -54,6 +56,7 @@ mod schedule;
 
 pub use builder::SimDeviceBuilder;
 pub use capture::SimGraph;
+pub use costs::{CallCost, CostModel};
 pub use device::{SimDevice, Stall};
 pub use faults::Call;
 pub use hazard::{Hazard, HazardKind};

@@ -1,9 +1,11 @@
 //! Segments, ranges and pages, and the rules for their calls.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
 
 use devheap_backend::{BackendError, Export, Meter, PageHandle, Region, RegionHandle, Span};
 
+use crate::CallCost;
 use crate::addresses::Addresses;
 use crate::builder::Settings;
 use crate::hazard::{Checked, refuse};
@@ -24,6 +26,7 @@ pub(crate) struct Page {
 #[derive(Debug)]
 pub(crate) struct Memory {
     pub meter: Meter,
+    pub driver_time: Duration,
     pub segments: HashMap<RegionHandle, Region>,
     exportable: HashSet<RegionHandle>,
     pub ranges: HashMap<RegionHandle, Region>,
@@ -43,6 +46,7 @@ impl Memory {
     pub fn new(settings: Settings) -> Self {
         Self {
             meter: Meter::default(),
+            driver_time: Duration::ZERO,
             segments: HashMap::new(),
             exportable: HashSet::new(),
             ranges: HashMap::new(),
@@ -71,6 +75,7 @@ impl Memory {
         self.backings.insert(segment.address, (Backing(segment.handle.0), size));
         self.backed.update(&bytes_of(segment), |_, _| Some(()));
         self.meter.allocated(size);
+        self.charge(self.settings.costs.allocate_segment, 1, size);
         Ok(segment)
     }
 
@@ -98,6 +103,7 @@ impl Memory {
         self.backed.update(&bytes_of(segment), |_, _| None);
         self.addresses.give_back(segment.address, segment.size);
         self.meter.released_segment(segment.size);
+        self.charge(self.settings.costs.release_segment, 1, segment.size);
         Ok(bytes_of(segment))
     }
 
@@ -131,6 +137,7 @@ impl Memory {
         let page = PageHandle(self.new_handle());
         self.pages.insert(page, Page { size, address: None });
         self.meter.allocated(size);
+        self.charge(self.settings.costs.create, 1, size);
         Ok(page)
     }
 
@@ -138,6 +145,7 @@ impl Memory {
         let size = self.size_of_free_page(page)?;
         self.pages.remove(&page);
         self.meter.released_page(page, size);
+        self.charge(self.settings.costs.release, 1, size);
         Ok(())
     }
 
@@ -158,6 +166,8 @@ impl Memory {
         }
         self.backed.update(&bytes, |_, _| Some(()));
         self.meter.mapped(pages, size);
+        self.charge(self.settings.costs.map, pages.len(), at.len);
+        self.charge(self.settings.costs.set_access, pages.len(), at.len);
         Ok(())
     }
 
@@ -174,6 +184,7 @@ impl Memory {
         }
         self.backed.update(&bytes, |_, _| None);
         self.meter.unmapped(pages);
+        self.charge(self.settings.costs.unmap, pages.len(), at.len);
         Ok(bytes)
     }
 
@@ -223,6 +234,10 @@ impl Memory {
             refuse!(Misuse, "{at:?} is empty or not as long as {} pages", pages.len());
         }
         Ok((bytes, at.len / pages.len() as u64))
+    }
+
+    fn charge(&mut self, cost: CallCost, calls: usize, bytes: u64) {
+        self.driver_time = self.driver_time.saturating_add(cost.time(calls as u64, bytes));
     }
 
     fn check_virtual_memory(&self) -> Checked {

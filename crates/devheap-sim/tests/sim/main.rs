@@ -7,6 +7,7 @@ mod captures;
 mod claims;
 mod conformance;
 mod contents;
+mod costs;
 mod faults;
 mod growth;
 mod hazards;

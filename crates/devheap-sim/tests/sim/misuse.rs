@@ -71,6 +71,33 @@ fn mappings_keep_to_the_rules() {
 }
 
 #[test]
+fn large_pages_are_mapped_whole_and_with_their_like() {
+    let rig = &Rig::on(SimDevice::builder().max_page_size(3 * PAGE));
+    unsafe {
+        for size in [0, 2 * PAGE + 256, 4 * PAGE, u64::MAX] {
+            refused(rig, Misuse, || rig.allocate_large_page(size));
+        }
+        let range = rig.reserve_range(8 * PAGE).unwrap();
+        let at = |first, pages| range.span(first * PAGE, pages * PAGE);
+        let (small, large) = (rig.allocate_page().unwrap(), rig.allocate_large_page(3 * PAGE).unwrap());
+        refused(rig, Misuse, || rig.map(at(0, 1), &[large]));
+        refused(rig, Misuse, || rig.map(at(0, 4), &[large]));
+        refused(rig, Misuse, || rig.map(at(0, 4), &[large, small]));
+        refused(rig, Misuse, || rig.map(at(6, 3), &[large]));
+
+        rig.map(at(1, 3), &[large]).unwrap();
+        refused(rig, Misuse, || rig.map(at(2, 1), &[small]));
+        rig.map(at(4, 1), &[small]).unwrap();
+        refused(rig, Misuse, || rig.unmap(at(1, 1), &[large]));
+        refused(rig, Misuse, || rig.unmap(at(2, 3), &[large]));
+        refused(rig, Misuse, || rig.unmap(at(1, 4), &[large, small]));
+        refused(rig, Misuse, || rig.release_page(large));
+        rig.unmap(at(1, 3), &[large]).unwrap();
+        refused(rig, InvalidAccess, || rig.fill(rig.a, at(3, 2), 0));
+    }
+}
+
+#[test]
 fn accesses_stay_inside_memory() {
     let rig = &Rig::new();
     let ((range, _), block) = (rig.range(), rig.block());
@@ -124,7 +151,8 @@ fn a_device_without_virtual_memory_has_no_pages() {
 #[test]
 fn impossible_settings_become_possible_ones() {
     for (asked, page_size) in [(0, 256), (5000, 8192), (u64::MAX, 1 << 40)] {
-        let device = SimDevice::builder().page_size(asked).max_range_size(0).build();
+        let device = SimDevice::builder().page_size(asked).max_page_size(0).max_range_size(0).build();
+        assert_eq!(device.max_page_size(), page_size);
         assert_eq!(
             [device.page_size(), device.max_range_size(), device.info().segment_granularity],
             [page_size; 3]
