@@ -1,6 +1,6 @@
 //! Virtual memory. Each page is one allocation and one mapping, since a mapping can only be undone whole.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::{Arc, Mutex};
 
@@ -25,6 +25,8 @@ pub(crate) struct Paging {
     page_size: u64,
     /// Whether a network card can be given the pages.
     allows_rdma: bool,
+    /// The size of each live page, which the driver does not tell.
+    sizes: Mutex<HashMap<PageHandle, u64>>,
     reach: Mutex<Reach>,
 }
 
@@ -33,8 +35,25 @@ pub(crate) struct Paging {
 struct Reach {
     /// This device first, and then its peers.
     devices: Vec<usize>,
-    /// The addresses of the mapped pages.
-    pages: BTreeSet<u64>,
+    /// The sizes of the mapped pages, by address.
+    pages: BTreeMap<u64, u64>,
+}
+
+/// The places of pages of one size, side by side.
+#[derive(Clone, Copy)]
+struct Run {
+    start: u64,
+    page_size: u64,
+}
+
+impl Run {
+    fn of(at: Span, pages: &[PageHandle]) -> Self {
+        Self { start: at.address, page_size: at.len / pages.len().max(1) as u64 }
+    }
+
+    fn address(self, index: usize) -> u64 {
+        self.start + index as u64 * self.page_size
+    }
 }
 
 impl Paging {
@@ -64,7 +83,8 @@ impl Paging {
             api,
             page_size,
             allows_rdma,
-            reach: Mutex::new(Reach { devices: vec![context.ordinal()], pages: BTreeSet::new() }),
+            sizes: Mutex::default(),
+            reach: Mutex::new(Reach { devices: vec![context.ordinal()], pages: BTreeMap::new() }),
         }))
     }
 
@@ -74,37 +94,41 @@ impl Paging {
             return Ok(());
         }
         driver.device(peer)?;
-        for &address in &reach.pages {
+        for (&address, &size) in &reach.pages {
             // SAFETY: the page is mapped, and stays so while the lock is held.
-            unsafe {
-                call!(driver, self.api, cuMemSetAccess(address, self.page_size as usize, &access(peer), 1))
-            }?;
+            unsafe { call!(driver, self.api, cuMemSetAccess(address, size as usize, &access(peer), 1)) }?;
         }
         reach.devices.push(peer);
         Ok(())
     }
 
-    fn address(&self, at: Span, index: usize) -> u64 {
-        at.address + index as u64 * self.page_size
+    fn create(&self, size: u64) -> Result<PageHandle> {
+        let (driver, properties, mut page) =
+            (self.context.enter()?, properties(&self.context, self.allows_rdma), 0);
+        // SAFETY: it only writes the handle.
+        unsafe { call!(driver, self.api, cuMemCreate(&mut page, size as usize, &properties, 0)) }?;
+        lock(&self.sizes).insert(PageHandle(page), size);
+        self.meter.allocated(size);
+        Ok(PageHandle(page))
     }
 
     /// Maps pages from the start of `at` and opens them to the devices, counting those that were mapped.
     ///
     /// # Safety
     ///
-    /// As [`VirtualMemory::map`], but `at` may be longer than the pages.
+    /// As [`VirtualMemory::map`], for the first places of `at`.
     unsafe fn map_run(
         &self,
         driver: &Entered<'_>,
-        at: Span,
+        at: Run,
         pages: &[PageHandle],
         devices: &[usize],
         mapped: &mut usize,
     ) -> Result<()> {
-        let page_size = self.page_size as usize;
+        let page_size = at.page_size as usize;
         for page in &pages[*mapped..] {
             // SAFETY: the caller's promise.
-            unsafe { call!(driver, self.api, cuMemMap(self.address(at, *mapped), page_size, 0, page.0, 0)) }?;
+            unsafe { call!(driver, self.api, cuMemMap(at.address(*mapped), page_size, 0, page.0, 0)) }?;
             *mapped += 1;
         }
         let access: Vec<_> = devices.iter().copied().map(access).collect();
@@ -113,7 +137,7 @@ impl Paging {
             call!(
                 driver,
                 self.api,
-                cuMemSetAccess(at.address, pages.len() * page_size, access.as_ptr(), access.len())
+                cuMemSetAccess(at.start, pages.len() * page_size, access.as_ptr(), access.len())
             )
         }
     }
@@ -126,15 +150,13 @@ impl Paging {
     unsafe fn unmap_run(
         &self,
         driver: &Entered<'_>,
-        at: Span,
+        at: Run,
         count: usize,
         unmapped: &mut usize,
     ) -> Result<()> {
         while *unmapped < count {
             // SAFETY: the caller's promise.
-            unsafe {
-                call!(driver, self.api, cuMemUnmap(self.address(at, *unmapped), self.page_size as usize))
-            }?;
+            unsafe { call!(driver, self.api, cuMemUnmap(at.address(*unmapped), at.page_size as usize)) }?;
             *unmapped += 1;
         }
         Ok(())
@@ -189,6 +211,10 @@ unsafe impl VirtualMemory for Paging {
         self.page_size
     }
 
+    fn max_page_size(&self) -> u64 {
+        MAX_RANGE_SIZE
+    }
+
     fn max_range_size(&self) -> u64 {
         MAX_RANGE_SIZE
     }
@@ -209,37 +235,44 @@ unsafe impl VirtualMemory for Paging {
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
-        let (driver, properties, mut page) =
-            (self.context.enter()?, properties(&self.context, self.allows_rdma), 0);
-        // SAFETY: it only writes the handle.
-        unsafe { call!(driver, self.api, cuMemCreate(&mut page, self.page_size as usize, &properties, 0)) }?;
-        self.meter.allocated(self.page_size);
-        Ok(PageHandle(page))
+        self.create(self.page_size)
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        self.create(size)
     }
 
     unsafe fn release_page(&self, page: PageHandle) -> Result<()> {
         let driver = self.context.enter()?;
+        // Taken out first: once the page is released, the driver may give its handle to another thread.
+        let size = lock(&self.sizes).remove(&page).ok_or_else(|| BackendError::Failed {
+            call: "release_page",
+            reason: format!("{page:?} is not this device's"),
+        })?;
         // SAFETY: the page is ours, and not mapped.
-        unsafe { call!(driver, self.api, cuMemRelease(page.0)) }?;
-        self.meter.released_page(page, self.page_size);
+        let released = unsafe { call!(driver, self.api, cuMemRelease(page.0)) };
+        released.inspect_err(|_| _ = lock(&self.sizes).insert(page, size))?;
+        self.meter.released_page(page, size);
         Ok(())
     }
 
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
         let (driver, mut reach, mut mapped) = (self.context.enter()?, lock(&self.reach), 0);
+        let at = Run::of(at, pages);
         // SAFETY: the caller's promise, and no work can know of the pages that are unmapped again.
         unsafe {
             self.map_run(&driver, at, pages, &reach.devices, &mut mapped).map_err(|error| {
                 roll_back(&driver, error, mapped, |undone| self.unmap_run(&driver, at, mapped, undone))
             })?;
         }
-        reach.pages.extend((0..pages.len()).map(|index| self.address(at, index)));
-        self.meter.mapped(pages, self.page_size);
+        reach.pages.extend((0..pages.len()).map(|index| (at.address(index), at.page_size)));
+        self.meter.mapped(pages, at.page_size);
         Ok(())
     }
 
     unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
         let (driver, mut reach, mut unmapped) = (self.context.enter()?, lock(&self.reach), 0);
+        let at = Run::of(at, pages);
         // SAFETY: the caller's promise, and the pages that are mapped again go where they just were.
         unsafe {
             self.unmap_run(&driver, at, pages.len(), &mut unmapped).map_err(|error| {
@@ -248,7 +281,7 @@ unsafe impl VirtualMemory for Paging {
                 })
             })?;
         }
-        (0..pages.len()).for_each(|index| _ = reach.pages.remove(&self.address(at, index)));
+        (0..pages.len()).for_each(|index| _ = reach.pages.remove(&at.address(index)));
         self.meter.unmapped(pages);
         Ok(())
     }

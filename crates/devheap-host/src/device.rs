@@ -239,6 +239,10 @@ unsafe impl VirtualMemory for HostDevice {
         lock(&self.shared.memory).page_size()
     }
 
+    fn max_page_size(&self) -> u64 {
+        self.max_range_size
+    }
+
     fn max_range_size(&self) -> u64 {
         self.max_range_size
     }
@@ -252,7 +256,12 @@ unsafe impl VirtualMemory for HostDevice {
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
-        self.memory()?.allocate_page()
+        let size = self.page_size();
+        self.memory()?.allocate_page(size)
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        self.memory()?.allocate_page(size)
     }
 
     unsafe fn release_page(&self, page: PageHandle) -> Result<()> {

@@ -107,16 +107,16 @@ impl Memory {
         Ok(())
     }
 
-    pub fn allocate_page(&mut self) -> Result<PageHandle> {
-        self.ensure_room(self.page_size)?;
-        let page = self.pages.allocate()?;
-        self.meter.allocated(self.page_size);
+    pub fn allocate_page(&mut self, size: u64) -> Result<PageHandle> {
+        self.ensure_room(size)?;
+        let page = self.pages.allocate(size)?;
+        self.meter.allocated(size);
         Ok(page)
     }
 
     pub fn release_page(&mut self, page: PageHandle) -> Result<()> {
-        self.pages.release(page)?;
-        self.meter.released_page(page, self.page_size);
+        let size = self.pages.release(page)?;
+        self.meter.released_page(page, size);
         Ok(())
     }
 
@@ -125,8 +125,8 @@ impl Memory {
     /// As for [`devheap_backend::VirtualMemory::map`].
     pub unsafe fn map(&mut self, at: Span, pages: &[PageHandle]) -> Result<()> {
         // SAFETY: `at` is an unmapped part of one of our ranges, and as long as the pages.
-        self.table.update(at, Some(pages), || unsafe { self.pages.map(at.address, pages) })?;
-        self.meter.mapped(pages, self.page_size);
+        self.table.update(at, Some(pages), || unsafe { self.pages.map(at, pages) })?;
+        self.meter.mapped(pages, at.len / pages.len().max(1) as u64);
         self.unmapped_bytes -= at.len;
         Ok(())
     }

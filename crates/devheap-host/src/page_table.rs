@@ -11,7 +11,7 @@ use devheap_backend::{BackendError, PageHandle, Result, Span};
 #[derive(Debug)]
 pub struct PageTable {
     page_size: u64,
-    /// By address.
+    /// By address, the slot of the file that is there. A large page has an entry for each of its slots.
     mapped: HashMap<u64, PageHandle>,
     seams: usize,
     max_seams: usize,
@@ -31,8 +31,13 @@ impl PageTable {
     ) -> Result<()> {
         let addresses = (at.address..at.address + at.len).step_by(self.page_size as usize);
         let old = addresses.clone().map(|address| self.page_at(address));
-        let new = (0..(at.len / self.page_size) as usize).map(|index| pages.map(|pages| pages[index]));
-        let seams = self.seams - self.seams_around(at, old) + self.seams_around(at, new);
+        let slots = at.len / self.page_size;
+        let slot_at = |pages: &[PageHandle], index: u64| {
+            let per_page = slots / pages.len() as u64;
+            PageHandle(pages[(index / per_page) as usize].0 + index % per_page)
+        };
+        let new = (0..slots).map(|index| pages.map(|pages| slot_at(pages, index)));
+        let seams = self.seams - self.seams_around(at, old) + self.seams_around(at, new.clone());
         if seams > self.max_seams {
             log::warn!(
                 "the pages would need {seams} kernel mappings: raise vm.max_map_count or the page size"
@@ -42,7 +47,7 @@ impl PageTable {
         apply()?;
         self.seams = seams;
         match pages {
-            Some(pages) => self.mapped.extend(addresses.zip(pages.iter().copied())),
+            Some(_) => self.mapped.extend(addresses.zip(new.flatten())),
             None => addresses.for_each(|address| _ = self.mapped.remove(&address)),
         }
         Ok(())
@@ -91,6 +96,8 @@ mod tests {
         assert_eq!(seams_after(at(1, 1), Some(&[1])), Ok(2));
         assert_eq!(seams_after(at(5, 2), Some(&[9, 8])), Ok(4));
         assert_eq!(seams_after(at(0, 7), None), Ok(0));
+        assert_eq!(seams_after(at(0, 6), Some(&[0, 3])), Ok(2));
+        assert_eq!(seams_after(at(6, 4), Some(&[6, 10])), Ok(3));
     }
 
     #[test]

@@ -22,6 +22,9 @@ const NO_PINNED_MEMORY: BackendError = BackendError::Unsupported("pinned memory 
 /// It has no thread and no lock. Work on a stream runs at once, on the caller's thread. There is no pinned memory,
 /// and a page loses its contents when it is unmapped. Ranges are aligned for huge pages, but asking for those is left to
 /// the caller, who knows which buffers gain by them.
+///
+/// All its pages have one size. A page costs no system call and a run of any length is mapped by one, so larger pages
+/// would only strand memory.
 #[derive(Debug)]
 pub struct PrivateDevice {
     info: DeviceInfo,

@@ -30,12 +30,17 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// A page is one allocation, so pages are as large as it takes to fill the device within the count. Where
-    /// the sparse addresses cover only part of the device, that leaves the rest of the count to segments.
+    /// A page is one allocation, so the smallest is as large as it takes to fill the device within the count.
+    /// Where the sparse addresses cover only part of the device, that leaves the rest of the count to segments.
     pub fn page_size(&self, capacity: u64, sparse_block: u64) -> Option<u64> {
         let least = capacity.div_ceil(self.device_allocations).max(sparse_block).max(SMALLEST_PAGE);
         let size = least.next_power_of_two();
-        (size <= self.max_allocation_size.min(self.largest_sparse_buffer()).min(capacity)).then_some(size)
+        (size <= self.largest_page(capacity)).then_some(size)
+    }
+
+    /// A page is one allocation, and is bound whole to one buffer.
+    pub fn largest_page(&self, capacity: u64) -> u64 {
+        self.max_allocation_size.min(self.largest_sparse_buffer()).min(capacity)
     }
 
     pub fn largest_sparse_buffer(&self) -> u64 {

@@ -26,6 +26,7 @@ const OWN_QUEUE_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Sparse {
     memory: Arc<Memory>,
     page_size: u64,
+    max_page_size: u64,
     max_range_size: u64,
     /// Drivers need not refuse a sparse buffer beyond their limit, so it is kept here.
     addresses: Quota,
@@ -50,6 +51,7 @@ impl Sparse {
         Ok(Some(Self {
             memory: memory.clone(),
             page_size,
+            max_page_size: limits.largest_page(memory.capacity) / page_size * page_size,
             max_range_size: largest - largest % page_size,
             addresses: Quota::new(limits.sparse_addresses),
             binds: Timeline::new(memory.buffers.context.clone(), queue)?,
@@ -81,6 +83,13 @@ impl Sparse {
         Ok(())
     }
 
+    fn allocate(&self, size: u64) -> Result<PageHandle> {
+        self.collect()?;
+        let page = self.memory.page(size)?;
+        self.memory.meter.allocated(size);
+        Ok(PageHandle(self.pages.insert(page)))
+    }
+
     /// Takes an object out of its table, and destroys it once the binds so far have been made.
     fn retire<T: Send + Sync + 'static>(&self, table: &Table<T>, number: u64) -> Result<()> {
         self.collect()?;
@@ -103,6 +112,10 @@ unsafe impl VirtualMemory for Sparse {
         self.page_size
     }
 
+    fn max_page_size(&self) -> u64 {
+        self.max_page_size
+    }
+
     fn max_range_size(&self) -> u64 {
         self.max_range_size
     }
@@ -119,29 +132,31 @@ unsafe impl VirtualMemory for Sparse {
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
-        self.collect()?;
-        let page = self.memory.page(self.page_size)?;
-        self.memory.meter.allocated(self.page_size);
-        Ok(PageHandle(self.pages.insert(page)))
+        self.allocate(self.page_size)
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        self.allocate(size)
     }
 
     unsafe fn release_page(&self, page: PageHandle) -> Result<()> {
+        self.memory.buffers.context.ensure_alive()?;
+        let size = self.pages.get(page.0)?.size;
         self.retire(&self.pages, page.0)?;
-        self.memory.meter.released_page(page, self.page_size);
+        self.memory.meter.released_page(page, size);
         Ok(())
     }
 
     unsafe fn map(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
-        let buffer = self.memory.buffer_of(at)?;
+        let (buffer, size) = (self.memory.buffer_of(at)?, at.len / pages.len().max(1) as u64);
         let binds = (0..).zip(pages).map(|(index, page)| {
-            let bind =
-                vk::SparseMemoryBind::default().size(self.page_size).memory(self.pages.get(page.0)?.raw);
-            Ok(bind.resource_offset(at.offset + index * self.page_size))
+            let bind = vk::SparseMemoryBind::default().size(size).memory(self.pages.get(page.0)?.raw);
+            Ok(bind.resource_offset(at.offset + index * size))
         });
         let binds = binds.collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller keeps the span in its range, and `retire` keeps the objects for the bind.
         unsafe { self.binds.bind(buffer, &binds) }?;
-        self.memory.meter.mapped(pages, self.page_size);
+        self.memory.meter.mapped(pages, size);
         Ok(())
     }
 

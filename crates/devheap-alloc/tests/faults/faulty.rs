@@ -118,12 +118,20 @@ unsafe impl VirtualMemory for Faulty {
         self.inner.virtual_memory().unwrap().page_size()
     }
 
+    fn max_page_size(&self) -> u64 {
+        self.inner.virtual_memory().unwrap().max_page_size()
+    }
+
     fn max_range_size(&self) -> u64 {
         self.inner.virtual_memory().unwrap().max_range_size()
     }
 
     fn allocate_page(&self) -> Result<PageHandle> {
         self.grant_memory()?.paging()?.allocate_page()
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        unsafe { self.grant_memory()?.paging()?.allocate_large_page(size) }
     }
 
     forward! { paging:

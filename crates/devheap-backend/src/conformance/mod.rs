@@ -86,6 +86,10 @@ macro_rules! __with_conformance_checks {
             usage_counts_pages_and_remaps
             a_device_full_of_pages_recovers
             threads_map_pages_at_once
+            pages_of_many_sizes_share_a_range_and_keep_their_contents_when_moved
+            one_call_maps_several_large_pages
+            usage_counts_a_large_page_as_one_call
+            a_device_full_of_large_pages_recovers
         }
     };
 }

@@ -10,7 +10,10 @@ pub(super) fn paging_limits_are_consistent(rig: &mut Rig) -> Verdict {
     ensure(page_size.is_power_of_two(), "the page size is not a power of two")?;
     ensure(page_size >= rig.device.info().alignment, "the page size is below the alignment")?;
     ensure(largest >= page_size, "the largest range holds no page")?;
-    ensure_eq(largest % page_size, 0, "the largest range modulo the page size")
+    ensure_eq(largest % page_size, 0, "the largest range modulo the page size")?;
+    let largest = rig.paging()?.max_page_size();
+    ensure(largest >= page_size, "the largest page is below the smallest")?;
+    ensure_eq(largest % page_size, 0, "the largest page modulo the page size")
 }
 
 pub(super) fn ranges_are_aligned_and_disjoint(rig: &mut Rig) -> Verdict {
@@ -136,4 +139,77 @@ pub(super) fn usage_counts_pages_and_remaps(rig: &mut Rig) -> Verdict {
 pub(super) fn a_device_full_of_pages_recovers(rig: &mut Rig) -> Verdict {
     let size = rig.paging()?.page_size();
     ensure_recovers_when_full(rig, size, |rig| rig.page())
+}
+
+pub(super) fn pages_of_many_sizes_share_a_range_and_keep_their_contents_when_moved(rig: &mut Rig) -> Verdict {
+    let (home, away, stream) = (rig.range(6)?, rig.range(7)?, rig.stream()?);
+    let [one, three, two] = [rig.page()?, rig.large_page(3)?, rig.large_page(2)?];
+    let size = rig.paging()?.page_size() as usize;
+    let spans = [rig.map(home, 0, &[one])?, rig.map(home, 1, &[three])?, rig.map(home, 4, &[two])?];
+    let written = rig.write(stream, home.span(0, home.size), 1)?;
+    let (in_one, in_three, in_two) = (&written[..size], &written[size..4 * size], &written[4 * size..]);
+    rig.ensure_holds(stream, home.span(0, home.size), &written, "pages of three sizes side by side")?;
+
+    rig.unmap(spans[1], &[three])?;
+    rig.ensure_holds(stream, spans[0], in_one, "the page before an unmapped large one")?;
+    rig.ensure_holds(stream, spans[2], in_two, "the page after an unmapped large one")?;
+    rig.unmap(spans[0], &[one])?;
+    rig.unmap(spans[2], &[two])?;
+
+    // Neither large page starts at a multiple of its own size.
+    for (first, page) in [(1, two), (3, one), (4, three)] {
+        rig.map(away, first, &[page])?;
+    }
+    let expected = [in_two, in_one, in_three].concat();
+    rig.ensure_holds(
+        stream,
+        away.span(size as u64, home.size),
+        &expected,
+        "pages of three sizes that were moved",
+    )
+}
+
+pub(super) fn one_call_maps_several_large_pages(rig: &mut Rig) -> Verdict {
+    let (range, stream) = (rig.range(7)?, rig.stream()?);
+    let pages = [rig.large_page(2)?, rig.large_page(2)?, rig.large_page(2)?];
+    let span = rig.map(range, 0, &pages)?;
+    let written = rig.write(stream, span, 1)?;
+    rig.synchronize(stream)?;
+    rig.unmap(span, &pages)?;
+
+    let (contents, order) = (written.chunks(written.len() / 3).collect::<Vec<_>>(), [1, 2, 0]);
+    let span = rig.map(range, 1, &order.map(|index| pages[index]))?;
+    let expected = order.map(|index| contents[index]).concat();
+    rig.ensure_holds(stream, span, &expected, "large pages mapped again in another order")
+}
+
+pub(super) fn usage_counts_a_large_page_as_one_call(rig: &mut Rig) -> Verdict {
+    let size = rig.paging()?.page_size();
+    let mut expected = rig.device.usage();
+    // The second round's pages may have the handles of the first, with another size.
+    for multiple in [3, 2] {
+        let (range, pages) = (rig.range(6)?, [rig.large_page(multiple)?, rig.large_page(multiple)?]);
+        expected.reserved_bytes += 2 * multiple * size;
+        expected.peak_reserved_bytes = expected.peak_reserved_bytes.max(expected.reserved_bytes);
+        expected.driver_calls += 2;
+        ensure_eq(rig.device.usage(), expected, "usage after allocating 2 large pages")?;
+
+        let span = rig.map(range, 0, &pages[..1])?;
+        rig.unmap(span, &pages[..1])?;
+        rig.map(range, 0, &pages)?;
+        expected.driver_calls += 4;
+        expected.remapped_bytes += multiple * size;
+        ensure_eq(rig.device.usage(), expected, "usage after mapping a used large page and a new one")?;
+
+        rig.release_all()?;
+        expected.reserved_bytes -= 2 * multiple * size;
+        expected.driver_calls += 4;
+        ensure_eq(rig.device.usage(), expected, "usage after unmapping and releasing 2 large pages")?;
+    }
+    Ok(())
+}
+
+pub(super) fn a_device_full_of_large_pages_recovers(rig: &mut Rig) -> Verdict {
+    let size = rig.paging()?.page_size();
+    ensure_recovers_when_full(rig, 3 * size, |rig| rig.large_page(3))
 }

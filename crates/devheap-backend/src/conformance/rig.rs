@@ -91,7 +91,8 @@ struct Held {
     pinned: Vec<PinnedRegion>,
     ordinary: Vec<*mut [u8]>,
     ranges: Vec<Region>,
-    pages: Vec<PageHandle>,
+    /// With their sizes.
+    pages: Vec<(PageHandle, u64)>,
     mappings: Vec<(Span, PageHandle)>,
 }
 
@@ -130,7 +131,7 @@ impl<'a> Rig<'a> {
         for (at, page) in held.mappings {
             call!(self.paging()?, unmap(at, &[page]))?;
         }
-        for page in held.pages {
+        for (page, _) in held.pages {
             call!(self.paging()?, release_page(page))?;
         }
         for range in held.ranges {
@@ -340,19 +341,37 @@ impl<'a> Rig<'a> {
 
     pub fn page(&mut self) -> Verdict<PageHandle> {
         let page = self.paging()?.allocate_page().map_err(Stop::call("allocate_page"))?;
-        ensure(!self.held.pages.contains(&page), "two live pages have one handle")?;
-        self.held.pages.push(page);
+        self.hold_page(page, self.paging()?.page_size())
+    }
+
+    /// A page that is `multiple` times as large as the smallest.
+    pub fn large_page(&mut self, multiple: u64) -> Verdict<PageHandle> {
+        let paging = self.paging()?;
+        let size = multiple * paging.page_size();
+        if size > paging.max_page_size() {
+            return Err(Stop::Skip("it needs a page above the device's limit"));
+        }
+        self.hold_page(call!(paging, allocate_large_page(size))?, size)
+    }
+
+    fn hold_page(&mut self, page: PageHandle, size: u64) -> Verdict<PageHandle> {
+        ensure(self.size_of(page).is_none(), "two live pages have one handle")?;
+        self.held.pages.push((page, size));
         Ok(page)
+    }
+
+    fn size_of(&self, page: PageHandle) -> Option<u64> {
+        self.held.pages.iter().find(|held| held.0 == page).map(|held| held.1)
     }
 
     pub fn pages(&mut self, count: usize) -> Verdict<Vec<PageHandle>> {
         (0..count).map(|_| self.page()).collect()
     }
 
-    /// Maps the pages from page number `first` of the range on, and returns their span.
+    /// Maps pages of one size, `first` of the smallest pages into the range, and returns their span.
     pub fn map(&mut self, range: Region, first: u64, pages: &[PageHandle]) -> Verdict<Span> {
-        let size = self.paging()?.page_size();
-        let at = range.span(first * size, pages.len() as u64 * size);
+        let size = self.size_of(pages[0]).expect("the page is this rig's");
+        let at = range.span(first * self.paging()?.page_size(), pages.len() as u64 * size);
         call!(self.paging()?, map(at, pages))?;
         self.held.mappings.extend((0..).zip(pages).map(|(index, &page)| (at.part(index * size, size), page)));
         Ok(at)

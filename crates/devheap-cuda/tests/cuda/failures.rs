@@ -7,16 +7,21 @@ use crate::on_standin;
 const OUT_OF_MEMORY: i32 = 2;
 const UNKNOWN: i32 = 999;
 
-/// Runs a test with four unmapped pages and a range for them, which it must leave unmapped.
-fn with_pages(test: impl FnOnce(&Standin, &CudaDevice, &dyn VirtualMemory, Span, &[PageHandle])) {
+/// Runs a test with four unmapped pages and a range for them, which it must leave unmapped. It runs once with the
+/// smallest pages and once with large ones.
+fn with_pages(test: impl Fn(&Standin, &CudaDevice, &dyn VirtualMemory, Span, &[PageHandle])) {
     on_standin(|driver| unsafe {
         let device = CudaDevice::open(0).unwrap();
         let memory = device.virtual_memory().unwrap();
-        let range = memory.reserve_range(4 * memory.page_size()).unwrap();
+        let size = 3 * memory.page_size();
+        let range = memory.reserve_range(4 * size).unwrap();
         assert!(range.address.is_multiple_of(memory.page_size()));
-        let pages = [(); 4].map(|()| memory.allocate_page().unwrap());
-        test(driver, &device, memory, range.span(0, range.size), &pages);
-        pages.into_iter().for_each(|page| memory.release_page(page).unwrap());
+        let small = [(); 4].map(|()| memory.allocate_page().unwrap());
+        let large = [(); 4].map(|()| memory.allocate_large_page(size).unwrap());
+        for (pages, size) in [(small, memory.page_size()), (large, size)] {
+            test(driver, &device, memory, range.span(0, 4 * size), &pages);
+            pages.into_iter().for_each(|page| memory.release_page(page).unwrap());
+        }
         memory.release_range(range).unwrap();
     });
 }
@@ -24,8 +29,10 @@ fn with_pages(test: impl FnOnce(&Standin, &CudaDevice, &dyn VirtualMemory, Span,
 #[test]
 fn a_run_of_pages_is_opened_by_one_call() {
     with_pages(|driver, _, memory, span, pages| unsafe {
+        let calls = || (driver.calls_to("cuMemMap"), driver.calls_to("cuMemSetAccess"));
+        let before = calls();
         memory.map(span, pages).unwrap();
-        assert_eq!((driver.calls_to("cuMemMap"), driver.calls_to("cuMemSetAccess")), (4, 1));
+        assert_eq!(calls(), (before.0 + 4, before.1 + 1));
         memory.unmap(span, pages).unwrap();
     });
 }
@@ -58,6 +65,20 @@ fn a_failed_unmap_leaves_every_page_usable() {
         }
         memory.unmap(span, pages).unwrap();
         device.release_stream(stream).unwrap();
+    });
+}
+
+#[test]
+fn a_page_whose_release_failed_keeps_its_size() {
+    on_standin(|driver| unsafe {
+        let device = CudaDevice::open(0).unwrap();
+        let memory = device.virtual_memory().unwrap();
+        let page = memory.allocate_large_page(3 * memory.page_size()).unwrap();
+        driver.fail_call_to("cuMemRelease", 0, UNKNOWN);
+        memory.release_page(page).unwrap_err();
+        assert_eq!(device.usage().reserved_bytes, 3 * memory.page_size());
+        memory.release_page(page).unwrap();
+        assert_eq!(device.usage().reserved_bytes, 0);
     });
 }
 

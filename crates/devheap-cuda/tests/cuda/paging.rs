@@ -14,8 +14,9 @@ fn a_peer_is_given_the_pages_that_are_mapped_now_and_later() {
     on_standin(|driver| unsafe {
         let device = CudaDevice::open(0).unwrap();
         let memory = device.virtual_memory().unwrap();
-        let (range, pages) = (memory.reserve_range(2 * PAGE).unwrap(), [memory.allocate_page().unwrap()]);
-        let [first, second] = [0, PAGE].map(|offset| range.span(offset, PAGE));
+        let (range, pages) =
+            (memory.reserve_range(4 * PAGE).unwrap(), [memory.allocate_large_page(3 * PAGE).unwrap()]);
+        let [first, second] = [0, PAGE].map(|offset| range.span(offset, 3 * PAGE));
         let assert_offered = |address: u64| {
             let violations = driver.take_violations();
             let expected = format!("device 1 has no peer access to {address:#x}");

@@ -22,6 +22,8 @@ enum Fault {
     OutOfMemoryMisnamed,
     PagesMappedInFileOrder,
     PagesLeak,
+    LargePagesLoseTheirTail,
+    LargePagesMadeTooLarge,
     FillPanics,
     UploadsJumpTheQueue,
     TimestampsJumpTheQueue,
@@ -177,11 +179,14 @@ unsafe impl VirtualMemory for Broken {
     forward! {
         reserve_range(size: u64) -> Region;
         release_range(range: Region) -> ();
-        unmap(at: Span, pages: &[PageHandle]) -> ();
     }
 
     fn page_size(&self) -> u64 {
         self.inner.page_size()
+    }
+
+    fn max_page_size(&self) -> u64 {
+        self.inner.max_page_size()
     }
 
     fn max_range_size(&self) -> u64 {
@@ -190,6 +195,11 @@ unsafe impl VirtualMemory for Broken {
 
     fn allocate_page(&self) -> Result<PageHandle> {
         self.inner.allocate_page()
+    }
+
+    unsafe fn allocate_large_page(&self, size: u64) -> Result<PageHandle> {
+        let size = if self.has(Fault::LargePagesMadeTooLarge) { size.next_power_of_two() } else { size };
+        unsafe { self.inner.allocate_large_page(size) }
     }
 
     unsafe fn release_page(&self, page: PageHandle) -> Result<()> {
@@ -203,6 +213,15 @@ unsafe impl VirtualMemory for Broken {
         }
         unsafe { self.inner.map(at, &pages) }
     }
+
+    unsafe fn unmap(&self, at: Span, pages: &[PageHandle]) -> Result<()> {
+        if self.has(Fault::LargePagesLoseTheirTail) && at.len / pages.len() as u64 > self.page_size() {
+            unsafe {
+                std::ptr::with_exposed_provenance_mut::<u64>((at.address + at.len - 8) as usize).write(0)
+            };
+        }
+        unsafe { self.inner.unmap(at, pages) }
+    }
 }
 
 fn run(check: &str, fault: Fault) -> Result<Outcome, Failure> {
@@ -212,6 +231,7 @@ fn run(check: &str, fault: Fault) -> Result<Outcome, Failure> {
 
 #[test]
 fn each_planted_fault_fails_a_check_that_passes_without_it() {
+    const MANY_SIZES: &str = "pages_of_many_sizes_share_a_range_and_keep_their_contents_when_moved";
     for (fault, check, finding) in [
         (Fault::MarkersPassEarly, "a_polled_marker_passes_after_its_work", "once its marker has passed"),
         (Fault::MarkersPassEarly, "a_new_marker_owes_nothing_to_released_ones", "followed released ones"),
@@ -229,6 +249,10 @@ fn each_planted_fault_fails_a_check_that_passes_without_it() {
         (Fault::PagesMappedInFileOrder, "pages_keep_their_contents_when_moved", "in the order [2, 0, 1]"),
         (Fault::PagesLeak, "transfers_cross_page_boundaries", "once everything is released"),
         (Fault::PagesLeak, "a_device_full_of_pages_recovers", "filled and emptied"),
+        (Fault::PagesLeak, "a_device_full_of_large_pages_recovers", "filled and emptied"),
+        (Fault::PagesMappedInFileOrder, "one_call_maps_several_large_pages", "in another order"),
+        (Fault::LargePagesLoseTheirTail, MANY_SIZES, "that were moved"),
+        (Fault::LargePagesMadeTooLarge, "usage_counts_a_large_page_as_one_call", "after allocating"),
         (Fault::UploadsJumpTheQueue, "chained_copies_need_no_host_wait", "through pinned memory"),
         (Fault::TimestampsJumpTheQueue, "timestamps_rise_along_a_stream_and_across_a_wait", "timestamp"),
         (Fault::TimeRunsBackwards, "timestamps_rise_along_a_stream_and_across_a_wait", "the time back"),

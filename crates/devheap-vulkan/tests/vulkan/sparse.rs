@@ -115,6 +115,34 @@ fn all_ranges_share_the_devices_sparse_addresses() {
 }
 
 #[test]
+fn the_largest_page_is_one_allocation_in_one_range() {
+    let rig = Rig::new(Setup::default(), sparse().max_allocation_size(7 * MIB));
+    assert_eq!(rig.virtual_memory().unwrap().max_page_size(), 6 * MIB);
+    drop(rig);
+    assert_eq!(card_with_few_addresses().virtual_memory().unwrap().max_page_size(), 62 * MIB);
+}
+
+#[test]
+fn a_large_page_keeps_to_the_budget_and_holds_it_until_its_unbinding_has_run() {
+    let rig = card_with_few_addresses();
+    let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());
+    rig.gpu.spy.held_by_others.store(200 * MIB, SeqCst);
+    let gate = rig.hold(&stream);
+    unsafe {
+        assert_eq!(paging.allocate_large_page(58 * MIB), Err(BackendError::OutOfMemory));
+        let range = paging.reserve_range(40 * MIB).unwrap();
+        let pages = [paging.allocate_large_page(40 * MIB).unwrap()];
+        paging.map(range.span(0, 40 * MIB), &pages).unwrap();
+        paging.unmap(range.span(0, 40 * MIB), &pages).unwrap();
+        paging.release_page(pages[0]).unwrap();
+        assert_eq!(rig.usage().reserved_bytes, 0);
+        assert_eq!(paging.allocate_large_page(40 * MIB), Err(BackendError::OutOfMemory));
+        drop(gate);
+        paging.allocate_large_page(40 * MIB).unwrap();
+    }
+}
+
+#[test]
 fn a_released_range_keeps_its_addresses_until_its_binds_have_run() {
     let rig = card_with_few_addresses();
     let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());

@@ -112,10 +112,13 @@ fn mappings_are_granular_whole_and_closed_until_access_is_set() {
         refused!(cuMemMap(range + MIB, 2 * PAGE, 0, handle, 0), 1, "granularity");
         refused!(cuMemMap(range, PAGE, PAGE, handle, 0), 1, "offset");
         refused!(cuMemMap(range + 3 * PAGE, 2 * PAGE, 0, handle, 0), 1, "not reserved");
+        refused!(cuMemMap(range, PAGE, 0, handle, 0), 801, "the handle holds");
+        refused!(cuMemMap(range, 3 * PAGE, 0, handle, 0), 801, "the handle holds");
         ok!(cuMemMap(range, 2 * PAGE, 0, handle, 0));
         refused!(cuMemMap(range + PAGE, 2 * PAGE, 0, handle, 0), 1, "mapped already");
         refused!(cuMemsetD8_v2(range, 0, 1), 1, "without ReadWrite access");
         refused!(cuMemUnmap(range, PAGE), 1, "only part");
+        refused!(cuMemUnmap(range + PAGE, PAGE), 1, "only part");
         refused!(cuMemUnmap(range, 3 * PAGE), 1, "not mapped");
         refused!(cuMemAddressFree(range, 4 * PAGE), 1, "still has mappings");
         refused!(cuMemFree_v2(range), 1, "not the start of a live allocation");
