@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -54,6 +55,15 @@ pub fn escaped(text: impl Display) -> String {
 
 pub(crate) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes).display().iec())
+}
+
+/// A time as JSON has it.
+pub(crate) fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
+}
+
+pub(crate) fn millis(time: Duration) -> String {
+    format!("{:.2} ms", time.as_secs_f64() * 1e3)
 }
 
 pub(crate) fn counted(count: u64, thing: &str) -> String {

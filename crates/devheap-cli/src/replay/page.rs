@@ -11,7 +11,7 @@ use super::report::Report;
 use super::run::describe;
 use crate::page::{self, AddressSpace, Column, Figure, Script, Series, Stacks, Summary, Tone};
 use crate::status::Status;
-use crate::terminal::{counted, size};
+use crate::terminal::{counted, millis, size};
 
 /// The page opens on the first report.
 pub(super) fn write<'a>(
@@ -199,6 +199,13 @@ fn figures(report: &Report) -> Vec<Figure> {
         report.judged().0.map(|bytes| Figure("Capacity", size(bytes), whose.into())),
         smallest.map(|bytes| {
             Figure("Smallest capacity", format!("{at_least}{}", size(bytes)), over(bytes, needed))
+        }),
+        run.costs.driver_time.map(|time| {
+            Figure(
+                "Driver time",
+                millis(time),
+                format!("modelled, for {}", counted(run.costs.driver_calls, "call")),
+            )
         }),
     ];
     figures.into_iter().flatten().collect()

@@ -15,6 +15,7 @@ use super::{peak, work};
 use crate::args::ReplayArgs;
 use crate::device::Identity;
 use crate::status::{Result, Status};
+use crate::terminal::micros;
 use crate::{frames, origin};
 
 const SOURCE_LINES_IN_JSON: usize = 20;
@@ -143,10 +144,12 @@ impl<'a> Report<'a> {
             "peak_live_bytes": self.history.trace.peak_live_bytes(),
             "peak_reserved_bytes": peak_reserved_bytes,
             "driver_calls": costs.driver_calls,
+            "driver_micros": costs.driver_time.map(micros),
             "remapped_bytes": costs.remapped_bytes,
             "stream_waits": costs.stream_waits,
             "host_waits": costs.host_waits,
             "last_step_driver_calls": last_step.map(|costs| costs.driver_calls),
+            "last_step_driver_micros": last_step.and_then(|costs| costs.driver_time).map(micros),
             "last_step_host_waits": last_step.map(|costs| costs.host_waits),
             "hazards": findings.hazards,
             "out_of_memory": out_of_memory.as_ref().map(|refusal| &refusal.error),

@@ -1,6 +1,7 @@
 //! One replay from an empty heap, with the program's work queued and the device's checks on.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use devheap::{Buffer, Error, OutOfMemory, Stats};
 use devheap_trace::{Call, History, Row, Trace};
@@ -34,6 +35,8 @@ pub(super) struct Run {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Costs {
     pub(super) driver_calls: u64,
+    /// By the simulator's cost model. None on any other device.
+    pub(super) driver_time: Option<Duration>,
     pub(super) remapped_bytes: u64,
     pub(super) stream_waits: u64,
     pub(super) host_waits: u64,
@@ -73,6 +76,7 @@ impl Costs {
         let (usage, stats) = (rig.backend().usage(), rig.heap.stats());
         Self {
             driver_calls: usage.driver_calls,
+            driver_time: rig.device.simulator().map(|simulator| simulator.driver_time()),
             remapped_bytes: usage.remapped_bytes,
             stream_waits: stats.stream_waits,
             host_waits: stats.host_waits,
@@ -89,6 +93,7 @@ impl Costs {
     pub(super) fn since(self, earlier: Self) -> Self {
         Self {
             driver_calls: self.driver_calls - earlier.driver_calls,
+            driver_time: self.driver_time.zip(earlier.driver_time).map(|(now, earlier)| now - earlier),
             remapped_bytes: self.remapped_bytes - earlier.remapped_bytes,
             stream_waits: self.stream_waits - earlier.stream_waits,
             host_waits: self.host_waits - earlier.host_waits,

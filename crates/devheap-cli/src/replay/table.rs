@@ -10,7 +10,7 @@ use super::peak;
 use super::report::Report;
 use super::search::Fit;
 use crate::origin;
-use crate::terminal::{Table, counted, escaped, file_name, size};
+use crate::terminal::{Table, counted, escaped, file_name, millis, size};
 
 const SOURCE_LINES_SHOWN: usize = 5;
 
@@ -126,6 +126,11 @@ impl Report<'_> {
         };
         let last_calls = in_last_step(run.last_step.map(|costs| costs.driver_calls));
         table.row("Driver calls", HumanCount(run.costs.driver_calls), last_calls);
+        if let Some(time) = run.costs.driver_time {
+            let last = run.last_step.and_then(|costs| costs.driver_time);
+            let last = last.map_or(String::new(), |time| format!("{} in the last step", millis(time)));
+            table.row("  modelled time", millis(time), last);
+        }
         table.row("Remapped", size(run.costs.remapped_bytes), "");
         table.row("Stream waits", HumanCount(run.costs.stream_waits), "");
         let last_waits = in_last_step(run.last_step.map(|costs| costs.host_waits));

@@ -1,7 +1,5 @@
 //! What a run found, its exit status, and its form for scripts.
 
-use std::time::Duration;
-
 use devheap_trace::graph::OpGraph;
 use serde_json::{Value, json};
 
@@ -9,7 +7,7 @@ use super::steps::{Refusal, Run};
 use crate::args::RunArgs;
 use crate::device::Identity;
 use crate::status::Status;
-use crate::terminal::size;
+use crate::terminal::{micros, size};
 
 /// Everything that the outputs are made from.
 pub(super) struct Report<'a> {
@@ -76,8 +74,4 @@ impl Report<'_> {
         }
         object
     }
-}
-
-fn micros(time: Duration) -> f64 {
-    time.as_nanos() as f64 / 1e3
 }

@@ -22,7 +22,8 @@ fn the_device_counts_pages_and_calls() {
     for (key, value) in expected {
         assert_eq!(number(&report, key), value, "{key}");
     }
-    for key in ["last_step_driver_calls", "last_step_host_waits", "out_of_memory"] {
+    for key in ["last_step_driver_calls", "last_step_driver_micros", "last_step_host_waits", "out_of_memory"]
+    {
         assert_eq!(report.get(key), Some(&Value::Null), "{key}");
     }
     assert!(report.get("min_capacity_bytes").is_none() && report.get("ns_per_op").is_none());
@@ -35,6 +36,25 @@ fn the_last_step_lies_between_the_last_two_step_rows() {
     let report = job.json("", 0);
     assert_eq!((number(&report, "driver_calls"), number(&report, "last_step_driver_calls")), (30, 8));
     assert_eq!(number(&report, "last_step_host_waits"), 0);
+}
+
+#[test]
+fn the_drivers_time_is_modelled_on_the_simulator_and_unknown_elsewhere() {
+    let job = Job::new("alloc,0,2097152,0 step alloc,1,2097152,0 step");
+    let micros = |options| {
+        let report = job.json(options, 0);
+        ["driver_micros", "last_step_driver_micros"].map(|key| report.get(key).expect(key).as_f64())
+    };
+    // A page of 2 MiB takes 30 µs to create, 2 to map and 60.08 to open.
+    assert_eq!(micros(""), [Some(184.16), Some(92.08)]);
+    assert_says(
+        &job.replay("--report page.html", 0).0,
+        &["modelled time", "0.18 ms  0.09 ms in the last step"],
+    );
+    assert_says(&std::fs::read_to_string(job.path("page.html")).unwrap(), &["modelled, for 4 calls"]);
+
+    assert_eq!(micros("--backend host"), [None, None]);
+    assert!(!job.replay("--backend host", 0).0.contains("modelled"));
 }
 
 #[test]
