@@ -159,12 +159,12 @@ Warm warm_replays(const Trace& trace, uint64_t capacity) {
     };
     timed_replay();
     timed_replay();
-    uint64_t allocs_before = device.allocs;
+    uint64_t allocs_before = device.allocs();
     std::vector<double> ns;
     for (double end = cpu_ns() + 0.5e9; ns.size() < 9 || cpu_ns() < end;) ns.push_back(timed_replay());
     std::sort(ns.begin(), ns.end());
     size_t n = ns.size();
-    return Warm{ns[0], ns[n / 4], ns[n / 2], ns[n * 3 / 4], n, device.allocs - allocs_before};
+    return Warm{ns[0], ns[n / 4], ns[n / 2], ns[n * 3 / 4], n, device.allocs() - allocs_before};
   });
 }
 
@@ -258,6 +258,17 @@ int main(int argc, char** argv) try {
   put("peak_active_bytes", cold.peak_active);
   put("peak_reserved_bytes", cold.device.peak);
   put("driver_calls", cold.device.calls());
+  auto put_tally = [&](std::string call, standin::Tally tally) {
+    put((call + "_calls").c_str(), tally.calls);
+    put((call + "_bytes").c_str(), tally.bytes);
+  };
+  put_tally("create", cold.device.create);
+  put_tally("map", cold.device.map);
+  put_tally("set_access", cold.device.set_access);
+  put_tally("unmap", cold.device.unmap);
+  put_tally("release", cold.device.release);
+  put_tally("allocate_segment", cold.device.allocate_segment);
+  put_tally("release_segment", cold.device.release_segment);
   put("remapped_bytes", cold.device.remapped());
   put("flushes", cold.flushes);
   if (cold.failed_request) {

@@ -18,6 +18,7 @@
 standin::Device standin::device;
 using standin::device;
 using standin::kPage;
+using standin::Tally;
 
 // Events on one stream complete in order, so a stream only counts them.
 struct CUstream_st {
@@ -33,6 +34,7 @@ namespace {
 uint64_t next_address = 1ull << 44;
 uint64_t next_handle = 1;
 std::unordered_map<uint64_t, uint64_t> physical;  // cudaMalloc address or cuMemCreate handle -> bytes
+std::map<uint64_t, uint64_t> mappings;            // cuMemMap address -> bytes
 CUstream_st default_stream;
 cudaError_t last_error = cudaSuccess;
 
@@ -47,22 +49,31 @@ uint64_t take_addresses(uint64_t bytes) {
   return std::exchange(next_address, next_address + whole_pages(bytes));
 }
 
-bool take_physical(uint64_t key, uint64_t bytes) {
+bool take_physical(uint64_t key, uint64_t bytes, Tally& tally) {
   bytes = whole_pages(bytes);
   if (bytes > device.capacity - device.used) return false;
   physical[key] = bytes;
   device.used += bytes;
-  device.taken += bytes;
   device.peak = std::max(device.peak, device.used);
-  ++device.allocs;
+  tally.add(bytes);
   return true;
 }
 
-void return_physical(uint64_t key) {
+void return_physical(uint64_t key, Tally& tally) {
   auto entry = physical.extract(key);
   if (!entry) die("release of memory that is not allocated");
   device.used -= entry.mapped();
-  ++device.frees;
+  tally.add(entry.mapped());
+}
+
+// One call may cover many mappings, and a driver charges for each.
+void count_mappings(uint64_t address, uint64_t bytes, Tally& tally) {
+  for (uint64_t end = address + bytes; address < end;) {
+    auto mapping = mappings.find(address);
+    if (mapping == mappings.end() || mapping->second > end - address) die("a range is not whole mappings");
+    tally.add(mapping->second);
+    address += mapping->second;
+  }
 }
 
 CUstream_st* resolve(cudaStream_t s) { return s && s != cudaStreamLegacy ? s : &default_stream; }
@@ -90,24 +101,31 @@ CUresult address_reserve(CUdeviceptr* address, size_t bytes) {
 
 CUresult mem_create(CUmemGenericAllocationHandle* handle, size_t bytes) {
   if (bytes % kPage) return CUDA_ERROR_INVALID_VALUE;
-  if (!take_physical(next_handle, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!take_physical(next_handle, bytes, device.create)) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = next_handle++;
   return CUDA_SUCCESS;
 }
 
 CUresult mem_map(CUdeviceptr address, size_t bytes) {
   if (address % kPage || bytes % kPage) return CUDA_ERROR_INVALID_VALUE;
-  ++device.maps;
+  if (!mappings.emplace(address, bytes).second) die("an address is mapped twice");
+  device.map.add(bytes);
   return CUDA_SUCCESS;
 }
 
-CUresult mem_unmap() {
-  ++device.unmaps;
+CUresult mem_set_access(CUdeviceptr address, size_t bytes) {
+  count_mappings(address, bytes, device.set_access);
+  return CUDA_SUCCESS;
+}
+
+CUresult mem_unmap(CUdeviceptr address, size_t bytes) {
+  count_mappings(address, bytes, device.unmap);
+  mappings.erase(mappings.lower_bound(address), mappings.lower_bound(address + bytes));
   return CUDA_SUCCESS;
 }
 
 CUresult mem_release(CUmemGenericAllocationHandle handle) {
-  return_physical(handle);
+  return_physical(handle, device.release);
   return CUDA_SUCCESS;
 }
 
@@ -132,7 +150,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
       {"cuMemRelease", (void*)mem_release},
       {"cuMemMap", (void*)mem_map},
       {"cuMemUnmap", (void*)mem_unmap},
-      {"cuMemSetAccess", (void*)succeed},
+      {"cuMemSetAccess", (void*)mem_set_access},
   };
   auto call = calls.find(name);
   *function = call == calls.end() ? (void*)unsupported : call->second;
@@ -143,12 +161,12 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 // Memory.
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  if (!take_physical(next_address, bytes)) return last_error = cudaErrorMemoryAllocation;
+  if (!take_physical(next_address, bytes, device.allocate_segment)) return last_error = cudaErrorMemoryAllocation;
   *pointer = (void*)take_addresses(bytes);
   return cudaSuccess;
 }
 cudaError_t cudaFree(void* pointer) {
-  if (pointer) return_physical((uint64_t)pointer);
+  if (pointer) return_physical((uint64_t)pointer, device.release_segment);
   return cudaSuccess;
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {

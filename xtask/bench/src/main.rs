@@ -2,6 +2,7 @@
 
 mod counting_allocator;
 mod dispatch;
+mod generate;
 mod heap;
 #[cfg(feature = "hold-times")]
 mod holds;
@@ -61,8 +62,9 @@ enum Command {
         #[command(flatten)]
         settings: packing::Settings,
     },
-    /// Write the generated traces of varying length into a folder
-    Varlen {
+    /// Write a family of generated traces into a folder
+    Generate {
+        family: generate::Family,
         folder: PathBuf,
         #[arg(long, default_value_t = 1)]
         seed: u64,
@@ -111,7 +113,9 @@ fn main() -> Result<()> {
             json!({ "millis": cost.time.as_secs_f64() * 1e3, "peak_bytes": cost.peak_bytes })
         }
         Command::Packing { list, settings } => read_with(&list, |file| packing::measure(file, &settings))?,
-        Command::Varlen { folder, seed } => json!({ "traces": varlen::write_all(&folder, seed)? }),
+        Command::Generate { family, folder, seed } => {
+            json!({ "traces": generate::write_all(family, &folder, seed)? })
+        }
     };
     println!("{figures}");
     Ok(())

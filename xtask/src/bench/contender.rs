@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use devheap_sim::CostModel;
 use serde_json::Value;
 use xshell::Shell;
 
@@ -42,6 +43,9 @@ impl Contender {
 
 #[derive(Clone, Copy)]
 pub enum Measure {
+    /// One replay from an empty heap.
+    Cold,
+    /// The same, and the search for the smallest device.
     Memory,
     Time,
     Threads(usize),
@@ -73,8 +77,28 @@ impl Programs {
 
     /// Measures each contender in turn.
     pub fn measure(&self, contenders: &[Contender], measure: Measure, trace: &Input) -> Result<Vec<Figures>> {
+        self.measure_on(None, contenders, measure, trace)
+    }
+
+    /// As [`Self::measure`], on a device of `capacity` bytes instead of 1 TiB. Only devheap's command and PyTorch
+    /// take one.
+    pub fn measure_on(
+        &self,
+        capacity: Option<u64>,
+        contenders: &[Contender],
+        measure: Measure,
+        trace: &Input,
+    ) -> Result<Vec<Figures>> {
         eprintln!("Measuring {}", trace.name);
-        let one = |&contender: &Contender| Figures::of(self.command(contender, measure)?.arg(&trace.path));
+        let one = |&contender: &Contender| {
+            let mut command = self.command(contender, measure)?;
+            let figures = Figures::of(
+                command.args(capacity.map(|bytes| format!("--capacity={bytes}"))).arg(&trace.path),
+            )?;
+            // PyTorch's peer exits 0 with the figures of the rows that fitted.
+            ensure!(figures.0["oom"] != true, "{} ran out of memory on {}", contender.name(), trace.name);
+            Ok(figures)
+        };
         contenders.iter().map(one).collect()
     }
 
@@ -84,11 +108,12 @@ impl Programs {
             (TorchDefault | TorchExpandable, _) => return self.torch_command(contender, measure),
             (DevheapThroughC, Measure::Time) => (&self.bench, "through-c".into()),
             (_, Measure::Threads(count)) => (&self.bench, format!("threads {} {count}", contender.name())),
+            (Devheap | DevheapSegments, Measure::Cold) => (&self.devheap, "replay --json".into()),
             (Devheap | DevheapSegments, Measure::Memory) => {
                 (&self.devheap, "replay --json --min-capacity".into())
             }
             (Devheap | DevheapSegments, Measure::Time) => (&self.devheap, "replay --json --time".into()),
-            (_, Measure::Memory) => (&self.bench, format!("footprint {}", contender.name())),
+            (_, Measure::Cold | Measure::Memory) => (&self.bench, format!("footprint {}", contender.name())),
             (_, Measure::Time) => (&self.bench, format!("time {}", contender.name())),
         };
         let mut command = Command::new(program);
@@ -106,6 +131,7 @@ impl Programs {
             command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True");
         }
         match measure {
+            Measure::Cold => command.arg("--no-timing"),
             Measure::Memory => command.args(["--no-timing", "--min-capacity"]),
             Measure::Time => &mut command,
             Measure::Threads(count) => command.args(["--no-timing", &format!("--threads={count}")]),
@@ -126,6 +152,23 @@ impl Figures {
     pub fn get(&self, key: &str) -> Result<f64> {
         self.0[key].as_f64().with_context(|| format!("no figure `{key}` in {}", self.0))
     }
+
+    pub fn over_peak_live(&self, key: &str) -> Result<f64> {
+        Ok(self.get(key)? / self.get("peak_live_bytes")?)
+    }
+
+    /// The modelled time of the driver calls. The simulator has applied its default costs to devheap's, and the
+    /// same are applied here to those that PyTorch's peer counted.
+    pub fn driver_millis(&self) -> Result<f64> {
+        if let Some(micros) = self.0["driver_micros"].as_f64() {
+            return Ok(micros / 1e3);
+        }
+        let millis = CostModel::default().calls().map(|(call, cost)| {
+            let (calls, bytes) = (self.get(&format!("{call}_calls"))?, self.get(&format!("{call}_bytes"))?);
+            Ok(cost.time(calls as u64, bytes as u64).as_secs_f64() * 1e3)
+        });
+        millis.into_iter().sum()
+    }
 }
 
 fn output_of(command: &mut Command) -> Result<String> {
@@ -133,4 +176,25 @@ fn output_of(command: &mut Command) -> Result<String> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?} failed with {}\n{}", output.status, complaint.trim_end());
     Ok(String::from_utf8(output.stdout)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pytorchs_calls_are_charged_as_devheaps_are() {
+        let mut counts = json!({});
+        for (call, _) in CostModel::default().calls() {
+            let pages = if ["create", "map", "set_access"].contains(&call) { 50 } else { 0 };
+            counts[format!("{call}_calls")] = json!(pages);
+            counts[format!("{call}_bytes")] = json!(pages * (20 << 20));
+        }
+        for figures in [counts, json!({ "driver_micros": 50.0 * 92.8 })] {
+            assert!((Figures(figures).driver_millis().unwrap() - 4.64).abs() < 1e-9);
+        }
+        assert!(Figures(json!({ "driver_micros": null, "create_calls": 1 })).driver_millis().is_err());
+    }
 }

@@ -35,7 +35,7 @@ struct Cost {
 impl Cost {
     fn of(run: &Run, figures: &Figures) -> Result<Self> {
         Ok(Self {
-            over_peak_live: figures.get(run.bytes_key)? / figures.get("peak_live_bytes")?,
+            over_peak_live: figures.over_peak_live(run.bytes_key)?,
             driver_calls: figures.get(&format!("{}driver_calls", run.key_prefix))?,
             remapped_bytes: figures.get(&format!("{}remapped_bytes", run.key_prefix))?,
         })
@@ -64,9 +64,9 @@ pub fn report(title: &str, programs: &Programs, traces: &[Input]) -> Result<()> 
         "In brackets: driver calls that allocate, map, unmap or release, then GiB remapped. The last row"
     );
     println!(
-        "has the geometric mean of the ratios and the sum of the rest. devheap's calls are counted for each"
+        "has the geometric mean of the ratios and the sum of the rest. Calls are counted for each page or"
     );
-    println!("2 MiB page; PyTorch expandable's for each of its own pages, most of which hold 20 MiB.\n");
+    println!("segment, of whatever size. The device has 1 TiB, unless it is the smallest.\n");
     for run in [UNCAPPED, TIGHTEST] {
         println!("{}", costs(&run, &contenders, traces, &figures)?);
     }
@@ -102,7 +102,7 @@ fn peer_footprints(programs: &Programs, traces: &[Input]) -> Result<Table> {
     let mut table = Table::new(UNCAPPED.heading, peers.map(Contender::name));
     let mut rows = Vec::new();
     for trace in traces {
-        let ratio = |run: &Figures| Ok(run.get(UNCAPPED.bytes_key)? / run.get("peak_live_bytes")?);
+        let ratio = |run: &Figures| run.over_peak_live(UNCAPPED.bytes_key);
         let ratios = programs
             .measure(&peers, Measure::Memory, trace)?
             .iter()

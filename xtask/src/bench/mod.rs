@@ -2,7 +2,9 @@
 //!
 //! Contenders take turns on each trace, so that a machine whose speed drifts treats them alike.
 
+mod comb;
 mod contender;
+mod driver;
 mod holds;
 mod inputs;
 mod learning;
@@ -13,8 +15,10 @@ mod packing;
 mod reading;
 mod scaling;
 mod speed;
+mod streams;
 mod table;
 mod threads;
+mod whole;
 
 use std::path::PathBuf;
 
@@ -23,7 +27,7 @@ use clap::{Args, ValueEnum};
 use xshell::{Shell, cmd};
 
 use self::contender::Programs;
-use self::inputs::{GRAPHS, PACKING, TRACES};
+use self::inputs::{GRAPHS, Input, PACKING, TRACES};
 
 #[derive(Args)]
 pub struct Options {
@@ -49,8 +53,16 @@ enum Section {
     Memory,
     /// The same, on generated traces in which small blocks can pin large holes
     Varlen,
+    /// The smallest device, on generated traces that leave a small block in the place of each large one
+    Comb,
+    /// Driver calls and their modelled time, on a device of 80 GiB
+    Driver,
+    /// Warm operations plus the driver's modelled time, on a device of 80 GiB
+    Whole,
     /// Time per operation
     Speed,
+    /// Time per operation and bytes reserved, on generated traces with 8, 32 and 256 streams
+    Streams,
     /// Time per operation with 1, 2 and 8 threads, on the first trace
     Threads,
     /// Time per operation and bookkeeping with 1,000 and 100,000 live blocks
@@ -69,26 +81,39 @@ enum Section {
     Holds,
 }
 
+impl Section {
+    fn compares_with_torch(self) -> bool {
+        use Section::*;
+        matches!(self, Memory | Varlen | Comb | Driver | Whole | Speed | Streams | Threads)
+    }
+}
+
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let traces = TRACES.find(sh, &options.traces)?;
     let graphs = GRAPHS.find(sh, &options.graphs)?;
     let instances = PACKING.find(sh, &options.instances)?;
     let sections = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
-    let with_torch = (sections.iter()).any(|section| {
-        matches!(section, Section::Memory | Section::Varlen | Section::Speed | Section::Threads)
-    });
+    let with_torch = sections.iter().any(|section| section.compares_with_torch());
     let programs = Programs::build(sh, with_torch)?;
     print_preamble(sh, programs.torch_peer.as_ref().err().filter(|_| with_torch))?;
+    let generated = sh.create_temp_dir()?;
+    let generate = |family: &str| -> Result<Vec<Input>> {
+        let (generator, folder, seed) =
+            (&programs.bench, generated.path().join(family), options.seed.to_string());
+        cmd!(sh, "{generator} generate {family} --seed {seed} {folder}").quiet().ignore_stdout().run()?;
+        TRACES.find(sh, &[folder])
+    };
     for section in Section::value_variants().iter().filter(|section| sections.contains(section)) {
         match section {
             Section::Memory => memory::report("Memory", &programs, &traces)?,
             Section::Varlen => {
-                let (folder, seed) = (sh.create_temp_dir()?, options.seed.to_string());
-                let (generator, folder) = (&programs.bench, folder.path());
-                cmd!(sh, "{generator} varlen --seed {seed} {folder}").quiet().ignore_stdout().run()?;
-                let title = format!("Memory on generated traces of varying length (seed {seed})");
-                memory::report(&title, &programs, &TRACES.find(sh, &[folder.into()])?)?;
+                let title = format!("Memory on generated traces of varying length (seed {})", options.seed);
+                memory::report(&title, &programs, &generate("varlen")?)?;
             }
+            Section::Comb => comb::report(&programs, &generate("comb")?)?,
+            Section::Driver => driver::report(&programs, &traces)?,
+            Section::Whole => whole::report(&programs, &traces)?,
+            Section::Streams => streams::report(&programs, &generate("stream-pool")?)?,
             Section::Speed => speed::report(&programs, &traces)?,
             Section::Threads => threads::report(&programs, &traces[0])?,
             Section::Scaling => scaling::report(&programs)?,
@@ -110,7 +135,7 @@ fn print_preamble(sh: &Shell, why_no_torch: Option<&anyhow::Error>) -> Result<()
     let cores = std::thread::available_parallelism()?;
     println!("# devheap benchmarks\n");
     println!("Measured on {cpu}, {cores} cores, with no GPU. devheap runs on its simulator and the peers on");
-    println!("stand-ins for their drivers, so no time inside a real driver is counted.\n");
+    println!("stand-ins for their drivers, so any time inside a driver is modelled, and is called so.\n");
     if let Some(reason) = why_no_torch {
         println!(
             "PyTorch's columns are left out, because its peer cannot be built:\n\n```text\n{reason}\n```\n"

@@ -10,10 +10,7 @@ mod model;
 mod recorder;
 mod serve;
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use devheap_trace::Trace;
 use fastrand::Rng;
 
@@ -65,17 +62,9 @@ impl Job {
     }
 }
 
-/// Writes every trace into `folder` and returns their paths. The same seed gives the same traces.
-pub fn write_all(folder: &Path, seed: u64) -> Result<Vec<PathBuf>> {
-    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let mut rng = Rng::with_seed(seed);
-    let write = |(name, job): (&str, Job)| {
-        let (path, trace) = (folder.join(format!("{name}.csv.gz")), job.trace(&mut rng.fork())?);
-        let written = File::create(&path).and_then(|file| trace.write_gzipped(file));
-        written.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
-    };
-    jobs().into_iter().map(write).collect()
+/// Every trace, with its name.
+pub fn traces(rng: &mut Rng) -> Result<Vec<(String, Trace)>> {
+    jobs().into_iter().map(|(name, job)| Ok((name.into(), job.trace(&mut rng.fork())?))).collect()
 }
 
 #[cfg(test)]
