@@ -7,25 +7,28 @@ mod checks;
 mod finding;
 mod isolation;
 mod report;
+mod spread;
 mod traces;
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use devheap::{AvailableDevice, BackendKind, DeviceName, Devices};
 use devheap_cli::escaped;
 
-use crate::checks::{CHECKS, Subject};
+use crate::checks::CHECKS;
 use crate::report::{DeviceReport, Report};
 
 /// Checks and measures devheap on every real device, and writes one Markdown report
 #[derive(Parser)]
 #[command(name = "gpu-check", version)]
-#[command(after_help = "Exit status: 0 every check passed, 1 a check failed, 2 no real device or bad usage.")]
+#[command(after_help = "Exit status: 0 no check failed, 1 a check failed, 2 no real device or bad usage.\n\
+    A missed speed target, and a check that the deadline left out, are reported and are not failures.")]
 struct Options {
     /// Where to write the report
     #[arg(long, value_name = "FILE.md", default_value = "gpu-check.md")]
@@ -39,15 +42,18 @@ struct Options {
     /// Also run on emulated devices, such as stand-in drivers and lavapipe; the report says so
     #[arg(long)]
     rehearse: bool,
-    /// Use the start of each trace, with smaller blocks
+    /// Use the start of each trace, smaller blocks and fewer repeats
     #[arg(long)]
     quick: bool,
-    /// The Python for the pytorch check, which is skipped unless it has PyTorch with CUDA
+    /// The Python for the checks on PyTorch, which are skipped unless it has PyTorch with CUDA
     #[arg(long, value_name = "PROGRAM", default_value = "python3")]
     python: PathBuf,
     /// Stop a check that takes longer than this, and go on with the next
-    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     time_limit: u32,
+    /// End the whole run within this time, and report which checks were left out
+    #[arg(long, value_name = "SECONDS", default_value_t = 480, value_parser = clap::value_parser!(u32).range(10..))]
+    deadline: u32,
     /// Run one check on one device in this process, and write its finding to the output
     #[arg(long, hide = true, requires_all = ["devices", "checks"])]
     isolated: bool,
@@ -66,9 +72,10 @@ fn main() -> ExitCode {
     }
 }
 
-/// Whether every check passed.
+/// Whether no check failed.
 fn run(options: &Options) -> Result<bool> {
-    let (output, found) = (&options.output, devheap::devices());
+    let ends_at = Instant::now() + Duration::from_secs(options.deadline.into()) - isolation::TIME_TO_STOP;
+    let (output, found) = (&options.output, find_devices(ends_at)?);
     let chosen = choose(&found, options)?;
     let mut report = Report { found: &found, quick: options.quick, devices: Vec::new(), is_complete: false };
     // Saved after every check, so that a machine that goes down takes only the rest with it.
@@ -78,14 +85,13 @@ fn run(options: &Options) -> Result<bool> {
     for (index, &device) in chosen.iter().enumerate() {
         report.devices.push(DeviceReport { device, findings: Vec::new() });
         save(&report)?;
-        let subject = Subject { name: device.name, quick: options.quick, python: &options.python };
         for check in CHECKS
             .iter()
             .filter(|check| options.checks.is_empty() || options.checks.iter().any(|name| name == check.name))
         {
-            let finding = isolation::run(check, subject, Duration::from_secs(options.time_limit.into()));
+            let finding = isolation::run(check, device.name, options, ends_at);
             eprintln!(
-                "{:9} {:12} {}: {}",
+                "{:9} {:21} {}: {}",
                 device.name,
                 check.name,
                 finding.verdict,
@@ -99,6 +105,14 @@ fn run(options: &Options) -> Result<bool> {
     save(&report)?;
     eprintln!("{} The report is in {output:?}.", report.conclusion());
     Ok(report.failures() == 0)
+}
+
+/// This is the only time that the main process calls a driver, which may hang.
+fn find_devices(ends_at: Instant) -> Result<Devices> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || _ = sender.send(devheap::devices()));
+    let found = receiver.recv_timeout(ends_at.saturating_duration_since(Instant::now()));
+    found.context("the drivers did not list their devices before the deadline")
 }
 
 /// The devices to check. There is at least one, and none is emulated outside a rehearsal.

@@ -22,8 +22,16 @@ pub struct DeviceReport<'a> {
 
 impl Report<'_> {
     pub fn failures(&self) -> usize {
-        let findings = self.devices.iter().flat_map(|device| &device.findings);
-        findings.filter(|(_, finding)| finding.verdict == Verdict::Failed).count()
+        self.checks_that(Verdict::Failed).len()
+    }
+
+    /// The checks with this verdict, each with its device.
+    fn checks_that(&self, verdict: Verdict) -> Vec<String> {
+        let names = self.devices.iter().flat_map(|each| {
+            let findings = each.findings.iter().filter(move |(_, finding)| finding.verdict == verdict);
+            findings.map(|(check, _)| format!("{} on {}", check.name, each.device.name))
+        });
+        names.collect()
     }
 
     fn is_rehearsal(&self) -> bool {
@@ -37,7 +45,17 @@ impl Report<'_> {
             1 => "1 check FAILED".into(),
             count => format!("{count} checks FAILED"),
         };
-        format!("{outcome}{}.", if self.is_rehearsal() { ", in a REHEARSAL on emulated devices" } else { "" })
+        let remark = if self.is_rehearsal() { ", in a REHEARSAL on emulated devices" } else { "" };
+        let mut conclusion = format!("{outcome}{remark}.");
+        for (verdict, heading) in
+            [(Verdict::Missed, "Missed a speed target"), (Verdict::LeftOut, "Left out at the deadline")]
+        {
+            let checks = self.checks_that(verdict);
+            if !checks.is_empty() {
+                conclusion += &format!(" {heading}: {}.", checks.join(", "));
+            }
+        }
+        conclusion
     }
 }
 
@@ -52,7 +70,10 @@ impl Display for Report<'_> {
         };
         writeln!(f, "devheap {} on {OS} {ARCH}, in {build}.", env!("CARGO_PKG_VERSION"))?;
         if self.quick {
-            writeln!(f, "This is a quick run, on the start of each trace and with smaller blocks.")?;
+            writeln!(
+                f,
+                "This is a quick run, on the start of each trace, with smaller blocks and fewer repeats."
+            )?;
         }
         self.devices.iter().try_for_each(|device| device.fmt(f))?;
         if !self.found.unavailable.is_empty() {
@@ -86,6 +107,10 @@ impl Display for DeviceReport<'_> {
             for (label, value) in &finding.details {
                 writeln!(f, "| {} | {} |", text(label), text(value))?;
             }
+            for (caption, lines) in &finding.listings {
+                writeln!(f, "\n{}\n", text(caption))?;
+                lines.lines().try_for_each(|line| writeln!(f, "    {}", devheap_cli::escaped(line)))?;
+            }
         }
         Ok(())
     }
@@ -99,8 +124,29 @@ fn text(raw: impl Display) -> String {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+    use crate::checks::CHECKS;
+
+    #[test]
+    fn a_missed_target_is_named_apart_and_is_no_failure() {
+        let found = devheap::devices();
+        let device = &found.available[0];
+        let findings = vec![(&CHECKS[0], Finding::new(Verdict::Missed, "slow"))];
+        let mut report = Report {
+            found: &found,
+            quick: false,
+            devices: vec![DeviceReport { device, findings }],
+            is_complete: true,
+        };
+        let missed = format!("Missed a speed target: {} on {}.", CHECKS[0].name, device.name);
+        assert_eq!(report.failures(), 0);
+        assert!(report.conclusion().starts_with("No check failed") && report.conclusion().ends_with(&missed));
+        report.devices[0].findings.push((&CHECKS[1], Finding::new(Verdict::Failed, "wrong")));
+        assert!(report.conclusion().starts_with("1 check FAILED") && report.conclusion().ends_with(&missed));
+    }
+
     #[test]
     fn a_drivers_text_is_never_markup() {
-        assert_eq!(super::text("<b>A|B</b>\n# [x](y)\x1b"), r"\<b\>A\|B\</b\>\\n\# \[x\](y)\\u{1b}");
+        assert_eq!(text("<b>A|B</b>\n# [x](y)\x1b"), r"\<b\>A\|B\</b\>\\n\# \[x\](y)\\u{1b}");
     }
 }

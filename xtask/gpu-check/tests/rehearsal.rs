@@ -1,6 +1,7 @@
 //! The program on stand-in drivers, from a folder that holds nothing but itself.
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use devheap_standin::Library;
@@ -70,20 +71,68 @@ fn a_rehearsal_runs_every_check_and_says_what_it_is() {
         "| replay | passed |",
         "| offload | passed |",
         "as fast as cuMemAllocAsync; the target of 5 is not judged",
-        "| Create a page of 2.0 MiB |",
-        "| Unmap a page of 2.0 MiB |",
+        "| mapping | measured | growth costs ",
+        "| 2.0 MiB | create ",
+        "| 1.0 GiB | create ",
+        "| 1.0 GiB, with 64 pages alive | create ",
+        "The cost model that fits:\n\n    create  ",
+        "The cost model that fits:\n\n    allocate_segment  ",
+        "| busy-device | measured | no call waits for a running kernel |",
+        "| out-of-memory | passed |",
+        "with figures that agree with the driver's",
+        "| graph | passed |",
+        "| graph | skipped |",
+        "| cold-start | skipped |",
+        "| full-device | skipped |",
+        "| pytorch-graph | skipped |",
+        "| pytorch-out-of-memory | skipped |",
         "| mapping | skipped |",
         "| pytorch | skipped | devheap serves PyTorch only on CUDA devices |",
         "- vulkan: ",
     ];
-    assert_reports(gpu_check("--rehearse --quick --device cuda:1 --device xpu:0", ""), 0, &phrases);
+    let run = gpu_check("--rehearse --quick --device cuda:1 --device xpu:0 --python ./absent", "");
+    assert_reports(run, 0, &phrases);
+}
+
+#[test]
+fn calls_are_timed_with_forty_thousand_pages_alive() {
+    let run = gpu_check("--rehearse --device cuda --check mapping", &format!("capacity={}", 80u64 << 30));
+    assert_reports(run, 0, &["The cost model that fits, with 40000 pages alive:\n\n    create  "]);
+}
+
+#[test]
+fn figures_from_before_a_failure_are_reported() {
+    // The device is lost while the many pages are made.
+    let run = gpu_check("--rehearse --device cuda --check mapping", "fail_call=60000:719");
+    assert_reports(run, 1, &["| mapping | FAILED |", "| 1.0 GiB | create ", "The cost model that fits:"]);
+}
+
+#[test]
+fn the_run_ends_by_its_deadline_and_says_what_it_left_out() {
+    let start = Instant::now();
+    let options = "--rehearse --quick --device cuda --check replay --check offload --deadline 10";
+    let run = gpu_check(options, "latency_us=3600000000");
+    assert!(start.elapsed() < Duration::from_secs(10));
+    let phrases = [
+        "Left out at the deadline: replay on cuda:0, offload on cuda:0.",
+        "| replay | left out | stopped at the deadline, after ",
+        "| offload | left out | not started before the deadline",
+    ];
+    assert_reports(run, 0, &phrases);
 }
 
 #[test]
 fn a_failing_check_hides_no_other() {
     // Only the replay makes this many calls.
-    let options = "--rehearse --quick --device cuda --check replay --check mapping";
-    let phrases = ["1 check FAILED", "| replay | FAILED |", "the device is lost", "| mapping | measured |"];
+    let options =
+        "--rehearse --quick --device cuda --check replay --check mapping --check pytorch --python ./absent";
+    let phrases = [
+        "1 check FAILED",
+        "| replay | FAILED |",
+        "the device is lost",
+        "| mapping | measured |",
+        "| pytorch | skipped |",
+    ];
     assert_reports(gpu_check(options, "fail_call=5000:719"), 1, &phrases);
 }
 
@@ -98,21 +147,83 @@ fn a_check_that_hangs_is_stopped() {
 fn the_pytorch_check_is_skipped_with_no_python_and_fails_with_a_broken_one() {
     let run = |python| gpu_check(&format!("--rehearse --device cuda --check pytorch --python {python}"), "");
     assert_reports(run("./absent"), 0, &["| pytorch | skipped | there is no ./absent; see --python |"]);
-    assert_reports(run("/bin/false"), 1, &["| pytorch | FAILED | training with the default allocator ended"]);
+    assert_reports(run("/bin/false"), 1, &["| pytorch | FAILED | train.py with the default allocator ended"]);
+}
+
+/// Runs `checks` on real PyTorch, after `sabotage`: Python that runs first in each process.
+fn on_pytorch(checks: &[&str], sabotage: &str) -> Run {
+    let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("{name} is not set"));
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("sitecustomize.py"), sabotage).unwrap();
+    let inherited = variable("PYTHONPATH");
+    let path = [folder.path().to_owned()].into_iter().chain(env::split_paths(&inherited));
+    let options = format!("--rehearse --quick --device cuda:1 --check {}", checks.join(" --check "));
+    gpu_check_with(&options, |command| {
+        command
+            .arg("--python")
+            .arg(variable("DEVHEAP_PYTORCH_PYTHON"))
+            .env("PYTHONPATH", env::join_paths(path).unwrap())
+            .env("LD_PRELOAD", Library::Cuda.path())
+            .env("LD_LIBRARY_PATH", devheap_standin::pytorch_directory())
+    })
 }
 
 #[test]
 #[ignore = "needs PyTorch: `cargo xtask test --pytorch` runs it"]
 fn pytorch_trains_under_each_allocator_and_nothing_is_judged() {
-    let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("{name} is not set"));
-    let run = gpu_check_with("--rehearse --quick --device cuda:1 --check pytorch", |command| {
-        command
-            .arg("--python")
-            .arg(variable("DEVHEAP_PYTORCH_PYTHON"))
-            .env("PYTHONPATH", variable("PYTHONPATH"))
-            .env("LD_PRELOAD", Library::Cuda.path())
-            .env("LD_LIBRARY_PATH", devheap_standin::pytorch_directory())
-    });
     let phrases = ["| pytorch | measured |", "not a GPU's figures", "| devheap: peak reserved |"];
-    assert_reports(run, 0, &phrases);
+    assert_reports(on_pytorch(&["pytorch"], ""), 0, &phrases);
+}
+
+#[test]
+#[ignore = "needs PyTorch: `cargo xtask test --pytorch` runs it"]
+fn pytorch_starts_cold_and_replays_a_graph() {
+    let phrases = [
+        "| cold-start | measured |",
+        "times expandable mode's time",
+        "| default: a model's weights |",
+        "| expandable: one tensor |",
+        "| devheap: tensors of 4 MiB |",
+        "| pytorch-graph | passed |",
+        // The stand-in computes nothing, which a real device would fail for.
+        "| Wrong computations | 3 |",
+    ];
+    assert_reports(on_pytorch(&["cold-start", "pytorch-graph"], ""), 0, &phrases);
+}
+
+#[test]
+#[ignore = "needs PyTorch: `cargo xtask test --pytorch` runs it"]
+fn pytorch_fills_the_device() {
+    let phrases = ["| full-device | passed |", "| pytorch-out-of-memory | passed |", "CUDA out of memory"];
+    assert_reports(on_pytorch(&["full-device", "pytorch-out-of-memory"], ""), 0, &phrases);
+}
+
+#[test]
+#[ignore = "needs PyTorch: `cargo xtask test --pytorch` runs it"]
+fn pytorch_checks_fail_when_pytorch_misbehaves() {
+    let sabotage = "
+import torch
+
+def no_room(*_):
+    raise RuntimeError('CUBLAS_STATUS_ALLOC_FAILED')
+
+torch.cuda.CUDAGraph.replay = lambda _: None
+torch.mm = no_room
+";
+    let phrases = [
+        "2 checks FAILED",
+        "| pytorch-graph | FAILED | 3 of 24 results are wrong, first the copy in replay 1 |",
+        "| full-device | FAILED | cuBLAS failed: CUBLAS",
+    ];
+    assert_reports(on_pytorch(&["full-device", "pytorch-graph"], sabotage), 1, &phrases);
+
+    let sabotage = "
+import torch
+
+torch.cuda.memory_reserved = lambda: 0
+torch.Tensor.copy_ = lambda tensor, _: tensor
+";
+    let phrases =
+        ["the heap and the driver disagree on what is reserved", "first a stamp from before the error"];
+    assert_reports(on_pytorch(&["pytorch-out-of-memory"], sabotage), 1, &phrases);
 }

@@ -1,6 +1,8 @@
 //! Modules and launches. A module's text only says which names exist; Rust functions play the kernels.
 
 use std::ffi::c_char;
+use std::thread;
+use std::time::Duration;
 
 use devheap_standin_core::{
     Failure, In, Kernel, Launch, Out, Outcome, Parameter, entry_points, require, violation,
@@ -35,8 +37,22 @@ fn add_one() -> Kernel {
     })
 }
 
+/// `spin(unsigned long long* count, unsigned long long nanoseconds)`, which adds one to the count after that time.
+fn spin() -> Kernel {
+    Kernel::new(&[Parameter::Pointer, Parameter::Value(8)], |launch, memory| {
+        thread::sleep(Duration::from_nanos(launch.integer(1)));
+        let mut count = [0; 8];
+        memory.read_into(launch.integer(0), &mut count);
+        memory.write(launch.integer(0), &u64::from_le_bytes(count).wrapping_add(1).to_le_bytes());
+    })
+}
+
 fn kernel(state: &State, name: &str) -> Outcome<Kernel> {
-    let kernel = state.kernels.get(name).cloned().or_else(|| (name == "add_one").then(add_one));
+    let kernel = state.kernels.get(name).cloned().or_else(|| match name {
+        "add_one" => Some(add_one()),
+        "spin" => Some(spin()),
+        _ => None,
+    });
     kernel.ok_or_else(|| violation(NOT_FOUND, format!("no test has registered the kernel {name:?}")))
 }
 

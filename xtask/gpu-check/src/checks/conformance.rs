@@ -7,6 +7,8 @@ use super::Subject;
 use crate::finding::{Finding, Verdict};
 
 pub fn run(subject: Subject) -> Result<Finding> {
+    // A driver can take a second to start on a device, and starts again each time that nothing has it open.
+    let _kept_open = subject.name.open()?;
     let (mut skipped, mut failed, mut details) = (0, 0, Vec::new());
     for check in CHECKS {
         // If the process dies, this is the last line of its output.
@@ -22,5 +24,6 @@ pub fn run(subject: Subject) -> Result<Finding> {
         details.push((check.name().replace('_', " "), remark));
     }
     let summary = format!("{} passed, {skipped} skipped, {failed} failed", CHECKS.len() - skipped - failed);
-    Ok(Finding { verdict: if failed == 0 { Verdict::Passed } else { Verdict::Failed }, summary, details })
+    let verdict = if failed == 0 { Verdict::Passed } else { Verdict::Failed };
+    Ok(Finding { details, ..Finding::new(verdict, summary) })
 }

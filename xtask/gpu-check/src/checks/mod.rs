@@ -1,15 +1,23 @@
 //! The checks. A new one is a function and an entry in [`CHECKS`].
 
+mod busy_device;
 mod command;
 mod conformance;
 mod cuda_pool;
+mod driver_calls;
+mod graph;
 mod mapping;
 mod offload;
+mod out_of_memory;
 mod pytorch;
+mod refusal;
 mod replay;
+mod room;
 mod speed;
+mod stamped;
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use devheap::DeviceName;
@@ -31,13 +39,64 @@ pub struct Subject<'a> {
     pub quick: bool,
     /// The interpreter that may have PyTorch.
     pub python: &'a Path,
+    /// When the check will be stopped.
+    pub ends_at: Instant,
+    /// Saves the figures so far, which are reported even if the check then fails or is stopped.
+    pub keep: &'a dyn Fn(&Finding) -> Result<()>,
 }
 
+impl Subject<'_> {
+    fn time_left(&self) -> Duration {
+        self.ends_at.saturating_duration_since(Instant::now())
+    }
+}
+
+/// In the order in which they run. What no stand-in can tell comes first, so that the deadline takes the least.
 pub const CHECKS: &[Check] = &[
+    Check {
+        name: "mapping",
+        method: "Wall-clock microseconds for each page or segment on an idle device: the median of several rounds, with the least and the most. Outside CUDA, mapping includes granting access.",
+        run: mapping::run,
+    },
     Check {
         name: "conformance",
         method: "The suite that every backend must pass, each promise on a freshly opened device. Those that did not pass:",
         run: conformance::run,
+    },
+    Check {
+        name: "cold-start",
+        method: "Wall-clock milliseconds to allocate tensors from an empty cache, and to give their memory back with `empty_cache()`: the median of several rounds, with the least and the most. Each allocator has a process of its own.",
+        run: pytorch::cold_start::run,
+    },
+    Check {
+        name: "busy-device",
+        method: "Each call is made while a kernel reads a neighbouring page. It waited if it took most of the kernel's time and the kernel had ended when it returned. Times are medians, with the least and the most.",
+        run: busy_device::run,
+    },
+    Check {
+        name: "out-of-memory",
+        method: "A heap is filled until it refuses. Half of its buffers are then replaced, and all are read back.",
+        run: out_of_memory::run,
+    },
+    Check {
+        name: "graph",
+        method: "Two kernels and their buffers are captured. Before each launch the heap is trimmed, and other buffers are allocated that the graph must leave alone.",
+        run: graph::run,
+    },
+    Check {
+        name: "full-device",
+        method: "Under `devheap.torch.install()`, tensors fill the device, most are freed, and larger ones follow that fit none of the holes. Then another library takes memory, and cuBLAS is called for the first time, with no more free than a heap promises to leave.",
+        run: pytorch::full_device::run,
+    },
+    Check {
+        name: "pytorch-graph",
+        method: "`torch.cuda.graph` under `devheap.torch.install()`, with a side stream. Before each replay the cache is emptied, and other tensors are allocated that the graph must leave alone.",
+        run: pytorch::graph::run,
+    },
+    Check {
+        name: "pytorch-out-of-memory",
+        method: "Under `devheap.torch.install()`, tensors fill the device until `torch.OutOfMemoryError`. Half are then replaced, and all are read back.",
+        run: pytorch::out_of_memory::run,
     },
     Check {
         name: "replay",
@@ -45,28 +104,38 @@ pub const CHECKS: &[Check] = &[
         run: replay::run,
     },
     Check {
+        name: "speed",
+        method: "Wall-clock time for each allocation or free of one trace on one stream, with no kernels: the median of warm repeats, with the least and the most.",
+        run: speed::run,
+    },
+    Check {
         name: "offload",
         method: "`devheap run --verify` of a training step in half its memory: every op checks every byte that it reads.",
         run: offload::run,
     },
     Check {
-        name: "speed",
-        method: "Wall-clock time for each allocation or free of one trace on one stream, with no kernels: the median of warm repeats.",
-        run: speed::run,
-    },
-    Check {
-        name: "mapping",
-        method: "Wall-clock time of the backend's calls on an idle device: the median of several rounds. Mapping includes granting access.",
-        run: mapping::run,
-    },
-    Check {
         name: "pytorch",
         method: "A small transformer trained with deterministic algorithms under PyTorch's default allocator, its expandable mode and `devheap.torch.install()`, in processes that take turns. A run's step time is its median after warm-up.",
-        run: pytorch::run,
+        run: pytorch::train::run,
     },
 ];
 
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+/// Runs a quick check on the CUDA stand-in, in a process of its own, after `prepare` has tampered with the driver.
+#[cfg(test)]
+fn on_standin(
+    prepare: impl FnOnce(&'static devheap_standin::Standin),
+    check: fn(Subject) -> Result<Finding>,
+    judge: impl FnOnce(Finding),
+) {
+    devheap_standin::isolated(|| {
+        prepare(devheap_standin::cuda());
+        let subject = Subject {
+            name: "cuda:0".parse().unwrap(),
+            quick: true,
+            python: Path::new("python3"),
+            ends_at: Instant::now() + Duration::from_secs(600),
+            keep: &|_| Ok(()),
+        };
+        judge(check(subject).unwrap());
+    });
 }

@@ -8,9 +8,11 @@ use devheap::backend::DeviceBackend;
 use devheap::{BackendKind, Buffer, Heap, Stream};
 use devheap_trace::{Row, Trace};
 
+use super::Subject;
 use super::cuda_pool::CudaPool;
-use super::{Subject, median};
+use super::room::EMULATED_ROOM;
 use crate::finding::{Finding, Verdict, size};
+use crate::spread::Spread;
 use crate::traces::{ONE_STREAM, QUICK_SCALE};
 
 /// How many times faster than `cuMemAllocAsync` the heap is meant to be.
@@ -18,9 +20,6 @@ const TARGET: f64 = 5.0;
 
 const WARM_UPS: usize = 2;
 const REPEATS: usize = 9;
-
-/// An emulated device's memory is the host's.
-const EMULATED_ROOM: u64 = 256 << 20;
 
 pub trait Allocator {
     type Block;
@@ -79,12 +78,12 @@ fn scale_to_fit(trace: &Trace, device: &dyn DeviceBackend) -> Result<u64> {
     Ok((2 * trace.peak_live_bytes()).div_ceil(room.max(1)).next_power_of_two())
 }
 
-fn compare(ours: f64, theirs: f64, is_emulated: bool) -> Finding {
-    let ratio = theirs / ours;
-    let (verdict, judgement) = match (is_emulated, ratio >= TARGET) {
+fn compare(ours: Spread, theirs: Spread, is_emulated: bool) -> Finding {
+    let ratio = theirs.over(ours);
+    let (verdict, judgement) = match (is_emulated, ratio.median >= TARGET) {
         (true, _) => (Verdict::Measured, "is not judged on an emulated device"),
         (false, true) => (Verdict::Passed, "is met"),
-        (false, false) => (Verdict::Failed, "is missed"),
+        (false, false) => (Verdict::Missed, "is missed"),
     };
     Finding::new(
         verdict,
@@ -94,7 +93,7 @@ fn compare(ours: f64, theirs: f64, is_emulated: bool) -> Finding {
     .with("cuMemAllocAsync and cuMemFreeAsync, release threshold raised", format_args!("{theirs:.1} ns"))
 }
 
-fn ns_per_op<A: Allocator>(allocator: &A, trace: &Trace) -> Result<f64> {
+fn ns_per_op<A: Allocator>(allocator: &A, trace: &Trace) -> Result<Spread> {
     let mut blocks: Vec<Option<A::Block>> = (0..trace.slots()).map(|_| None).collect();
     let mut samples = Vec::new();
     for _ in 0..WARM_UPS + REPEATS {
@@ -110,7 +109,7 @@ fn ns_per_op<A: Allocator>(allocator: &A, trace: &Trace) -> Result<f64> {
         blocks.iter_mut().filter_map(Option::take).try_for_each(|block| allocator.free(block))?;
         allocator.synchronize()?;
     }
-    Ok(median(samples.split_off(WARM_UPS)))
+    Ok(Spread::of(samples.split_off(WARM_UPS)))
 }
 
 #[cfg(test)]
@@ -119,8 +118,10 @@ mod tests {
 
     #[test]
     fn only_a_real_device_meets_or_misses_the_target() {
-        assert_eq!(compare(20.0, 100.0, false).verdict, Verdict::Passed);
-        assert_eq!(compare(20.0, 99.0, false).verdict, Verdict::Failed);
-        assert_eq!(compare(20.0, 100.0, true).verdict, Verdict::Measured);
+        let against =
+            |theirs, is_emulated| compare(Spread::of([18.0, 20.0, 22.0]), Spread::of([theirs]), is_emulated);
+        against(100.0, false).assert_is(Verdict::Passed, "is met");
+        against(99.0, false).assert_is(Verdict::Missed, "4.95 (4.50 to 5.50) times as fast");
+        against(100.0, true).assert_is(Verdict::Measured, "is not judged");
     }
 }

@@ -1,21 +1,12 @@
-"""Trains a small transformer under one allocator, and writes what happened as JSON.
+"""Trains a small transformer with deterministic algorithms."""
 
-Usage: train.py default|expandable|devheap ORDINAL quick|full OUTPUT.json
-"""
-
-import ctypes
-import importlib
-import json
-import os
-import signal
 import statistics
-import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-PR_SET_PDEATHSIG = 1
+import torch
+
 WARM_UP_CYCLES = 2
 
 
@@ -45,8 +36,8 @@ SIZES = {
 }
 
 
-def train(torch: Any, size: Size) -> dict[str, object]:
-    nn = torch.nn
+def run(quick: bool, _seconds: float) -> dict[str, object]:
+    size, nn = SIZES["quick" if quick else "full"], torch.nn
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     # Filling new tensors would hide a dependence on what their memory held before.
@@ -103,38 +94,3 @@ def train(torch: Any, size: Size) -> dict[str, object]:
         "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
         "driver_bytes": max(free_at_start - torch.cuda.mem_get_info()[0], 0),
     }
-
-
-def run(allocator: str, ordinal: int, size: Size) -> dict[str, object]:
-    for name in [
-        "PYTORCH_ALLOC_CONF",
-        "PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING",
-    ]:
-        os.environ.pop(name, None)
-    if allocator == "expandable":
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError as error:
-        return {"unavailable": f"{sys.executable} cannot import torch: {error}"}
-    if allocator == "devheap":
-        importlib.import_module("devheap.torch").install()
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        return {"unavailable": f"torch {torch.__version__} cannot use CUDA here"}
-
-    torch.cuda.set_device(ordinal)
-    figures = train(torch, size)
-    if allocator == "expandable" and not any(
-        s["is_expandable"] for s in torch.cuda.memory_snapshot()
-    ):
-        sys.exit("PyTorch did not turn on its expandable mode")
-    return {"trained": figures}
-
-
-if __name__ == "__main__":
-    # A check that is stopped at its time limit must not leave this process on the device.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    allocator, ordinal, size, output = sys.argv[1:]
-    Path(output).write_text(json.dumps(run(allocator, int(ordinal), SIZES[size])))

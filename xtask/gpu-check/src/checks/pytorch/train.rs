@@ -1,16 +1,21 @@
-//! Holds devheap's training runs to PyTorch's own.
+//! A training loop under PyTorch's two allocators and under devheap, whose runs are held to PyTorch's own.
 
+use std::time::Instant;
+
+use anyhow::Result;
 use serde::Deserialize;
 
-use crate::checks::median;
-use crate::finding::{Finding, Verdict};
+use super::{Allocator, Job};
+use crate::checks::Subject;
+use crate::finding::{Finding, Verdict, mebibytes};
+use crate::spread::Spread;
 
 /// How much longer than with PyTorch's default allocator a step may take.
 const ALLOWED_SLOWDOWN: f64 = 0.01;
 
 /// What one process of `train.py` saw.
 #[derive(Clone, Deserialize)]
-pub struct Run {
+struct Run {
     torch_version: String,
     /// Each step's loss, as the bits of an `f32`.
     loss_bits: Vec<u32>,
@@ -21,48 +26,69 @@ pub struct Run {
 }
 
 /// At least one run with each allocator.
-pub struct Runs {
-    pub default: Vec<Run>,
-    pub expandable: Vec<Run>,
-    pub devheap: Vec<Run>,
+struct Runs {
+    default: Vec<Run>,
+    expandable: Vec<Run>,
+    devheap: Vec<Run>,
 }
 
-fn step_seconds(runs: &[Run]) -> f64 {
-    median(runs.iter().map(|run| run.step_seconds).collect())
+pub fn run(subject: Subject) -> Result<Finding> {
+    Job::check(subject, "train", |job| {
+        let mut runs = Allocator::ALL.map(|_| Vec::new());
+        // Each allocator goes first once, so that a card that is warming up favours none.
+        for round in 0..if subject.quick { 1 } else { runs.len() } {
+            let start = Instant::now();
+            for turn in 0..runs.len() {
+                let index = (round + turn) % runs.len();
+                runs[index].push(job.run(Allocator::ALL[index])?);
+            }
+            if subject.time_left() < start.elapsed().mul_f64(1.25) {
+                break;
+            }
+        }
+        let [default, expandable, devheap] = runs;
+        let runs = Runs { default, expandable, devheap };
+        Ok(if job.is_emulated { runs.rehearsed() } else { runs.judged(subject.quick) })
+    })
+}
+
+fn step_seconds(runs: &[Run]) -> Spread {
+    Spread::of(runs.iter().map(|run| run.step_seconds))
 }
 
 fn peak_reserved(runs: &[Run]) -> u64 {
     runs.iter().map(|run| run.peak_reserved_bytes).max().unwrap_or(0)
 }
 
-/// Fine enough to show a difference of one page.
-fn mebibytes(bytes: u64) -> String {
-    format!("{} MiB", bytes.div_ceil(1 << 20))
-}
-
 impl Runs {
     /// The finding on a real device. The steps of a quick run are too few to time.
-    pub fn judged(&self, quick: bool) -> Finding {
-        let slowdown = step_seconds(&self.devheap) / step_seconds(&self.default) - 1.0;
-        let mut misses = Vec::from_iter(self.fault_in_losses());
-        if slowdown > ALLOWED_SLOWDOWN && !quick {
-            misses.push(format!("a step is more than {}% slower", 100.0 * ALLOWED_SLOWDOWN));
-        }
+    fn judged(&self, quick: bool) -> Finding {
+        let slowdown = step_seconds(&self.devheap).over(step_seconds(&self.default)).map(|ratio| ratio - 1.0);
+        let mut faults = Vec::from_iter(self.fault_in_losses());
         if peak_reserved(&self.devheap) > peak_reserved(&self.expandable) {
-            misses.push("more is reserved than in expandable mode".into());
+            faults.push("more is reserved than in expandable mode".into());
         }
-        let (verdict, judgement) = if misses.is_empty() {
-            (Verdict::Passed, "identical losses".into())
+        let (verdict, judgement) = if !faults.is_empty() {
+            (Verdict::Failed, faults.join("; "))
+        } else if slowdown.median > ALLOWED_SLOWDOWN && !quick {
+            (
+                Verdict::Missed,
+                format!("identical losses, but a step is more than {}% slower", 100.0 * ALLOWED_SLOWDOWN),
+            )
         } else {
-            (Verdict::Failed, misses.join("; "))
+            (Verdict::Passed, "identical losses".into())
         };
         let remark = if quick { ", not judged in a quick run" } else { "" };
-        let summary = format!("{judgement}; step time {:+.2}%{remark}; {}", 100.0 * slowdown, self.memory());
+        let Spread { median, least, most } = slowdown.map(|share| 100.0 * share);
+        let summary = format!(
+            "{judgement}; step time {median:+.2}% ({least:+.2}% to {most:+.2}%){remark}; {}",
+            self.memory()
+        );
         self.with_details(Finding::new(verdict, summary))
     }
 
     /// The finding on a stand-in, whose kernels compute nothing and take no time.
-    pub fn rehearsed(&self) -> Finding {
+    fn rehearsed(&self) -> Finding {
         let summary = format!(
             "{}; these are not a GPU's figures, and losses, time and memory are not judged on an emulated device",
             self.memory()
@@ -133,7 +159,7 @@ mod tests {
 
     #[track_caller]
     fn assert_finds(finding: Finding, verdict: Verdict, phrase: &str) {
-        assert!(finding.verdict == verdict && finding.summary.contains(phrase), "{finding:?}");
+        finding.assert_is(verdict, phrase);
     }
 
     #[test]
@@ -163,7 +189,14 @@ mod tests {
         };
         assert_finds(timed([0.1009, 0.2, 0.1]).judged(false), Verdict::Passed, "+0.90%");
         assert_finds(timed([0.05; 3]).judged(false), Verdict::Passed, "-50.00%");
-        assert_finds(timed([0.1011, 0.2, 0.1]).judged(false), Verdict::Failed, "more than 1% slower");
+        assert_finds(
+            timed([0.1011, 0.2, 0.1]).judged(false),
+            Verdict::Missed,
+            "more than 1% slower; step time +1.10% (+0.00% to +100.00%)",
+        );
+        let mut slow_and_wrong = timed([0.2; 3]);
+        slow_and_wrong.devheap[0].loss_bits[0] ^= 1;
+        assert_finds(slow_and_wrong.judged(false), Verdict::Failed, "the losses differ");
         assert_finds(timed([0.2; 3]).judged(true), Verdict::Passed, "not judged in a quick run");
     }
 
