@@ -1,9 +1,13 @@
+use std::fmt;
+
 /// What a device is, and its limits. These never change while it is open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
     /// The backend's name, such as `cuda`.
     pub backend: &'static str,
+    /// The device's number among its backend's, as in `cuda:1`, where its driver numbers them.
+    pub number: Option<u32>,
     /// The device's own name.
     pub name: String,
     /// The driver's version, in its own terms, or nothing if it has none.
@@ -37,6 +41,7 @@ impl DeviceInfo {
     pub fn new(backend: &'static str, name: impl Into<String>, capacity: u64) -> Self {
         Self {
             backend,
+            number: None,
             name: name.into(),
             driver_version: String::new(),
             is_emulated: false,
@@ -50,5 +55,13 @@ impl DeviceInfo {
             stream_priorities: false,
             survives_fork: false,
         }
+    }
+}
+
+/// Names the device, as in `cuda:0 (NVIDIA H100)`.
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = self.number.map(|number| format!(":{number}")).unwrap_or_default();
+        write!(f, "{}{number} ({})", self.backend, self.name.escape_debug())
     }
 }

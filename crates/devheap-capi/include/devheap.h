@@ -73,7 +73,7 @@ typedef struct devheap_stream devheap_stream;
 // DEVHEAP_OK, or one of the DEVHEAP_ERROR_ constants.
 typedef int32_t devheap_status;
 
-// Why a request did not fit. The fields from live_bytes to free_bytes add up to the budget.
+// Why a request did not fit. The fields from live_bytes to free_bytes, with others_bytes, add up to the budget.
 typedef struct devheap_out_of_memory {
   // Set this to the sizeof of the struct. Fields that are newer than the library become 0.
   uint64_t struct_size;
@@ -95,12 +95,14 @@ typedef struct devheap_out_of_memory {
   uint64_t pool_bytes;
   // Unused parts of pages that are also in use, and so cannot move.
   uint64_t stranded_bytes;
-  // Memory that nothing holds: idle pages, holes in segments, and budget that is not reserved.
+  // Memory that nothing holds: idle pages, holes in segments, and budget that the driver says it still has.
   uint64_t free_bytes;
   // The largest piece of reserved memory that is free.
   uint64_t largest_hole_bytes;
   // What the heap holds from the driver.
   uint64_t reserved_bytes;
+  // The part of the budget that other processes and libraries hold.
+  uint64_t others_bytes;
 } devheap_out_of_memory;
 
 // A heap's counters at one moment.

@@ -98,7 +98,7 @@ pub const DEVHEAP_CAUSE_CAPTURING: u64 = 5;
 /// There is memory for it, but the driver or the process has no addresses left, as under `ulimit -v`.
 pub const DEVHEAP_CAUSE_OUT_OF_ADDRESSES: u64 = 6;
 
-/// Why a request did not fit. The fields from live_bytes to free_bytes add up to the budget.
+/// Why a request did not fit. The fields from live_bytes to free_bytes, with others_bytes, add up to the budget.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OutOfMemory {
@@ -122,12 +122,14 @@ pub struct OutOfMemory {
     pub pool_bytes: u64,
     /// Unused parts of pages that are also in use, and so cannot move.
     pub stranded_bytes: u64,
-    /// Memory that nothing holds: idle pages, holes in segments, and budget that is not reserved.
+    /// Memory that nothing holds: idle pages, holes in segments, and budget that the driver says it still has.
     pub free_bytes: u64,
     /// The largest piece of reserved memory that is free.
     pub largest_hole_bytes: u64,
     /// What the heap holds from the driver.
     pub reserved_bytes: u64,
+    /// The part of the budget that other processes and libraries hold.
+    pub others_bytes: u64,
 }
 plain_words!(OutOfMemory);
 
@@ -155,6 +157,7 @@ impl OutOfMemory {
             free_bytes: error.free_bytes,
             largest_hole_bytes: error.largest_hole_bytes,
             reserved_bytes: error.reserved_bytes,
+            others_bytes: error.others_bytes,
         }
     }
 }

@@ -85,6 +85,7 @@ impl CudaDevice {
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let mut info = DeviceInfo::new("cuda", name, capacity as u64);
+        info.number = device.try_into().ok();
         info.driver_version = format!("{}.{}", version / 1000, version % 1000 / 10);
         info.is_emulated = driver.is_standin;
         info.segment_granularity = SEGMENT_GRANULARITY;

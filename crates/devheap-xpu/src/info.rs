@@ -29,6 +29,7 @@ pub fn describe(runtime: &Runtime) -> Result<DeviceInfo> {
     let name = format!("Kunlunxin {family}{suffix} (model {model})");
 
     let mut info = DeviceInfo::new("xpu", name, attribute(Attribute::MainCapacity)?);
+    info.number = runtime.device().try_into().ok();
     info.driver_version = versions(runtime)?;
     info.is_emulated = api.is_standin || runtime.is_simulator()?;
     (info.alignment, info.segment_granularity) = (ALIGNMENT, ALIGNMENT);

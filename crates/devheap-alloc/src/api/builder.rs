@@ -9,6 +9,11 @@ use crate::report::Observer;
 use crate::types::{MAX_BUDGET, Settings};
 use crate::{DriverEvent, Heap, InvalidRequest, Release, Reservation, Result, Strategy};
 
+/// What a heap with no budget leaves free on the device, and the most that this may be of a small one. The CUDA
+/// context, cuBLAS and NCCL take memory late, and fail badly without.
+const MARGIN: u64 = 512 << 20;
+const MARGIN_SHARE: u64 = 8;
+
 /// Sets up a [`Heap`]. Every setting has a default that suits a training job.
 #[must_use]
 pub struct HeapBuilder {
@@ -17,6 +22,7 @@ pub struct HeapBuilder {
     virtual_memory: bool,
     initial_reservation: u64,
     growth_unit: Option<u64>,
+    max_page_size: u64,
     strategy: Strategy,
     release: Release,
     retry_limit: Duration,
@@ -34,6 +40,7 @@ impl HeapBuilder {
             virtual_memory: true,
             initial_reservation: 0,
             growth_unit: None,
+            max_page_size: u64::MAX,
             strategy: Strategy::Grow,
             release: Release::OnTrim,
             retry_limit: Duration::ZERO,
@@ -45,6 +52,9 @@ impl HeapBuilder {
     }
 
     /// The most that the heap may hold from the driver. The default, and the limit, is the device's capacity.
+    ///
+    /// A heap that is given no budget leaves 512 MiB of the device free, or an eighth of a small one, for as long as
+    /// memory that it has can serve instead. One that is given a budget may take all of that.
     pub fn budget(self, bytes: u64) -> Self {
         Self { budget: Some(bytes), ..self }
     }
@@ -61,9 +71,16 @@ impl HeapBuilder {
     }
 
     /// The least that the heap grows by, budget allowing: the size of a new segment, or of a run of new pages. By
-    /// default it maps only the pages that it needs, and segments start at 2 MiB and grow with the heap.
+    /// default it maps little more than it needs, and segments start at 2 MiB and grow with the heap.
     pub fn growth_unit(self, bytes: u64) -> Self {
         Self { growth_unit: Some(bytes), ..self }
+    }
+
+    /// The largest page that the heap maps, rounded down to a multiple of the device's smallest and at least that.
+    /// Large pages take fewer driver calls, but none can move or go back while any of it is in use. By default they
+    /// have up to 40 MiB, and shrink as the device fills.
+    pub fn max_page_size(self, bytes: u64) -> Self {
+        Self { max_page_size: bytes, ..self }
     }
 
     /// How the heap gets its memory.
@@ -148,8 +165,19 @@ impl HeapBuilder {
         let keeps_memory =
             matches!(self.strategy, Strategy::Grow | Strategy::Fixed(_)) && self.release == Release::OnTrim;
         ensure(keeps_memory || !self.learns, "only a heap that keeps its memory until a trim can learn")?;
+        let is_fixed = matches!(self.strategy, Strategy::Fixed(_));
+        let largest_driver_page = memory.map_or(granularity, |memory| memory.max_page_size());
+        // A fixed reservation cannot exchange a page for smaller ones, and a heap that releases early promises to.
+        let may_have_large_pages = !is_fixed && self.release == Release::OnTrim;
         Ok(Settings {
             initial_budget: budget,
+            initial_margin: if self.budget.is_some() || is_fixed {
+                0
+            } else {
+                MARGIN.min(budget / MARGIN_SHARE)
+            },
+            largest_page: if may_have_large_pages { self.max_page_size.min(largest_driver_page) } else { 0 },
+            largest_driver_page,
             alignment: info.alignment,
             page_size: memory.map(|memory| memory.page_size()),
             granularity,

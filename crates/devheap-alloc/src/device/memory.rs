@@ -3,6 +3,9 @@
 //! The one rule that the types do not carry, that memory is idle before it is unmapped or released, is kept by
 //! `heap::shrink`, which gives up nothing but holes of the idle class.
 
+use std::collections::BTreeMap;
+use std::ops;
+
 use devheap_backend::internal::retry_once;
 use devheap_backend::{BackendError, DeviceBackend, Export, PageHandle, Region, Result, Span, VirtualMemory};
 
@@ -36,23 +39,17 @@ impl Device {
             assert!(size > 0 && size <= memory.max_range_size() && size.is_multiple_of(memory.page_size()));
             // SAFETY: the size was just checked.
             let region = unsafe { memory.reserve_range(size) }?;
-            Ok(Range { region, page_size: memory.page_size(), pages: Vec::new() })
+            Ok(Range { region, pages: BTreeMap::new() })
         })
     }
 
     /// Gives back a range, with the pages that are still mapped in it.
     pub fn release_range(&self, mut range: Range) {
-        let mut first = 0;
-        while first < range.pages.len() {
-            let count = range.pages[first..].iter().take_while(|page| page.is_some()).count();
-            if count > 0 {
-                let (offset, len) = (first as u64 * range.page_size, count as u64 * range.page_size);
-                match retry_once(|| self.unmap(&mut range, offset, len)) {
-                    Ok(pages) => pages.into_iter().for_each(|page| self.release_page(page)),
-                    Err(error) => return self.leak(format!("an address range: {error}")),
-                }
+        while let Some(&address) = range.pages.keys().next() {
+            match retry_once(|| self.unmap(&mut range, address..u64::MAX)) {
+                Ok(pages) => pages.into_iter().for_each(|page| self.release_page(page)),
+                Err(error) => return self.leak(format!("an address range: {error}")),
             }
-            first += count + 1;
         }
         // SAFETY: the range is owned, and the loop has left nothing mapped in it.
         self.release("an address range", |backend| unsafe {
@@ -60,35 +57,52 @@ impl Device {
         });
     }
 
-    pub fn allocate_page(&self) -> Result<Page> {
-        self.call(|backend| virtual_memory(backend)?.allocate_page()).map(Page)
+    pub fn allocate_page(&self, size: u64) -> Result<Page> {
+        let handle = self.call(|backend| {
+            let memory = virtual_memory(backend)?;
+            let smallest = memory.page_size();
+            if size == smallest {
+                return memory.allocate_page();
+            }
+            assert!(size > 0 && size <= memory.max_page_size() && size.is_multiple_of(smallest));
+            // SAFETY: the size was just checked.
+            unsafe { memory.allocate_large_page(size) }
+        })?;
+        Ok(Page { handle, size })
     }
 
     pub fn release_page(&self, page: Page) {
         // SAFETY: a `Page` outside a `Range` is owned and not mapped.
-        self.release("a page", |backend| unsafe { virtual_memory(backend)?.release_page(page.0) });
+        self.release("a page", |backend| unsafe { virtual_memory(backend)?.release_page(page.handle) });
     }
 
-    /// Maps the last of `spare` over whole pages of the range, and takes them out of it.
-    pub fn map(&self, range: &mut Range, offset: u64, len: u64, spare: &mut Vec<Page>) -> Result<()> {
-        let (span, table) = range.table(offset, len);
-        assert!(table.iter().all(Option::is_none));
-        let rest = spare.len() - table.len();
-        let handles: Vec<_> = spare[rest..].iter().map(|page| page.0).collect();
-        // SAFETY: the table shows the span unmapped, and the pages are in no range's table.
+    /// Maps the first of `pages` at an address, with those after it that have its size. Takes them out of the list, and
+    /// returns their bytes.
+    pub fn map(&self, range: &mut Range, address: u64, pages: &mut Vec<Page>) -> Result<u64> {
+        let size = pages[0].size;
+        let handles: Vec<_> =
+            pages.iter().take_while(|page| page.size == size).map(|page| page.handle).collect();
+        let span = range.span(address, size * handles.len() as u64);
+        let before = range.pages.range(..address + span.len).next_back();
+        assert!(before.is_none_or(|(start, page)| start + page.size <= address));
+        // SAFETY: the table shows the span unmapped, and the pages have one size and are in no range's table.
         self.call(|backend| unsafe { virtual_memory(backend)?.map(span, &handles) })?;
-        table.iter_mut().zip(spare.drain(rest..)).for_each(|(entry, page)| *entry = Some(page));
-        Ok(())
+        range.pages.extend((0..).map(|index| address + index * size).zip(pages.drain(..handles.len())));
+        Ok(span.len)
     }
 
-    pub fn unmap(&self, range: &mut Range, offset: u64, len: u64) -> Result<Vec<Page>> {
-        let (span, table) = range.table(offset, len);
-        let handles: Vec<_> = table.iter().flatten().map(|page| page.0).collect();
-        assert_eq!(handles.len(), table.len());
-        // SAFETY: the table shows these pages mapped here, and they are idle as the module's
+    /// Unmaps the page that starts these addresses, with those right after it that have its size.
+    pub fn unmap(&self, range: &mut Range, addresses: ops::Range<u64>) -> Result<Vec<Page>> {
+        let size = range.pages[&addresses.start].size;
+        let starts = || (0..).map(|index| addresses.start + index * size);
+        let alike = |start| range.pages.get(&start).filter(|page| page.size == size).map(|page| page.handle);
+        let handles: Vec<_> = starts().take_while(|&start| start < addresses.end).map_while(alike).collect();
+        let span = range.span(addresses.start, size * handles.len() as u64);
+        assert!(span.len > 0 && span.address + span.len <= addresses.end);
+        // SAFETY: the table shows these pages mapped here, wholly within addresses that are idle as the module's
         // documentation says.
         self.call(|backend| unsafe { virtual_memory(backend)?.unmap(span, &handles) })?;
-        Ok(table.iter_mut().filter_map(Option::take).collect())
+        Ok(starts().take(handles.len()).filter_map(|start| range.pages.remove(&start)).collect())
     }
 }
 
@@ -108,15 +122,23 @@ impl Segment {
 
 /// A page of physical memory. Dropping it leaks it.
 #[derive(Debug)]
-pub(crate) struct Page(PageHandle);
+pub(crate) struct Page {
+    handle: PageHandle,
+    size: u64,
+}
+
+impl Page {
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}
 
 /// An address range with the pages mapped in it. Dropping it leaks them.
 #[derive(Debug)]
 pub(crate) struct Range {
     region: Region,
-    page_size: u64,
-    /// By page number, as far as any has ever been mapped.
-    pages: Vec<Option<Page>>,
+    /// By address.
+    pages: BTreeMap<u64, Page>,
 }
 
 impl Range {
@@ -125,17 +147,20 @@ impl Range {
     }
 
     pub fn mapped_bytes(&self) -> u64 {
-        self.pages.iter().flatten().count() as u64 * self.page_size
+        self.pages.values().map(Page::size).sum()
+    }
+
+    /// The addresses of each page that starts among these.
+    pub fn pages_in(&self, addresses: ops::Range<u64>) -> impl Iterator<Item = ops::Range<u64>> {
+        self.pages.range(addresses).map(|(&start, page)| start..start + page.size)
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.pages.capacity() * size_of::<Option<Page>>()
+        size_of::<Self>() + self.pages.len() * size_of::<(u64, Page)>()
     }
 
-    fn table(&mut self, offset: u64, len: u64) -> (Span, &mut [Option<Page>]) {
-        assert!((offset | len).is_multiple_of(self.page_size) && len > 0 && offset + len <= self.region.size);
-        let (first, end) = ((offset / self.page_size) as usize, ((offset + len) / self.page_size) as usize);
-        self.pages.resize_with(self.pages.len().max(end), || None);
-        (self.region.span(offset, len), &mut self.pages[first..end])
+    fn span(&self, address: u64, len: u64) -> Span {
+        assert!(self.region.address <= address && address + len <= self.region.address + self.region.size);
+        self.region.span(address - self.region.address, len)
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::grow::NO_LIMIT;
 use super::learning::Planned;
 use super::request::{Place, Request};
 use super::resizer::Resizer;
@@ -18,6 +17,9 @@ use crate::types::{Cause, InvalidRequest, RecoveryStep, Result};
 
 /// A wait for one stream is broken off this often, to see whether another stream or thread has helped.
 const WAIT_SLICE: Duration = Duration::from_millis(2);
+
+/// The longest that a request waits for queued work only to leave the device's margin free.
+const MARGIN_WAIT: Duration = Duration::from_secs(1);
 
 impl Shared {
     /// Allocates a block for each length, one after the other.
@@ -76,14 +78,14 @@ impl Shared {
 impl Locked<'_> {
     /// Finds the request's block, which is not live yet. The lock has been held since the block was claimed.
     pub(super) fn find_block(&mut self, request: Request) -> Result<Allocation> {
-        let mut recovery = Recovery::new(request, self.settings.wait_limit);
+        let mut recovery = Recovery::new(request, self);
         let outcome = recovery.run(self);
-        let steps_tried: Vec<_> =
-            RecoveryStep::ALL.into_iter().filter(|&step| recovery.tried[step as usize]).collect();
         match outcome {
             Ok(Some(allocation)) => Ok(allocation),
             Ok(None) => {
                 self.stats.out_of_memory_errors += 1;
+                let steps_tried =
+                    RecoveryStep::ALL.into_iter().filter(|&step| recovery.tried[step as usize]).collect();
                 Err(self.out_of_memory(Failure {
                     requested_bytes: request.len,
                     cause: recovery.cause,
@@ -107,6 +109,8 @@ struct Recovery {
     /// Why the latest attempt failed.
     cause: Cause,
     has_departed_from_plan: bool,
+    /// Set while it tries to do without the device's margin.
+    spares_margin: bool,
     /// How much work was known to have ended, and what had been freed, when the latest attempt began.
     progress_seen: u64,
     frees_seen: [u64; 3],
@@ -136,16 +140,18 @@ struct Target {
 }
 
 impl Recovery {
-    fn new(request: Request, wait_limit: Duration) -> Self {
+    fn new(request: Request, heap: &State) -> Self {
+        let (spares_margin, wait_limit) = (heap.footprint.margin > 0, heap.settings.wait_limit);
         Self {
             request,
             tried: Default::default(),
             cause: Cause::NeverFits,
             has_departed_from_plan: false,
+            spares_margin,
             progress_seen: 0,
             frees_seen: Default::default(),
             waits: None,
-            wait_left: wait_limit,
+            wait_left: if spares_margin { wait_limit.min(MARGIN_WAIT) } else { wait_limit },
             next_reclaimer: 0,
             retry_deadline: None,
         }
@@ -183,7 +189,7 @@ impl Recovery {
                 continue;
             }
             // Each of these says whether it has changed anything, and so whether to search again.
-            if self.wait_for_work(heap)? {
+            if self.wait_for_work(heap)? || self.give_up_margin(heap) {
                 continue;
             }
             if self.ask_a_reclaimer(heap)? || self.wait_for_a_free(heap)? {
@@ -192,6 +198,19 @@ impl Recovery {
             }
             return Ok(None);
         }
+    }
+
+    /// The most that the heap may hold for this request.
+    fn limit(&self, heap: &State) -> u64 {
+        if self.spares_margin { heap.footprint.soft_limit() } else { heap.footprint.budget }
+    }
+
+    fn give_up_margin(&mut self, heap: &State) -> bool {
+        if self.spares_margin {
+            let waited = heap.settings.wait_limit.min(MARGIN_WAIT) - self.wait_left;
+            (self.waits, self.wait_left) = (None, heap.settings.wait_limit - waited);
+        }
+        std::mem::take(&mut self.spares_margin)
     }
 
     /// Whether the request may have a block at all.
@@ -215,9 +234,11 @@ impl Recovery {
         if let found @ Some(_) = heap.take_hole(request) {
             return Ok(found);
         }
-        self.progress_seen = heap.streams.progress();
-
         self.begin(heap, RecoveryStep::TakeCompleted);
+        if let found @ Some(_) = heap.take_after_ending_turns(request)? {
+            return Ok(found);
+        }
+        self.progress_seen = heap.streams.progress();
         if let found @ Some(_) = heap.take_run(request, Reach::OwnArena)? {
             return Ok(found);
         }
@@ -228,16 +249,22 @@ impl Recovery {
             return Ok(found);
         }
 
+        let should_move = heap.prepare_to_move(request)?;
+
         // The thread that had the backing may have left memory over.
         let heap = &mut Resizer::new(heap)?;
+        heap.ask_what_is_free()?;
         if let found @ Some(_) = take_ready(heap, request)? {
             return Ok(found);
         }
         self.begin(heap, RecoveryStep::Grow);
+        let soft_limit = heap.footprint.soft_limit();
         match if self.has_departed_from_plan {
-            heap.grow_beside_plan(request)
+            heap.grow_beside_plan(request, soft_limit)
+        } else if should_move {
+            heap.move_and_grow(request, soft_limit)
         } else {
-            heap.grow(request, NO_LIMIT)
+            heap.grow(request, soft_limit)
         }? {
             Ok(allocation) => return Ok(Some(allocation)),
             Err(cause) => self.cause = cause,
@@ -256,7 +283,8 @@ impl Recovery {
         if let found @ Some(_) = heap.take_run(request, Reach::AnyArena)? {
             return Ok(found);
         }
-        match heap.rearrange(request)? {
+        let limit = self.limit(heap);
+        match heap.rearrange(request, limit)? {
             Ok(allocation) => return Ok(Some(allocation)),
             Err(cause) => self.cause = cause,
         }
@@ -272,8 +300,11 @@ impl Recovery {
 
     /// Waits a little for the next stream that holds freed memory, and once there is none for the whole device.
     fn wait_for_work(&mut self, heap: &mut Locked<'_>) -> Result<bool> {
-        let may_ever_help = heap.view().live_block_bytes() + self.request.size <= heap.footprint.budget;
-        if self.cause == Cause::PoolLimit || !may_ever_help {
+        let may_ever_help = heap.view().live_block_bytes() + self.request.size <= self.limit(heap);
+        if self.cause == Cause::PoolLimit
+            || !may_ever_help
+            || self.spares_margin && !self.fits_beside_immovable(heap)?
+        {
             return Ok(false);
         }
         if heap.streams.is_capturing() {
@@ -356,7 +387,7 @@ impl Recovery {
     /// sure to fit once all pending work has ended.
     fn fits_beside_immovable(&self, heap: &mut Locked<'_>) -> Result<bool> {
         Ok(heap.immovable_bytes()?.saturating_add(self.request.region_size(&heap.settings))
-            <= heap.footprint.budget)
+            <= self.limit(heap).min(heap.footprint.obtainable))
     }
 
     /// Calls the next reclaimer that could help. Each is called again for as long as it frees something.

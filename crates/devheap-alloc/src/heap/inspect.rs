@@ -58,8 +58,16 @@ impl Locked<'_> {
     pub(super) fn out_of_memory(&mut self, failure: Failure) -> Error {
         let report = |mut heap: Resizer<'_, '_>| {
             heap.release_spare_pages()?;
+            heap.ask_what_is_free()?;
+            let device = heap.shared().device().info().to_string();
             let (census, was_disturbed) = heap.census()?;
-            Ok(Box::new(census.out_of_memory(heap.view(), heap.stats.live_bytes, failure, was_disturbed)))
+            Ok(Box::new(census.out_of_memory(
+                heap.view(),
+                device,
+                heap.stats.live_bytes,
+                failure,
+                was_disturbed,
+            )))
         };
         Resizer::new(self).and_then(report).map_or_else(|error| error, Error::OutOfMemory)
     }

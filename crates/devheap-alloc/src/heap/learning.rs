@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use devheap_core::Extent;
 
-use super::grow::{Grown, NO_LIMIT};
+use super::grow::NO_LIMIT;
+use super::grow_pages::Grown;
 use super::request::Request;
 use super::resizer::Resizer;
 use super::search::Reach;
@@ -219,9 +220,9 @@ impl Locked<'_> {
 impl Resizer<'_, '_> {
     /// Grows for a request that has departed from the plan. Past the plan's limit it first tries the regions' holes, as
     /// best fit would have: a step of another shape must not need all its memory a second time.
-    pub fn grow_beside_plan(&mut self, request: &Request) -> Result<Grown> {
-        if let Some(limit) = self.planner.limit() {
-            if let served @ Ok(_) = self.grow(request, limit)? {
+    pub fn grow_beside_plan(&mut self, request: &Request, limit: u64) -> Result<Grown> {
+        if let Some(plan_limit) = self.planner.limit() {
+            if let served @ Ok(_) = self.grow(request, plan_limit.min(limit))? {
                 return Ok(served);
             }
             // More such requests are likely to follow, until the next mark.
@@ -230,7 +231,7 @@ impl Resizer<'_, '_> {
                 return self.claim(window, request).map(Ok);
             }
         }
-        self.grow(request, NO_LIMIT)
+        self.grow(request, limit)
     }
 
     /// Maps what one planned address lacks, if that takes no wait. Elsewhere its block would need pages too, and would
@@ -252,12 +253,10 @@ impl Resizer<'_, '_> {
                 self.unmap_up_to(idle, short)?;
             }
         }
-        if short(self) == 0 && self.allocate_spare_pages(missing, NO_LIMIT)? == 0 {
+        if short(self) == 0 {
             // Unmapping merges holes, so the gaps are looked for again.
             let gaps = self.gaps_at(hint, size);
-            if gaps.iter().map(|gap| gap.size).sum::<u64>() <= self.footprint.spare {
-                self.map(&gaps)?;
-            }
+            self.map(&gaps, NO_LIMIT)?;
         }
         Ok(())
     }
@@ -308,7 +307,8 @@ impl Resizer<'_, '_> {
         // Pages of the gap's own range stay, so the gap keeps its name.
         idle.retain(|pages| !self.is_planned(pages.arena, pages.range));
         self.unmap_up_to(idle, gap.size.saturating_sub(self.footprint.spare))?;
-        gap.size -= self.allocate_spare_pages(gap.size, limit)?;
-        Ok(gap.size > 0 && self.map(&[gap])?.is_some())
+        let most = self.footprint.spare + self.headroom(limit);
+        gap.size = gap.size.min(most - most % self.settings.granularity);
+        Ok(gap.size > 0 && self.map(&[gap], limit)?.is_some())
     }
 }

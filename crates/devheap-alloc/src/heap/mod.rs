@@ -9,6 +9,7 @@
 //!
 //! The backing's mutex is taken before the heap's lock. Each file below uses only those in the groups before its own.
 
+mod allowance;
 mod reclaimers;
 
 mod state;
@@ -26,8 +27,13 @@ mod progress;
 mod search;
 
 mod resizer;
+mod turns;
 
 mod shrink;
+
+mod grow_pages;
+
+mod grow_segments;
 
 mod grow;
 mod inspect;
@@ -38,6 +44,7 @@ mod handle;
 mod waits;
 
 mod learning;
+mod moving;
 mod streams;
 
 mod allocate;

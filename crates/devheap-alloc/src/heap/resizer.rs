@@ -10,7 +10,7 @@ use devheap_backend::Region;
 use devheap_core::{Block, Extent, ExtentId, Tag};
 
 use super::{Locked, State};
-use crate::backing::{Backing, unless_refused};
+use crate::backing::{Backing, Stretch, Supply, unless_refused};
 use crate::blocks::EntryKey;
 use crate::space::{ArenaId, IDLE, Memory, Pages, UNMAPPED, plain};
 use crate::streams::StreamIndex;
@@ -111,72 +111,101 @@ impl<'l, 'a> Resizer<'l, 'a> {
         })
     }
 
-    /// Allocates pages until `size` bytes are spare or `limit` bytes are reserved. Returns by how much it fell short.
-    pub fn allocate_spare_pages(&mut self, size: u64, limit: u64) -> Result<u64> {
-        if size > self.footprint.spare && self.headroom(limit) >= self.settings.granularity {
-            self.call(|backing| backing.allocate_spare_pages(size, limit))??;
-        }
-        Ok(size.saturating_sub(self.footprint.spare))
+    /// Brings [`Footprint::obtainable`](crate::backing::Footprint::obtainable) up to date.
+    pub fn ask_what_is_free(&mut self) -> Result<()> {
+        Ok(self.call(Backing::ask_what_is_free)??)
     }
 
-    /// A fixed reservation keeps them, and none can go during a capture.
     pub fn release_spare_pages(&mut self) -> Result<()> {
-        let may_go = self.footprint.spare > 0 && !self.settings.is_fixed() && !self.streams.is_capturing();
-        if may_go { self.call(Backing::release_spare_pages) } else { Ok(()) }
+        if self.footprint.spare > 0 && self.may_release_pages() {
+            self.call(Backing::release_spare_pages)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Maps spare pages over these parts of unmapped holes, which become idle. Returns the hole that the last is then
-    /// in, or `None` if there was none or the driver had no memory for a mapping.
-    pub fn map(&mut self, gaps: &[Pages]) -> Result<Option<Extent>> {
-        Ok(self.remap(gaps, Direction::Map)?.and_then(|holes| Some(holes.last()?.1)))
+    /// A fixed reservation keeps its pages, and none can go during a capture.
+    fn may_release_pages(&self) -> bool {
+        !self.settings.is_fixed() && !self.streams.is_capturing()
     }
 
-    /// Makes spare up to `size` bytes of these idle pages, from the end of each hole. Returns the unmapped holes that this
-    /// made, some of which may have merged since, or `None` if the driver had no memory for the call.
+    /// Maps spare pages, and new ones until `limit` bytes are reserved, over these parts of unmapped holes. They become
+    /// idle. Returns the hole that the last is then in, or `None` if there was none or the memory could not be had.
+    pub fn map(&mut self, gaps: &[Pages], limit: u64) -> Result<Option<Extent>> {
+        let supply = Supply { limit, may_exchange: self.may_release_pages() };
+        Ok(self.remap(gaps, Change::Map(supply))?.and_then(|holes| Some(holes.last()?.1)))
+    }
+
+    /// Makes spare as few of these idle pages as make up `size` bytes, from the end of each hole. Returns the unmapped
+    /// holes that this made, some of which may have merged since, or `None` if the driver had no memory for the call.
     pub fn unmap_up_to(&mut self, idle: Vec<Pages>, mut size: u64) -> Result<Option<Vec<(ArenaId, Extent)>>> {
         let take = |pages: Pages| {
-            let taken = pages.size.min(size);
-            size -= taken;
-            (taken > 0).then_some(Pages { address: pages.address + pages.size - taken, size: taken, ..pages })
+            let end = pages.address + pages.size;
+            let wanted = Some(pages.size.min(size)).filter(|&wanted| wanted > 0)?;
+            let address = self.space[pages.arena].unit_at(pages.range, end - wanted).start;
+            size = size.saturating_sub(end - address);
+            Some(Pages { address, size: end - address, ..pages })
         };
-        self.remap(&idle.into_iter().map_while(take).collect::<Vec<_>>(), Direction::Unmap)
+        let taken: Vec<_> = idle.into_iter().map_while(take).collect();
+        self.remap(&taken, Change::Unmap)
     }
 
     /// Maps or unmaps each in turn, up to the first failure.
-    fn remap(&mut self, all: &[Pages], direction: Direction) -> Result<Option<Vec<(ArenaId, Extent)>>> {
+    fn remap(&mut self, all: &[Pages], change: Change) -> Result<Option<Vec<(ArenaId, Extent)>>> {
         if all.is_empty() {
             return Ok(Some(Vec::new()));
         }
-        let keys: Vec<_> = all.iter().map(|it| self.space[it.arena].memory(it.range).key).collect();
+        let stretches: Vec<_> = all.iter().map(|pages| self.stretch(pages)).collect();
         let asides: Vec<_> =
             all.iter().map(|it| self.set_aside(it.arena, it.hole, it.address, it.size)).collect();
         let mut done = 0;
-        let outcome = self.call(|backing| {
-            all.iter().zip(keys).try_for_each(|(pages, key)| {
-                let call = if direction == Direction::Map { Backing::map } else { Backing::unmap };
-                call(backing, key, pages.address, pages.size).map(|()| done += 1)
-            })
+        let outcome = self.call(|backing| match change {
+            Change::Map(supply) => backing.map(&stretches, supply, &mut done),
+            Change::Unmap => backing.unmap(&stretches, &mut done),
         })?;
         let mut holes = Vec::new();
-        for (at, (pages, aside)) in all.iter().zip(asides).enumerate() {
+        for (pages, aside) in all.iter().zip(asides) {
             // Mapped pages are for the caller, so no other thread may see them first.
-            if direction == Direction::Unmap {
+            if let Change::Unmap = change {
                 self.pace(HOLE_STEPS)?;
             }
-            let is_mapped = (at < done) == (direction == Direction::Map);
-            if at < done {
-                let bytes = pages.size.cast_signed();
-                self.space[pages.arena].count_mapped(pages.range, if is_mapped { bytes } else { -bytes });
-            }
-            holes.push((pages.arena, self.restore(aside, plain(if is_mapped { IDLE } else { UNMAPPED }))));
+            let changed = Pages { size: pages.size.min(done), ..*pages };
+            done -= changed.size;
+            holes.push((pages.arena, self.commit(aside, pages.size, &changed, change)));
         }
         Ok(unless_refused(outcome)?.map(|()| holes))
     }
+
+    /// Makes holes again of `size` bytes that were set aside, of which the first were changed. Returns the last hole.
+    fn commit(&mut self, mut aside: SetAside, size: u64, changed: &Pages, change: Change) -> Extent {
+        let stretch = self.stretch(changed);
+        let arena = &mut self.heap.space[changed.arena];
+        let (before, after) = match change {
+            Change::Map(_) => {
+                arena.note_mapped(changed.range, stretch.addresses.clone(), self.backing.pages_in(&stretch));
+                (UNMAPPED, IDLE)
+            }
+            Change::Unmap => {
+                arena.note_unmapped(changed.range, stretch.addresses);
+                (IDLE, UNMAPPED)
+            }
+        };
+        if (1..size).contains(&changed.size) {
+            let front = arena.split(&mut aside.block, changed.size);
+            arena.free_as(front, plain(after));
+        }
+        self.restore(aside, plain(if changed.size == size { after } else { before }))
+    }
+
+    fn stretch(&self, pages: &Pages) -> Stretch {
+        let range = self.space[pages.arena].memory(pages.range).key;
+        Stretch { range, addresses: pages.address..pages.address + pages.size }
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Direction {
-    Map,
+#[derive(Clone, Copy)]
+enum Change {
+    Map(Supply),
     Unmap,
 }
 

@@ -43,7 +43,7 @@ impl State {
         };
         let chosen =
             |arena: &Arena| self.settings.page_size.is_some() && (scope.includes(arena) || is_own(arena));
-        let mut found = self.space.idle_pages(self.settings.granularity, chosen, destination);
+        let mut found = self.space.idle_pages(chosen, destination);
         found.sort_by_key(|pages| (self.is_planned(pages.arena, pages.range), Reverse(pages.size)));
         found
     }

@@ -6,6 +6,7 @@ use devheap_backend::DeviceBackend;
 use devheap_backend::internal::retry_once;
 use devheap_core::{LruCache, LruLimits};
 
+use super::allowance::Allowance;
 use super::reclaimers::Reclaimers;
 use crate::backing::{Backing, Footprint};
 use crate::blocks::{Blocks, EntryKey};
@@ -36,7 +37,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn new(backend: Arc<dyn DeviceBackend>, settings: Settings, observers: Vec<Observer>) -> Arc<Self> {
         let device = Device::new(backend);
-        let backing = Backing::new(device.clone(), &settings);
+        let backing = Backing::new(device.clone(), settings);
         let state = StateLock::new(State::new(settings, backing.footprint(), observers));
         let (backing, pinned) = (Lock::new(backing), PinnedStore::new(device.clone()));
         Arc::new(Self { state, backing, device_waits: RwLock::new(()), device, settings, pinned })
@@ -139,6 +140,7 @@ pub(crate) struct State {
     pub(super) stats: Stats,
     /// With fewer live bytes than this, more may be idle than the heap's release setting allows.
     pub(super) release_threshold: u64,
+    pub(super) allowance: Allowance,
     pub(super) deferred: Deferred,
     /// The threads that wait for a free, and how often they have been woken.
     pub(super) waiters: Vec<Thread>,
@@ -154,7 +156,7 @@ impl State {
         Self {
             settings,
             streams: Streams::default(),
-            space: Space::new(),
+            space: Space::new(settings.granularity),
             blocks: Blocks::default(),
             pools: Pools::default(),
             workspaces: Workspaces::default(),
@@ -166,6 +168,7 @@ impl State {
             footprint,
             stats: Stats::default(),
             release_threshold: 0,
+            allowance: Allowance::default(),
             deferred: Deferred::default(),
             waiters: Vec::new(),
             wakeups: 0,
@@ -217,11 +220,13 @@ impl State {
     }
 
     pub(super) fn count_live(&mut self, stream: StreamIndex, len: u64) {
+        self.streams.activate(stream);
         self.streams[stream].usage_mut().add(len);
         self.stats.add_live(len);
     }
 
     pub(super) fn count_freed(&mut self, stream: StreamIndex, len: u64) {
+        self.streams.activate(stream);
         self.streams[stream].usage_mut().remove(len);
         self.stats.live_bytes -= len;
     }
@@ -264,6 +269,6 @@ impl State {
 
     /// What may still be reserved, within the budget and within `limit`.
     pub(super) fn headroom(&self, limit: u64) -> u64 {
-        limit.min(self.footprint.budget).saturating_sub(self.footprint.reserved)
+        self.footprint.headroom(limit)
     }
 }

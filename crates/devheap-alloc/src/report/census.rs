@@ -32,7 +32,7 @@ pub(crate) struct Census {
     free_bytes: u64,
     largest_hole_bytes: u64,
     immovable_bytes: u64,
-    /// The immovable segments and pages that several blocks may share, by their number in their region.
+    /// The immovable segments and pages that several blocks may share, by their address.
     shared: BTreeSet<(ArenaId, RangeId, u64)>,
 }
 
@@ -58,23 +58,20 @@ impl Census {
     }
 
     fn add_hole(&mut self, arena: &Arena, hole: &Extent) {
-        let (base, page) = (arena.memory(hole.range).region.address, self.page_size);
-        let pages = ((hole.end() - base) / page).saturating_sub((hole.offset - base).div_ceil(page));
-        let free = if arena.is_paged(hole.range) { pages * page } else { hole.size };
+        let pages =
+            || arena.whole_pages(hole.range, hole.offset..hole.end()).map_or(0, |it| it.end - it.start);
+        let free = if arena.is_paged(hole.range) { pages() } else { hole.size };
         self.free_bytes += free;
         self.stranded_bytes += hole.size - free;
         self.largest_hole_bytes = self.largest_hole_bytes.max(hole.size);
     }
 
     fn add_immovable(&mut self, arena: &Arena, extent: &Extent) {
-        let region = arena.memory(extent.range).region;
-        let unit = if arena.is_paged(extent.range) { self.page_size } else { region.size };
-        let (first, last) =
-            ((extent.offset - region.address) / unit, (extent.end() - 1 - region.address) / unit);
-        self.immovable_bytes += (last - first).saturating_sub(1) * unit;
+        let [first, last] = [extent.offset, extent.end() - 1].map(|edge| arena.unit_at(extent.range, edge));
+        self.immovable_bytes += last.start.saturating_sub(first.end);
         for edge in [first, last] {
-            if self.shared.insert((arena.id(), extent.range, edge)) {
-                self.immovable_bytes += unit;
+            if self.shared.insert((arena.id(), extent.range, edge.start)) {
+                self.immovable_bytes += edge.end - edge.start;
             }
         }
     }
@@ -101,6 +98,7 @@ impl Census {
     pub fn out_of_memory(
         mut self,
         heap: HeapView<'_>,
+        device: String,
         live_bytes: u64,
         failure: Failure,
         was_disturbed: bool,
@@ -115,9 +113,13 @@ impl Census {
             }
             self.free_bytes = left;
         }
-        let headroom = footprint.budget - footprint.reserved;
+        // A driver that refuses what it says it has does not have it.
+        let is_believed =
+            |&free: &u64| failure.cause != Cause::DriverRefused || free < failure.requested_bytes;
+        let headroom = Some(footprint.headroom(footprint.obtainable)).filter(is_believed).unwrap_or(0);
         let odd_end = headroom % self.page_size;
         OutOfMemory {
+            device,
             cause: failure.cause,
             requested_bytes: failure.requested_bytes,
             budget_bytes: footprint.budget,
@@ -128,6 +130,7 @@ impl Census {
             pool_bytes: self.pool_bytes,
             stranded_bytes: self.stranded_bytes + odd_end,
             free_bytes: self.free_bytes + footprint.spare + headroom - odd_end,
+            others_bytes: footprint.headroom(u64::MAX) - headroom,
             largest_hole_bytes: self.largest_hole_bytes,
             reserved_bytes: footprint.reserved,
             pending: self.pending.iter().map(|(&stream, &bytes)| PendingBytes { stream, bytes }).collect(),

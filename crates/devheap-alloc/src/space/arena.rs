@@ -1,5 +1,8 @@
 //! An arena is one best fit over regions of its own. Its offsets are device addresses.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use devheap_backend::Region;
 use devheap_core::{BestFit, Block, Class, Extent, ExtentId, RangeId, Tag};
 
@@ -61,11 +64,15 @@ pub(crate) struct Arena {
     reserved: u64,
     /// The size of the smallest segment that it has had.
     smallest_segment: Option<u64>,
+    smallest_page: u64,
+    /// Where each page that is larger than that starts and ends.
+    large_pages: BTreeMap<(RangeId, u64), u64>,
 }
 
 impl Arena {
-    pub(super) fn new(id: ArenaId, kind: ArenaKind) -> Self {
-        Self { id, kind, fit: BestFit::new(), memory: Vec::new(), reserved: 0, smallest_segment: None }
+    pub(super) fn new(id: ArenaId, kind: ArenaKind, smallest_page: u64) -> Self {
+        let (fit, memory, large_pages) = Default::default();
+        Self { id, kind, fit, memory, reserved: 0, smallest_segment: None, smallest_page, large_pages }
     }
 
     pub fn id(&self) -> ArenaId {
@@ -101,7 +108,9 @@ impl Arena {
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {
-        self.fit.bookkeeping_bytes() + size_of_val(self.memory.as_slice())
+        self.fit.bookkeeping_bytes()
+            + size_of_val(self.memory.as_slice())
+            + self.large_pages.len() * size_of::<[u64; 3]>()
     }
 
     pub fn extent(&self, id: ExtentId) -> Extent {
@@ -190,11 +199,51 @@ impl Arena {
         memory
     }
 
-    /// Counts pages that were mapped into a range, or with a negative number unmapped.
-    pub fn count_mapped(&mut self, range: RangeId, bytes: i64) {
-        let (_, mapped) = self.memory[range.index()].as_mut().expect(OWN);
-        *mapped = mapped.checked_add_signed(bytes).expect(OWN);
-        self.reserved = self.reserved.wrapping_add_signed(bytes);
+    /// Notes the pages that were mapped over these addresses of a range.
+    pub fn note_mapped(
+        &mut self,
+        range: RangeId,
+        addresses: Range<u64>,
+        pages: impl Iterator<Item = Range<u64>>,
+    ) {
+        let large = pages.filter(|page| page.end - page.start > self.smallest_page);
+        self.large_pages.extend(large.map(|page| ((range, page.start), page.end)));
+        self.memory[range.index()].as_mut().expect(OWN).1 += addresses.end - addresses.start;
+        self.reserved += addresses.end - addresses.start;
+    }
+
+    pub fn note_unmapped(&mut self, range: RangeId, addresses: Range<u64>) {
+        while let Some((&page, _)) =
+            self.large_pages.range((range, addresses.start)..(range, addresses.end)).next()
+        {
+            self.large_pages.remove(&page);
+        }
+        self.memory[range.index()].as_mut().expect(OWN).1 -= addresses.end - addresses.start;
+        self.reserved -= addresses.end - addresses.start;
+    }
+
+    /// The addresses of the page or the segment that an address lies in. That memory moves or goes back only whole.
+    pub fn unit_at(&self, range: RangeId, address: u64) -> Range<u64> {
+        let Memory { region, range_of, .. } = self.memory(range);
+        match self.large_pages.range((range, 0)..=(range, address)).next_back() {
+            _ if range_of.is_none() => region.address..region.address + region.size,
+            Some((&(_, start), &end)) if address < end => start..end,
+            _ => {
+                let start = address - (address - region.address) % self.smallest_page;
+                start..start + self.smallest_page
+            }
+        }
+    }
+
+    /// The whole pages among these addresses of a range, if there are any.
+    pub fn whole_pages(&self, range: RangeId, addresses: Range<u64>) -> Option<Range<u64>> {
+        if addresses.end.saturating_sub(addresses.start) < self.smallest_page {
+            return None;
+        }
+        let (first, last) = (self.unit_at(range, addresses.start), self.unit_at(range, addresses.end - 1));
+        let start = if first.start == addresses.start { first.start } else { first.end };
+        let end = if last.end == addresses.end { last.end } else { last.start };
+        (start < end).then_some(start..end)
     }
 
     /// The best fit among a stream's own holes and the idle ones.

@@ -47,14 +47,16 @@ pub(crate) struct Space {
     /// By stream, the tick up to which its holes have been made idle.
     swept: Vec<Tick>,
     edits: u64,
+    smallest_page: u64,
 }
 
 impl Space {
-    pub fn new() -> Self {
+    pub fn new(smallest_page: u64) -> Self {
         use ArenaKind::{Draining, Shared};
         let kinds = [Shared, Shared, Draining, Draining, Draining];
-        let arenas = (0..).zip(kinds).map(|(id, kind)| Arena::new(ArenaId(id), kind)).collect();
-        Self { arenas, swept: Vec::new(), edits: 0 }
+        let arenas =
+            (0..).zip(kinds).map(|(id, kind)| Arena::new(ArenaId(id), kind, smallest_page)).collect();
+        Self { arenas, swept: Vec::new(), edits: 0, smallest_page }
     }
 
     /// The arena of an ordinary request.
@@ -71,7 +73,7 @@ impl Space {
                 && arena.fit().total_bytes() == 0
         };
         if let Some(id) = self.arenas.iter().find(is_unused).map(Arena::id) {
-            self[id] = Arena::new(id, kind);
+            self[id] = Arena::new(id, kind, self.smallest_page);
             return Ok(id);
         }
         let id = ArenaId(self.arenas.len() as u16);
@@ -80,7 +82,7 @@ impl Space {
                 InvalidRequest::Setting("a heap has at most 65,000 pools with memory of their own").into()
             );
         }
-        self.arenas.push(Arena::new(id, kind));
+        self.arenas.push(Arena::new(id, kind, self.smallest_page));
         Ok(id)
     }
 
@@ -159,15 +161,11 @@ impl Space {
     }
 
     /// The whole pages in the idle holes of the chosen arenas, apart from those under a destination.
-    pub fn idle_pages(
-        &self,
-        page: u64,
-        chosen: impl Fn(&Arena) -> bool,
-        keep: Option<&Destination>,
-    ) -> Vec<Pages> {
+    pub fn idle_pages(&self, chosen: impl Fn(&Arena) -> bool, keep: Option<&Destination>) -> Vec<Pages> {
         let mut found = Vec::new();
         for arena in self.arenas().filter(|arena| chosen(arena)) {
-            for hole in arena.fit().holes(IDLE, page).filter(|hole| arena.is_paged(hole.range)) {
+            for hole in arena.fit().holes(IDLE, self.smallest_page).filter(|hole| arena.is_paged(hole.range))
+            {
                 let (mut low, mut high) = (hole.offset, hole.end());
                 match keep
                     .filter(|keep| (keep.arena, keep.range) == (arena.id(), hole.range))
@@ -178,10 +176,8 @@ impl Space {
                     Some(kept) => low = low.max(kept.end),
                     None => {}
                 }
-                let base = arena.memory(hole.range).region.address;
-                let (low, high) = ((low - base).next_multiple_of(page), (high - base) / page * page);
-                if low < high {
-                    let (address, size) = (base + low, high - low);
+                if let Some(pages) = arena.whole_pages(hole.range, low..high) {
+                    let (address, size) = (pages.start, pages.end - pages.start);
                     found.push(Pages { arena: arena.id(), hole: hole.id, range: hole.range, address, size });
                 }
             }

@@ -5,7 +5,7 @@
 
 use devheap_core::{Extent, ExtentId, RangeId};
 
-use super::{Arena, ArenaId, Pages, UNMAPPED};
+use super::{Arena, ArenaId, Destination, Pages, UNMAPPED};
 use crate::streams::StreamIndex;
 
 /// A quick search starts from this many holes of each class, and goes this far from each.
@@ -44,6 +44,11 @@ pub(crate) struct Site {
 impl Site {
     pub fn missing_bytes(&self) -> u64 {
         self.gaps.iter().map(|gap| gap.size).sum()
+    }
+
+    pub fn destination(&self, size: u64) -> Destination {
+        let Window { arena, address, .. } = self.window;
+        Destination { arena, range: self.range, addresses: address..address + size }
     }
 }
 
@@ -114,6 +119,14 @@ impl<'a, F: Fn(&Extent) -> bool> Search<'a, F> {
             .filter_map(|site| Some((cost(&site)?, site)))
             .min_by_key(|&(cost, _)| cost)
             .map(|(_, site)| site)
+    }
+
+    /// The site that lacks the fewest pages among those above all that is mapped in one of the stream's ranges.
+    pub fn top_site(&self, page: u64, stream: StreamIndex) -> Option<Site> {
+        let fit = self.arena.fit();
+        let is_top = |gap: &Extent| fit.after(gap.id).is_none() && self.arena.is_range_of(gap.range, stream);
+        let tops = fit.holes(UNMAPPED, self.size).take(GAP_PROBES).filter(is_top);
+        tops.filter_map(|gap| self.site_at(gap, page)).min_by_key(Site::missing_bytes)
     }
 
     /// The site that starts with the usable memory just before an unmapped hole.

@@ -9,6 +9,7 @@ mod clock;
 mod policy;
 mod timeline;
 
+use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use devheap_backend::Result;
@@ -83,6 +84,11 @@ impl FromIterator<Fence> for Fences {
 #[derive(Debug, Default)]
 pub(crate) struct Streams {
     all: Vec<Timeline>,
+    /// The streams that may have freed memory since their free lists were last made idle, longest unvisited first. The
+    /// others have no fast path, so that their next allocation or free brings them back here.
+    active: VecDeque<StreamIndex>,
+    allows_fast_path: bool,
+    has_seen_idle_stream: bool,
     added: u64,
     /// How many are under way.
     captures: usize,
@@ -112,6 +118,8 @@ impl Streams {
     pub fn add(&mut self, at: StreamIndex, stream: DeviceStream, policy: ReusePolicy) {
         let timeline = Timeline::new(StreamId(self.added), stream, policy, self.all.get(at.get()));
         self.added += 1;
+        self.active.retain(|&other| other != at);
+        self.active.push_back(at);
         match self.all.get_mut(at.get()) {
             Some(former) => *former = timeline,
             None => self.all.push(timeline),
@@ -120,11 +128,51 @@ impl Streams {
 
     /// Works out anew which streams have the fast path, and which may be asked about their progress.
     pub fn refresh(&mut self, allows_fast_path: bool) {
-        let may_poll = !self.is_capturing();
-        self.all.iter_mut().for_each(|timeline| timeline.refresh(allows_fast_path, may_poll));
+        self.allows_fast_path = allows_fast_path;
+        self.indexes().for_each(|stream| self.refresh_one(stream));
     }
 
-    pub fn indexes(&self) -> impl Iterator<Item = StreamIndex> + use<> {
+    fn refresh_one(&mut self, stream: StreamIndex) {
+        let (allows_fast_path, may_poll) = (self.allows_fast_path, !self.is_capturing());
+        self[stream].refresh(allows_fast_path, may_poll);
+    }
+
+    pub fn active_count(&self) -> usize {
+        self.active.len()
+    }
+
+    /// The active stream that has gone longest without being returned here.
+    pub fn next_active(&mut self) -> Option<StreamIndex> {
+        self.active.pop_front().inspect(|&stream| self.active.push_back(stream))
+    }
+
+    /// For the stream that [`Self::next_active`] has just returned.
+    pub fn deactivate(&mut self, stream: StreamIndex, has_had_a_turn: bool) {
+        assert_eq!(self.active.pop_back(), Some(stream));
+        self[stream].end_turn(has_had_a_turn);
+        self.refresh_one(stream);
+    }
+
+    /// Whether all of a stream's work is known to have ended, after asking. It records no marker.
+    pub fn has_finished(&mut self, stream: StreamIndex) -> Result<bool> {
+        self.has_seen_idle_stream |= self[stream].poll_without_marker()?;
+        Ok(self[stream].outstanding().is_none())
+    }
+
+    pub fn activate(&mut self, stream: StreamIndex) {
+        if self[stream].begin_turn() {
+            // Without a marker, a device that cannot tell an idle stream would never show that the turn before has ended.
+            if let Some(&before) =
+                self.active.back().filter(|_| !self.has_seen_idle_stream && !self.is_capturing())
+            {
+                self[before].close();
+            }
+            self.active.push_back(stream);
+            self.refresh_one(stream);
+        }
+    }
+
+    pub fn indexes(&self) -> impl ExactSizeIterator<Item = StreamIndex> + use<> {
         (0..self.all.len() as u16).map(StreamIndex)
     }
 

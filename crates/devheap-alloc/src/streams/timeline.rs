@@ -29,6 +29,9 @@ pub(crate) struct Timeline {
     stream: Option<DeviceStream>,
     /// Whether a free needs nothing but the current tick.
     has_fast_path: bool,
+    is_active: bool,
+    /// Set once its free list has been made idle for the next stream's sake.
+    takes_turns: bool,
     /// The capture that it is in. Its current tick then stays open, and stands for no work.
     capture: Option<CaptureId>,
     /// Cleared while any stream is captured, when drivers forbid asking about progress.
@@ -64,6 +67,8 @@ impl Timeline {
             policy,
             stream: Some(stream),
             has_fast_path: false,
+            is_active: true,
+            takes_turns: false,
             capture: None,
             may_poll: false,
             usage: Usage::default(),
@@ -96,6 +101,11 @@ impl Timeline {
     #[inline]
     pub fn capture(&self) -> Option<CaptureId> {
         self.capture
+    }
+
+    /// Whether it is one of a pool of streams that share their memory.
+    pub fn takes_turns(&self) -> bool {
+        self.takes_turns
     }
 
     /// The live buffers that were allocated on it.
@@ -160,6 +170,11 @@ impl Timeline {
             && self.behind_blocking_work.is_none_or(|(first, _)| tick < first)
     }
 
+    /// Whether the host can have its freed memory idle by waiting for it alone, and for nothing that may block.
+    pub fn is_cheap_to_wait_for(&self) -> bool {
+        !self.policy.is_private() && self.is_safe_to_wait_for(self.current)
+    }
+
     /// The first marker that covers a tick, recorded now if the tick is open. `None` if it has passed.
     pub fn marker_for(&mut self, tick: Tick) -> Result<Option<Marked>> {
         if self.markers.len() >= MARKERS_BEFORE_POLLING {
@@ -217,16 +232,24 @@ impl Timeline {
 
     /// Learns what has passed, and sees to it that the rest will be learnt later.
     pub fn poll(&mut self) -> Result<()> {
-        self.poll_markers()?;
-        match self.stream.as_ref().filter(|_| self.may_poll) {
-            Some(stream) if self.outstanding().is_some() && stream.is_idle()? => {
-                self.note_passed(self.current);
-                self.current = self.current.next();
-            }
-            Some(_) => drop(self.marker_for(self.needed)?),
-            None => {}
+        self.poll_without_marker()?;
+        if self.may_poll && !self.is_retired() {
+            self.marker_for(self.needed)?;
         }
         Ok(())
+    }
+
+    /// Learns what has passed, and returns whether that was by finding the stream idle.
+    pub(super) fn poll_without_marker(&mut self) -> Result<bool> {
+        self.poll_markers()?;
+        if let Some(stream) = self.stream.as_ref().filter(|_| self.may_poll && self.outstanding().is_some())
+            && stream.is_idle()?
+        {
+            self.note_passed(self.current);
+            self.current = self.current.next();
+            return Ok(true);
+        }
+        Ok(false)
     }
 
     pub fn poll_markers(&mut self) -> Result<()> {
@@ -245,7 +268,7 @@ impl Timeline {
         }
         self.clock.forget_before(self.passed);
         if self.behind_blocking_work.take_if(|&mut (_, last)| last <= tick).is_some() {
-            self.absorb_limit = self.policy.absorb_limit(false);
+            self.refresh_absorb_limit();
         }
     }
 
@@ -304,7 +327,23 @@ impl Timeline {
 
     pub(super) fn refresh(&mut self, allows_fast_path: bool, may_poll: bool) {
         let is_special = self.is_retired() || self.policy.marks_every_free() || self.capture.is_some();
-        (self.has_fast_path, self.may_poll) = (allows_fast_path && !is_special, may_poll);
+        (self.has_fast_path, self.may_poll) = (allows_fast_path && self.is_active && !is_special, may_poll);
+    }
+
+    /// Returns whether it was not active before.
+    pub(super) fn begin_turn(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_active, true)
+    }
+
+    pub(super) fn end_turn(&mut self, has_had_a_turn: bool) {
+        (self.is_active, self.takes_turns) = (false, self.takes_turns || has_had_a_turn);
+        self.refresh_absorb_limit();
+    }
+
+    /// A stream that takes turns leaves to the next all that it has not used itself.
+    fn refresh_absorb_limit(&mut self) {
+        self.absorb_limit =
+            if self.takes_turns { 0 } else { self.policy.absorb_limit(self.behind_blocking_work.is_some()) };
     }
 
     /// The latest tick of another stream that this one has waited for.
@@ -336,7 +375,7 @@ impl Timeline {
             let now = self.now();
             self.behind_blocking_work =
                 Some((self.behind_blocking_work.map_or(now, |(first, _)| first), now));
-            self.absorb_limit = self.policy.absorb_limit(true);
+            self.refresh_absorb_limit();
         }
         Ok(())
     }

@@ -8,11 +8,13 @@ use super::{Labelled, RecoveryStep, StreamId};
 
 /// Why a request did not fit, and where the memory was at that moment.
 ///
-/// The live, padding, pending, graph, pool, stranded and free bytes add up to the budget.
+/// The live, padding, pending, graph, pool, stranded, free and others' bytes add up to the budget.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct OutOfMemory {
+    /// The device, as in `cuda:0 (NVIDIA H100)`.
+    pub device: String,
     /// Why the heap gave up.
     pub cause: Cause,
     /// The size asked for.
@@ -32,8 +34,11 @@ pub struct OutOfMemory {
     /// Unused parts of pages that are also in use and so cannot move, and the end of the budget that is
     /// less than the driver hands out.
     pub stranded_bytes: u64,
-    /// Memory that nothing holds: idle pages, holes in segments, and budget that is not reserved.
+    /// Memory that nothing holds: idle pages, holes in segments, and budget that the driver says it still has.
     pub free_bytes: u64,
+    /// The part of the budget that the device's other users hold: other processes, and in this one the driver itself
+    /// and libraries such as cuBLAS and NCCL.
+    pub others_bytes: u64,
     /// The largest piece of reserved memory that is free.
     pub largest_hole_bytes: u64,
     /// What the heap holds from the driver.
@@ -123,13 +128,15 @@ impl OutOfMemory {
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (requested, budget) = (ByteSize(self.requested_bytes), ByteSize(self.budget_bytes));
-        writeln!(f, "out of device memory: {requested} does not fit in a budget of {budget}")?;
+        let device = &self.device;
+        writeln!(f, "out of device memory: {requested} does not fit in a budget of {budget} on {device}")?;
         write!(f, "  {} live", ByteSize(self.live_bytes))?;
         for (bytes, what) in [
             (self.padding_bytes, "padding"),
             (self.graph_bytes, "held by graphs"),
             (self.pool_bytes, "held by pools"),
             (self.stranded_bytes, "stranded"),
+            (self.others_bytes, "held outside this heap"),
         ] {
             if bytes > 0 {
                 write!(f, ", {} {what}", ByteSize(bytes))?;

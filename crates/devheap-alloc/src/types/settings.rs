@@ -12,9 +12,14 @@ pub(crate) const MAX_BUDGET: u64 = 1 << 60;
 pub(crate) struct Settings {
     /// The budget at first. `set_budget` changes the one in force.
     pub initial_budget: u64,
+    /// How much of the device stays free for others while idle memory can serve instead, until a budget is set.
+    pub initial_margin: u64,
     pub alignment: u64,
-    /// `None` for a heap of segments.
+    /// The size of the smallest page. `None` for a heap of segments.
     pub page_size: Option<u64>,
+    /// The largest page that the heap maps, and the largest that the backend has.
+    pub largest_page: u64,
+    pub largest_driver_page: u64,
     /// What the heap grows by multiples of: the page size, or the segments' granularity.
     pub granularity: u64,
     /// The largest range or segment that it grows by.

@@ -19,6 +19,6 @@ use devheap::{Error, OutOfMemory};
 fn figures(error: &Error) -> &OutOfMemory {
     let Error::OutOfMemory(it) = error else { panic!("expected out of memory, got {error:?}") };
     let held = it.live_bytes + it.padding_bytes + it.pending_bytes + it.graph_bytes + it.pool_bytes;
-    assert_eq!(held + it.stranded_bytes + it.free_bytes, it.budget_bytes, "{it:?}");
+    assert_eq!(held + it.stranded_bytes + it.free_bytes + it.others_bytes, it.budget_bytes, "{it:?}");
     it
 }

@@ -1,6 +1,7 @@
 //! A caller's bad value is an error that changes nothing.
 
 use devheap::backend::DeviceBackend;
+use devheap::sim::Call;
 use devheap::{Cause, Error, Heap, InvalidRequest};
 
 use crate::rig::*;
@@ -11,7 +12,7 @@ fn huge_sizes_fail_at_once_and_never_wrap_to_small_ones() {
         let rig = Rig::new(device().capacity(64 * MIB).virtual_memory(virtual_memory));
         let [stream] = rig.streams();
         drop((stream.alloc(8 * MIB), stream.alloc(8)));
-        let (before, calls) = (rig.stats(), rig.device.calls());
+        let (before, calls) = (rig.stats(), rig.device.calls() - rig.device.calls_of(Call::AvailableBytes));
         for len in [0, 3, 254, 255, 256, 510, 511, 2 * MIB]
             .map(|less| u64::MAX - less)
             .into_iter()
@@ -35,7 +36,8 @@ fn huge_sizes_fail_at_once_and_never_wrap_to_small_ones() {
         assert_eq!(rig.pinned(u64::MAX).unwrap_err(), Error::OutOfHostMemory(u64::MAX));
         let after = rig.stats();
         assert_eq!((after.live_bytes, after.reserved_bytes), (before.live_bytes, before.reserved_bytes));
-        assert_eq!(rig.device.calls(), calls);
+        // An error asks the driver what is free, and nothing else.
+        assert_eq!(rig.device.calls() - rig.device.calls_of(Call::AvailableBytes), calls);
     }
 }
 

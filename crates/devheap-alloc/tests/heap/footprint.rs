@@ -207,7 +207,7 @@ fn the_same_calls_give_the_same_addresses() {
 fn a_driver_with_no_memory_for_a_mapping_is_out_of_memory_with_figures() {
     let rig = Rig::new(device());
     let [stream] = rig.streams();
-    (0..2).for_each(|_| rig.device.fail_next(Call::Map, BackendError::OutOfMemory));
+    (0..8).for_each(|_| rig.device.fail_next(Call::Map, BackendError::OutOfMemory));
     assert_eq!(figures(stream.alloc(64 * MIB)).cause, Cause::DriverRefused);
     assert_eq!(rig.device.usage().reserved_bytes, 0);
 }

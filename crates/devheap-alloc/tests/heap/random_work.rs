@@ -19,6 +19,8 @@ const POOL_LIMIT: u64 = 4 * MIB;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Memory {
     Pages,
+    /// Now and then the budget is raised for a moment, so that the heap takes pages of up to a third of a buffer.
+    PagesOfManySizes,
     Segments,
     /// Pages until the ranges have no addresses left, and then segments.
     FewRangeAddresses,
@@ -72,7 +74,7 @@ impl Work<'_> {
             return None;
         }
         // The driver may put a segment anywhere, so one for this request has room to align it in.
-        let needed = if self.memory == Memory::FewAddresses { len + alignment - 1 } else { len };
+        let needed = if self.memory == Memory::Pages { len } else { len + alignment - 1 };
         let buffer = self.unless_full(needed, pool.is_some(), request)?;
         assert_eq!(buffer.address() % alignment, 0);
         assert!(self.live.iter().all(|live| !overlap(&live.buffer, buffer.address(), len)));
@@ -161,6 +163,15 @@ impl Work<'_> {
         self.live.push(Live { buffer, byte });
     }
 
+    fn take_large_pages(&mut self, stream: &Stream) {
+        self.rig.synchronize().unwrap();
+        self.rig.trim().unwrap();
+        let len = (CAPACITY - self.rig.stats().reserved_bytes).saturating_sub(2 * PAGE);
+        self.rig.set_budget(GIB).unwrap();
+        drop(stream.alloc(len).unwrap());
+        self.rig.set_budget(CAPACITY).unwrap();
+    }
+
     fn step(&mut self) {
         let (stream, other) = (self.any_stream(), self.any_stream());
         let some = (!self.live.is_empty()).then(|| self.rng.usize(..self.live.len()));
@@ -192,6 +203,7 @@ impl Work<'_> {
                 self.streams[at] = self.new_stream();
             }
             (92, _) => drop(self.rig.trim().unwrap()),
+            (97..99, _) if self.memory == Memory::PagesOfManySizes => self.take_large_pages(&stream),
             (93, _) => stream.synchronize().unwrap(),
             (94, _) => self.rig.check().unwrap(),
             (95, _) => self.replace_pool(),
@@ -207,18 +219,22 @@ fn run(seed: u64, memory: Memory) -> Stats {
     let device = device.idle_queries(rng.bool()).max_range_size(if rng.bool() { 4 * MIB } else { GIB });
     let device = match memory {
         Memory::Pages => device,
+        Memory::PagesOfManySizes => device.capacity(GIB),
         Memory::Segments => device.virtual_memory(false),
         Memory::FewRangeAddresses => device.range_addresses(CAPACITY / 2).max_range_size(CAPACITY / 2),
         Memory::FewAddresses => device.addresses(3 * CAPACITY / 2).max_range_size(CAPACITY),
     };
     let reservation = rng.u64(..2) * rng.u64(..CAPACITY);
     let rig = Rig::with(device, |heap| heap.initial_reservation(reservation).learn(seed % 4 == 3));
+    if memory == Memory::PagesOfManySizes {
+        rig.set_budget(CAPACITY).unwrap();
+    }
     let (has_keepers, (pool, streams, behind_untold, live, downloads)) =
         (!seed.is_multiple_of(3), Default::default());
     let mut work =
         Work { rig: &rig, rng, memory, has_keepers, pool, streams, behind_untold, live, downloads };
     work.replace_pool();
-    work.streams = (0..work.rng.u32(1..5)).map(|_| work.new_stream()).collect();
+    work.streams = (0..work.rng.u32(1..8)).map(|_| work.new_stream()).collect();
     (0..1500).for_each(|_| work.step());
     for (ticket, byte) in work.downloads.drain(..) {
         assert_eq!(ticket.wait().unwrap()[0], byte);
@@ -240,6 +256,11 @@ fn run_many(memory: Memory) {
 #[test]
 fn random_work_is_safe_and_never_fails_falsely_with_pages() {
     run_many(Memory::Pages);
+}
+
+#[test]
+fn random_work_is_safe_and_never_fails_falsely_with_pages_of_many_sizes() {
+    run_many(Memory::PagesOfManySizes);
 }
 
 #[test]

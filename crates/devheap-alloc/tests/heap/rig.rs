@@ -146,6 +146,7 @@ pub fn figures<T: std::fmt::Debug>(result: Result<T, Error>) -> OutOfMemory {
         + it.pending_bytes
         + it.stranded_bytes
         + it.free_bytes
+        + it.others_bytes
         + it.graph_bytes
         + it.pool_bytes;
     assert_eq!(parts, it.budget_bytes, "{it:?}");

@@ -34,7 +34,7 @@ fn every_strategy_keeps_a_freed_buffer_for_the_stream_that_still_reads_it() {
 
 #[test]
 fn a_growth_unit_makes_growth_rare_and_yields_to_the_budget() {
-    let rig = Rig::with(device().capacity(80 * MIB), |heap| heap.growth_unit(32 * MIB));
+    let rig = Rig::with(device(), |heap| heap.budget(80 * MIB).growth_unit(32 * MIB));
     let [stream] = rig.streams();
     let _buffers: Vec<_> = (0..40).map(|_| stream.alloc(2 * MIB).unwrap()).collect();
     assert_eq!(rig.device.calls_of(Call::Map), 3);

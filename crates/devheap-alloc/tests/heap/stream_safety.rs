@@ -303,7 +303,7 @@ fn the_host_waits_a_few_times_for_many_markers() {
 #[test]
 fn a_stream_that_keeps_its_memory_gives_it_up_only_behind_all_work() {
     for virtual_memory in [false, true] {
-        let rig = Rig::new(device().capacity(64 * MIB).virtual_memory(virtual_memory));
+        let rig = Rig::with(device().virtual_memory(virtual_memory), |heap| heap.budget(64 * MIB));
         let [home, user, other] =
             [(); 3].map(|()| rig.stream_with(StreamOptions::new().keeps_its_memory(true)).unwrap());
         let buffer = home.alloc(32 * MIB).unwrap();

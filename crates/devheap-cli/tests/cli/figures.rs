@@ -13,7 +13,7 @@ fn the_device_counts_pages_and_calls() {
         ("ops", 3),
         ("peak_live_bytes", 3 * MIB),
         ("peak_reserved_bytes", 4 * MIB),
-        ("driver_calls", 4),
+        ("driver_calls", 2),
         ("remapped_bytes", 0),
         ("stream_waits", 0),
         ("host_waits", 0),
@@ -34,7 +34,7 @@ fn the_last_step_lies_between_the_last_two_step_rows() {
     let job =
         Job::new("alloc,0,2097152,0 step alloc,1,4194304,0 step alloc,2,8388608,0 step alloc,3,16777216,0");
     let report = job.json("", 0);
-    assert_eq!((number(&report, "driver_calls"), number(&report, "last_step_driver_calls")), (30, 8));
+    assert_eq!((number(&report, "driver_calls"), number(&report, "last_step_driver_calls")), (8, 2));
     assert_eq!(number(&report, "last_step_host_waits"), 0);
 }
 
@@ -175,15 +175,30 @@ fn a_real_model_on_three_streams_keeps_its_bytes() {
 
 #[test]
 fn a_learnt_step_fits_a_full_device_with_no_driver_call_and_no_host_wait() {
+    let mut calls_without_learning = 0;
     for name in ["gpt2-train", "gpt2-ddp-streams"] {
         let job = Job::bundled(name);
         let capacity = number(&job.json("", 0), "peak_live_bytes") / 100 * 101;
         let [plain, learnt] =
             ["", "--learn"].map(|flag| job.json(&format!("--capacity {capacity} {flag}"), 0));
-        assert!(number(&plain, "last_step_driver_calls") > 0 && plain.get("plans").is_none());
+        assert!(plain.get("plans").is_none());
+        calls_without_learning += number(&plain, "last_step_driver_calls");
         let keys =
             ["last_step_driver_calls", "last_step_host_waits", "last_step_plan_misses", "hazards", "plans"];
         assert_eq!(keys.map(|key| number(&learnt, key)), [0, 0, 0, 0, 1], "{name}");
+    }
+    assert!(calls_without_learning > 0);
+}
+
+#[test]
+fn a_real_step_on_a_roomy_device_settles_with_no_driver_call_and_little_waste() {
+    for name in ["gpt2-train", "gpt2-ddp-streams"] {
+        let report = Job::bundled(name).json("--capacity 80GiB", 0);
+        let keys = ["last_step_driver_calls", "last_step_host_waits", "hazards"];
+        assert_eq!(keys.map(|key| number(&report, key)), [0; 3], "{name}");
+        // PyTorch's expandable mode makes 2,200 calls or more, and reserves 1.043 times the peak or more.
+        assert!(number(&report, "driver_calls") < 2200, "{name}");
+        assert!(number(&report, "peak_reserved_bytes") < number(&report, "peak_live_bytes") / 1000 * 1043);
     }
 }
 

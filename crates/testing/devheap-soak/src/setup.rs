@@ -11,6 +11,9 @@ pub const PAGE: u64 = 64 << 10;
 /// Little enough that requests often need recovery, and some fail.
 const PAGES_PER_THREAD: u64 = 48;
 
+/// On a device of this size, new pages are up to eight times the smallest.
+const LARGE_DEVICE: u64 = 8 * 1024 * PAGE;
+
 /// What limits the device's addresses.
 #[derive(Clone, Copy, Debug)]
 enum Addresses {
@@ -31,6 +34,8 @@ pub struct Setup {
     idle_queries: bool,
     /// Whether the device has less than the budget, as if something else used it.
     crowded: bool,
+    /// Whether the device is far larger than the budget, which is set only once the heap has taken large pages.
+    has_large_pages: bool,
     strategy: Strategy,
     release: Release,
     pub learns: bool,
@@ -48,6 +53,7 @@ impl Setup {
             addresses: Addresses::Plenty,
             idle_queries: true,
             crowded: false,
+            has_large_pages: false,
             strategy: Strategy::Grow,
             release: Release::OnTrim,
             learns: false,
@@ -81,13 +87,15 @@ impl Setup {
             3 => Addresses::FewForTheProcess,
             _ => Addresses::Plenty,
         };
+        let crowded = rng.u8(..4) == 0;
         Self {
             seed,
             threads,
             virtual_memory: seed.is_multiple_of(2),
             addresses,
             idle_queries: rng.bool(),
-            crowded: rng.u8(..4) == 0,
+            crowded,
+            has_large_pages: grows && !crowded && matches!(addresses, Addresses::Plenty),
             strategy,
             release,
             learns: can_learn && rng.u8(..4) > 0,
@@ -106,7 +114,8 @@ impl Setup {
     }
 
     pub fn device(&self) -> Arc<SimDevice> {
-        let device = SimDevice::builder().capacity(self.capacity()).page_size(PAGE).reorder(self.seed);
+        let size = if self.has_large_pages { LARGE_DEVICE } else { self.capacity() };
+        let device = SimDevice::builder().capacity(size).page_size(PAGE).reorder(self.seed);
         let device = device.virtual_memory(self.virtual_memory).idle_queries(self.idle_queries);
         let capacity = self.capacity();
         let device = match self.addresses {
@@ -116,6 +125,15 @@ impl Setup {
             Addresses::FewForTheProcess => device.addresses(2 * capacity).max_range_size(capacity),
         };
         device.build()
+    }
+
+    /// Leaves a new heap with large idle pages, if it is to have them.
+    pub fn prepare(&self, heap: &Heap) -> devheap::Result<()> {
+        if self.has_large_pages {
+            drop(heap.stream()?.alloc(self.capacity() * 3 / 4)?);
+            heap.set_budget(self.capacity())?;
+        }
+        Ok(())
     }
 
     pub fn heap(&self, device: Arc<SimDevice>) -> HeapBuilder {

@@ -38,6 +38,7 @@ impl World {
             _ => {}
         };
         let heap = setup.heap(device.clone()).observer(observer).build()?;
+        setup.prepare(&heap)?;
         let reclaimable = Arc::downgrade(&shelf);
         let _reclaimer = heap.add_reclaimer(move |_| clear(&reclaimable))?;
         let streams = Mutex::new(vec![heap.stream()?, heap.stream()?]);
@@ -92,6 +93,9 @@ pub fn excuse(error: anyhow::Error) -> Result<()> {
 
 fn check_sum(it: &OutOfMemory) -> Result<()> {
     let held = it.live_bytes + it.padding_bytes + it.pending_bytes + it.graph_bytes + it.pool_bytes;
-    ensure!(held + it.stranded_bytes + it.free_bytes == it.budget_bytes, "figures do not add up: {it:?}");
+    ensure!(
+        held + it.stranded_bytes + it.free_bytes + it.others_bytes == it.budget_bytes,
+        "figures do not add up: {it:?}"
+    );
     Ok(())
 }

@@ -55,7 +55,7 @@ static void sizes(void) {
     OK(devheap_last_out_of_memory(&why));
     CHECK(why.cause == DEVHEAP_CAUSE_FULL && why.live_bytes == 40 * MIB + 3 && why.budget_bytes == 64 * MIB);
     CHECK(why.budget_bytes == why.live_bytes + why.padding_bytes + why.pending_bytes + why.graph_bytes +
-                                  why.pool_bytes + why.stranded_bytes + why.free_bytes);
+                                  why.pool_bytes + why.stranded_bytes + why.free_bytes + why.others_bytes);
     OK(devheap_alloc_aligned(stream, 100, 65536, &block));
     CHECK((uintptr_t)block % 65536 == 0);
     memset(block, 1, 100);

@@ -16,7 +16,8 @@ static uint64_t reserved_after_regrowing(devheap_heap_options options) {
     devheap_heap *heap = open_with("sim", options);
     devheap_stream *stream = new_stream(heap);
     OK(devheap_free(heap, new_block(stream, 40 * MIB)));
-    new_block(stream, 48 * MIB);
+    new_block(stream, 2 * MIB);
+    new_block(stream, 46 * MIB);
     return stats_of(heap).reserved_bytes;
 }
 

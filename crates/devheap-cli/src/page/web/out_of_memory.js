@@ -64,6 +64,7 @@ const ownFailure = ({ place, text, error }) =>
       ["Graphs", error.graph_bytes, "group-5", "Kept by captured graphs"],
       ["Pools", error.pool_bytes, "group-6", "Set aside by pools"],
       ["Stranded", error.stranded_bytes, "recorded", "Unused parts of pages that cannot move"],
+      ["Others", error.others_bytes, "group-2", "Held by other processes and libraries"],
       ["Free", error.free_bytes, "other", `The largest reserved hole has ${size(error.largest_hole_bytes)}`],
     ]),
     preformatted(text),

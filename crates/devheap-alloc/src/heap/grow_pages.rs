@@ -1,0 +1,197 @@
+//! Serving a request by mapping pages: where they go, how many, and the ranges for them.
+
+use devheap_core::{Extent, Tag};
+
+use super::request::{Place, Request};
+use super::resizer::Resizer;
+use super::search::Reach;
+use super::shrink::Scope;
+use crate::space::{Allocation, ArenaId, IDLE, Site, UNMAPPED, Window, fence_of, plain};
+use crate::streams::StreamIndex;
+use crate::types::{Cause, Result};
+
+/// A request that lacks little gets a page of this fraction of its arena, which bounds the waste at the arena's end.
+const GROWTH_SHARE: u64 = 192;
+
+/// A request that lacks this many pages gets just those. One page more or less then saves little.
+const FEW_PAGES: u64 = 16;
+
+/// A new range has this many times the addresses that its stream has in use. Holes do not merge across the end of a
+/// range, so there should be few: with 64 the benchmark's traces reserve 0.3% more memory, and with 16 1% more.
+const SPARE_ADDRESS_FACTOR: u64 = 256;
+
+/// A range's spare addresses are at most this fraction of the device's largest range. That is small where addresses are
+/// scarce: under `ulimit -v`, and on Vulkan drivers with 4 GiB of sparse ones.
+const SPARE_ADDRESS_SHARE: u64 = 32;
+
+/// A block, or why there is none.
+pub(super) type Grown = std::result::Result<Allocation, Cause>;
+
+/// Which place a request gets, of those that lack pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Siting {
+    /// The one that lacks the fewest, preferably in a range of its stream's.
+    OwnRange,
+    /// Above all that is mapped in a range of its stream's, if there is room.
+    AtTheTop,
+    /// The one that lacks the fewest in any range. Idle pages move there instead of the heap passing its soft limit.
+    UnderPressure,
+}
+
+impl Resizer<'_, '_> {
+    /// Finds a site, unmaps the idle pages that have to move there, and builds on it. Other threads may change the site
+    /// meanwhile, but cannot take spare pages, so this ends.
+    pub fn grow_by_pages(&mut self, request: &Request, siting: Siting, mut limit: u64) -> Result<Grown> {
+        let (may_move, mut was_refused, mut has_asked_driver) =
+            (siting == Siting::UnderPressure, false, false);
+        loop {
+            let Some(mut site) = self.find_site(request, siting)? else {
+                return Ok(Err(Cause::OutOfAddresses));
+            };
+            let missing = site.missing_bytes().saturating_sub(self.footprint.spare);
+            let short = |limit| missing.saturating_sub(self.headroom(limit));
+            let to_move = if may_move { short(limit.min(self.footprint.soft_limit())) } else { 0 };
+            let destination = site.destination(request.size);
+            let movable =
+                if to_move > 0 { self.idle_pages(Scope::All, Some(&destination)) } else { Vec::new() };
+            let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
+
+            if short(limit) > movable_bytes {
+                return Ok(Err(if was_refused { Cause::DriverRefused } else { Cause::Full }));
+            } else if short(self.footprint.obtainable) > movable_bytes && !has_asked_driver {
+                has_asked_driver = true;
+                if self.call(|backing| backing.would_refuse(missing - movable_bytes))?? {
+                    return Ok(Err(Cause::DriverRefused));
+                }
+            } else if movable_bytes > 0 {
+                if self.unmap_up_to(movable, to_move)?.is_none() {
+                    return Ok(Err(Cause::DriverRefused));
+                }
+            } else {
+                let extra =
+                    if siting == Siting::OwnRange { self.widen(&mut site, request, limit) } else { 0 };
+                match self.build_on(site, request, extra, limit)? {
+                    // The driver has no more, so the rest must move.
+                    Err(_) if may_move && !was_refused => {
+                        (was_refused, limit) = (true, self.footprint.reserved)
+                    }
+                    grown => return Ok(grown),
+                }
+            }
+        }
+    }
+
+    /// Adds pages to the end of a site, so that the requests after it need no driver call. Returns their bytes.
+    fn widen(&self, site: &mut Site, request: &Request, limit: u64) -> u64 {
+        let missing = site.missing_bytes();
+        let Some(last) = site.gaps.last_mut().filter(|_| request.place == Place::Shared) else { return 0 };
+        let (arena, page) = (&self.space[last.arena], self.footprint.page_limit(&self.settings));
+        let to_whole_unit = || {
+            let unit =
+                if missing < FEW_PAGES * page { page.min(arena.reserved_bytes() / GROWTH_SHARE) } else { 0 };
+            unit.saturating_sub((last.size - 1) % page + 1)
+        };
+        let wanted =
+            self.settings.growth_unit.map_or_else(to_whole_unit, |unit| unit.saturating_sub(missing));
+        let allowed = (self.footprint.spare + self.headroom(limit.min(self.footprint.soft_limit())))
+            .saturating_sub(missing);
+        let extra = wanted.min(allowed).min(arena.extent(last.hole).end() - last.address - last.size);
+        let extra = extra - extra % self.settings.granularity;
+        last.size += extra;
+        extra
+    }
+
+    /// A place for the request, in a new range if there is none.
+    pub fn find_site(&mut self, request: &Request, siting: Siting) -> Result<Option<Site>> {
+        let (arena, page) = (request.arena(), self.settings.granularity);
+        let gap = match request.place {
+            Place::After(block) => self.space[arena].fit().after(block),
+            Place::NewRange(size) => {
+                let empty = self.space[arena].empty_ranges().find(|gap| gap.size >= size);
+                if empty.is_some() { empty } else { self.reserve_addresses(arena, request.stream, size)? }
+            }
+            _ => {
+                let (size, search) =
+                    (request.region_size(&self.settings), self.search(arena, request, Reach::OwnArena));
+                let top =
+                    (siting == Siting::AtTheTop).then(|| search.top_site(page, request.stream)).flatten();
+                let stream = Some(request.stream)
+                    .filter(|&it| siting != Siting::UnderPressure && !self.streams[it].takes_turns());
+                if let site @ Some(_) = top.or_else(|| search.best_site(page, size, stream)) {
+                    return Ok(site);
+                }
+                drop(search);
+                self.reserve_addresses(arena, request.stream, size)?
+            }
+        };
+        Ok(gap.and_then(|gap| self.search(arena, request, Reach::OwnArena).site_at(gap, page)))
+    }
+
+    /// Maps spare pages over the site's gaps, and lends it out. Its other parts are set aside meanwhile.
+    ///
+    /// The stream is ordered after their work beforehand. Afterwards they may merge with holes that were freed in the
+    /// meantime, whose later ticks are none of this block's business.
+    fn build_on(&mut self, site: Site, request: &Request, extra: u64, limit: u64) -> Result<Grown> {
+        let (Window { arena, address, .. }, range) = (site.window, site.range);
+        let (mut window, own) = self.prepare(site.window, request)?;
+        let backed =
+            self.parts_of(window, request.size).into_iter().filter(|part| part.class != Some(UNMAPPED));
+        let asides: Vec<_> =
+            backed.map(|part| (self.set_aside(arena, part.id, part.offset, part.size), part)).collect();
+
+        let mapped = self.map(&site.gaps, limit);
+        self.ensure_sound()?;
+        let mut near = mapped.as_ref().ok().and_then(|hole| Some(hole.as_ref()?.id)).unwrap_or(window.from);
+        for (aside, part) in asides {
+            let tag = self.tag_now(&part);
+            near = self.restore(aside, tag).id;
+        }
+        if mapped?.is_none() && !site.gaps.is_empty() {
+            return Ok(Err(Cause::DriverRefused));
+        }
+        window.from =
+            self.space[arena].fit().extent_near(near, range, address).expect("a site is in its range").id;
+        let allocation = self.lend(window, request, own);
+        let added = extra + self.settings.granularity;
+        self.keep_rest_for(&allocation, added);
+        Ok(Ok(allocation))
+    }
+
+    /// The tag for what was this hole before the lock was let go. A sweep may have passed it by since.
+    fn tag_now(&self, hole: &Extent) -> Tag {
+        match (hole.class, fence_of(hole)) {
+            (Some(class), Some(fence)) if fence.tick > self.space.swept(fence.stream) => {
+                Tag { class, stamp: hole.stamp }
+            }
+            _ => plain(IDLE),
+        }
+    }
+
+    /// Reserves at least `least` addresses for a stream to grow in. `None` if the driver does not have that many.
+    ///
+    /// Addresses cost no memory, but a process has only so many, and the CUDA context, thread stacks and `malloc` need
+    /// them too. So a range is in proportion to what its stream uses.
+    pub fn reserve_addresses(
+        &mut self,
+        arena: ArenaId,
+        stream: StreamIndex,
+        least: u64,
+    ) -> Result<Option<Extent>> {
+        let (settings, budget) = (self.settings, self.footprint.budget);
+        if least > settings.largest_region {
+            return Ok(None);
+        }
+        self.release_empty_ranges(|_, other, _| other == arena)?;
+        let in_use =
+            self.space[arena].mapped_for(stream) + least.max(settings.growth_unit.unwrap_or(0)).min(budget);
+        let spare = (in_use.saturating_mul(SPARE_ADDRESS_FACTOR).min(2 * budget))
+            .min(settings.largest_region / SPARE_ADDRESS_SHARE)
+            .min(if arena == ArenaId::GROWABLE { 0 } else { settings.largest_region - least });
+        if let Some(gap) = self.add_range(arena, stream, least + spare - spare % settings.granularity)? {
+            return Ok(Some(gap));
+        }
+        // Addresses are running out, so the heap leaves others all that it can.
+        self.release_empty_ranges(|_, _, _| true)?;
+        self.add_range(arena, stream, least)
+    }
+}
