@@ -42,8 +42,9 @@ impl Resizer<'_, '_> {
     /// Finds a site, unmaps the idle pages that have to move there, and builds on it. Other threads may change the site
     /// meanwhile, but cannot take spare pages, so this ends.
     pub fn grow_by_pages(&mut self, request: &Request, siting: Siting, mut limit: u64) -> Result<Grown> {
-        let (may_move, mut was_refused, mut has_asked_driver) =
-            (siting == Siting::UnderPressure, false, false);
+        let (may_move, mut was_refused) = (siting == Siting::UnderPressure, false);
+        // Asking may end with a page to release, which a capture forbids.
+        let mut has_asked_driver = self.streams.is_capturing();
         loop {
             let Some(mut site) = self.find_site(request, siting)? else {
                 return Ok(Err(Cause::OutOfAddresses));

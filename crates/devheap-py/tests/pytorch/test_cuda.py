@@ -17,6 +17,7 @@ PROCESSES = {
     "graphs": ("cuda_graph_scenarios.py", {"VIRTUAL_MEMORY": "1"}),
     "graphs_in_segments": ("cuda_graph_scenarios.py", {"VIRTUAL_MEMORY": "0"}),
     "learning": ("cuda_learning_scenarios.py", {}),
+    "neighbours": ("cuda_neighbour_scenarios.py", {}),
     "late": ("cuda_late_scenarios.py", {}),
 }
 
