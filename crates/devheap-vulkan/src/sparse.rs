@@ -4,12 +4,13 @@
 //! never waits on the host. Binds signal a timeline of their own, and later submissions wait for that.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::vk;
 use devheap_backend::internal::lock;
-use devheap_backend::{PageHandle, Region, Result, Span, VirtualMemory};
+use devheap_backend::{BackendError, PageHandle, Region, Result, Span, VirtualMemory};
 
 use crate::memory::{Allocation, DeviceRegion, Memory, Purpose};
 use crate::quota::Quota;
@@ -23,6 +24,9 @@ const SHARED_QUEUE_PATIENCE: Duration = Duration::from_millis(20);
 /// A queue that carries no stream can still be blocked: by the caller's own work, or by being lent twice.
 const OWN_QUEUE_PATIENCE: Duration = Duration::from_secs(1);
 
+/// How long an allocation that was refused waits for the memory of pages that have been released.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(5);
+
 pub(crate) struct Sparse {
     memory: Arc<Memory>,
     page_size: u64,
@@ -35,6 +39,8 @@ pub(crate) struct Sparse {
     pages: Table<Allocation>,
     /// Released pages and ranges that a bind may still name, each with that bind's value.
     retired: Mutex<VecDeque<(u64, Arc<dyn Send + Sync>)>>,
+    /// The bind that the queue failed to reach while an allocation waited for it. None waits again until it has.
+    overdue: AtomicU64,
 }
 
 impl Sparse {
@@ -58,6 +64,7 @@ impl Sparse {
             patience: if has_own_queue { OWN_QUEUE_PATIENCE } else { SHARED_QUEUE_PATIENCE },
             pages: Table::new(),
             retired: Mutex::default(),
+            overdue: AtomicU64::new(0),
         }))
     }
 
@@ -85,9 +92,25 @@ impl Sparse {
 
     fn allocate(&self, size: u64) -> Result<PageHandle> {
         self.collect()?;
-        let page = self.memory.page(size)?;
+        let page = match self.memory.page(size) {
+            Err(BackendError::OutOfMemory) if self.wait_for_retired()? => self.memory.page(size),
+            outcome => outcome,
+        }?;
         self.memory.meter.allocated(size);
         Ok(PageHandle(self.pages.insert(page)))
+    }
+
+    /// Waits until what has been released is destroyed, and says whether there was any and it has been.
+    fn wait_for_retired(&self) -> Result<bool> {
+        let Some(last) = lock(&self.retired).back().map(|&(value, _)| value) else { return Ok(false) };
+        if !self.binds.has_reached(self.overdue.load(Relaxed))? {
+            return Ok(false);
+        }
+        if !self.binds.wait(last, Some(REFUSAL_PATIENCE))? {
+            self.overdue.store(last, Relaxed);
+            return Ok(false);
+        }
+        self.collect().map(|()| true)
     }
 
     /// Takes an object out of its table, and destroys it once the binds so far have been made.

@@ -9,10 +9,8 @@ const ROOM_SHARE: u64 = 1024;
 /// long can strand a whole page, so the pages of a full device should average less than PyTorch's 20 MiB.
 const LARGEST_PAGE: u64 = 40 << 20;
 
-/// What long-lived blocks strand is lost to a plan, which may need no more than best fit did. So the pages of a heap that
-/// learns are smaller: by this factor, and no more than the second fraction of what it holds.
+/// The pages of a heap that learns are smaller by this factor, since what long-lived blocks strand is lost to the plan.
 const LEARNING_FACTOR: u64 = 4;
-const LEARNING_SHARE: u64 = 1024;
 
 /// The backing's figures, of which the heap keeps a copy under its own lock.
 #[derive(Clone, Copy, Debug)]
@@ -47,11 +45,9 @@ impl Footprint {
 
     /// The size of the largest page that should be allocated now.
     pub fn page_limit(&self, settings: &Settings) -> u64 {
-        let room = self.headroom(self.obtainable);
-        let mut size = (room / ROOM_SHARE.max(self.obtainable / LARGEST_PAGE)).min(settings.largest_page);
-        if settings.learns {
-            size = size.min(room / ROOM_SHARE / LEARNING_FACTOR).min(self.reserved / LEARNING_SHARE);
-        }
+        let share = ROOM_SHARE.max(self.obtainable / LARGEST_PAGE)
+            * if settings.learns { LEARNING_FACTOR } else { 1 };
+        let size = (self.headroom(self.obtainable) / share).min(settings.largest_page);
         (size - size % settings.granularity).max(settings.granularity)
     }
 }

@@ -30,6 +30,8 @@ pub(crate) struct Stretch {
 pub(crate) struct Supply {
     /// The most that may then be reserved.
     pub limit: u64,
+    /// No page may be larger than this.
+    pub largest_page: u64,
     /// Whether spare pages of the wrong size may be released to make room for new ones.
     pub may_exchange: bool,
 }
@@ -175,7 +177,7 @@ impl Backing {
     fn gather(&mut self, gaps: &[Stretch], supply: Supply, pages: &mut [Vec<Page>]) -> Result<()> {
         let mut missing: Vec<_> = gaps.iter().map(|gap| gap.addresses.end - gap.addresses.start).collect();
         for (missing, pages) in missing.iter_mut().zip(&mut *pages) {
-            while let Some(page) = self.spare.take(*missing) {
+            while let Some(page) = self.spare.take(supply.largest_page.min(*missing)) {
                 *missing -= page.size();
                 pages.push(page);
             }
@@ -187,7 +189,7 @@ impl Backing {
             return Err(BackendError::OutOfMemory);
         }
         // A driver that refuses a large page may still have small ones.
-        let mut largest = u64::MAX;
+        let mut largest = supply.largest_page;
         for (mut missing, pages) in missing.into_iter().zip(pages) {
             while missing > 0 {
                 let size = missing.min(largest).min(self.footprint.page_limit(&self.settings));

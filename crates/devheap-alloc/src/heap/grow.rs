@@ -59,8 +59,11 @@ impl Resizer<'_, '_> {
     fn replace_segments(&mut self, request: &Request, limit: u64) -> Result<Grown> {
         let (arena, size) = (request.arena(), request.region_size(&self.settings));
         let short = |heap: &Self, limit| size.saturating_sub(heap.headroom(limit));
-        // A pool may exchange its own idle segments for one that is at least as large as they were together.
-        let may_exchange = self.space[arena].kind() == ArenaKind::Pool && !self.settings.is_fixed();
+        // A pool may exchange its own idle segments for one that is at least as large as they were together. Below
+        // the budget there may be no room for that.
+        let may_exchange = self.space[arena].kind() == ArenaKind::Pool
+            && !self.settings.is_fixed()
+            && limit >= self.footprint.budget;
         let own: u64 = self.space[arena].idle_segments().filter(|_| may_exchange).map(|hole| hole.size).sum();
         if short(self, limit) > self.idle_bytes() + own {
             return Ok(Err(Cause::Full));

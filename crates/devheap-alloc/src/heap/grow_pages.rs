@@ -6,7 +6,7 @@ use super::request::{Place, Request};
 use super::resizer::Resizer;
 use super::search::Reach;
 use super::shrink::Scope;
-use crate::space::{Allocation, ArenaId, IDLE, Site, UNMAPPED, Window, fence_of, plain};
+use crate::space::{Allocation, ArenaId, Destination, IDLE, Pages, Site, UNMAPPED, Window, fence_of, plain};
 use crate::streams::StreamIndex;
 use crate::types::{Cause, Result};
 
@@ -57,7 +57,12 @@ impl Resizer<'_, '_> {
                 if to_move > 0 { self.idle_pages(Scope::All, Some(&destination)) } else { Vec::new() };
             let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
 
-            if short(limit) > movable_bytes {
+            let is_short = may_move && short(limit.min(self.footprint.obtainable)) > movable_bytes;
+            if let Some(page) = is_short.then(|| self.overhanging_page(&destination)).flatten() {
+                if self.unmap_up_to(vec![page], page.size)?.is_none() {
+                    return Ok(Err(Cause::DriverRefused));
+                }
+            } else if short(limit) > movable_bytes {
                 return Ok(Err(if was_refused { Cause::DriverRefused } else { Cause::Full }));
             } else if short(self.footprint.obtainable) > movable_bytes && !has_asked_driver {
                 has_asked_driver = true;
@@ -80,6 +85,21 @@ impl Resizer<'_, '_> {
                 }
             }
         }
+    }
+
+    /// The large idle page in which a destination ends, if part of it could serve elsewhere. Once unmapped, it is
+    /// exchanged for smaller ones.
+    fn overhanging_page(&self, to: &Destination) -> Option<Pages> {
+        let page = self.space[to.arena].unit_at(to.range, to.addresses.end - 1);
+        let idle = self.idle_pages(Scope::All, None).into_iter();
+        let hole = idle
+            .filter(|it| (it.arena, it.range) == (to.arena, to.range))
+            .find(|it| it.address <= page.start && page.end <= it.address + it.size)?;
+        (page.end - to.addresses.end >= self.settings.granularity).then_some(Pages {
+            address: page.start,
+            size: page.end - page.start,
+            ..hole
+        })
     }
 
     /// Adds pages to the end of a site, so that the requests after it need no driver call. Returns their bytes.

@@ -22,6 +22,9 @@ const MISSING_SHARE: u64 = 256;
 /// Segments are released only if this fraction of all that is reserved is idle, in ones too small for the request.
 const IDLE_SEGMENTS_SHARE: u64 = 4;
 
+/// Less idle memory than this is not worth a wait, however small the heap.
+const LEAST_IDLE: u64 = 32 << 20;
+
 /// What a stream has just freed is not idle yet, so the host waits this long for the stream. If that is too short, the
 /// device has had work all the while, and little is lost.
 const STREAM_WAIT: Duration = Duration::from_millis(10);
@@ -33,7 +36,8 @@ impl State {
     fn is_worth_moving_for(&mut self, request: &Request) -> bool {
         let (arena, reserved) = (&self.space[ArenaId::LARGE], self.footprint.reserved);
         let is_paged = request.is_paged(&self.settings);
-        let least_idle = reserved / if is_paged { IDLE_PAGES_SHARE } else { IDLE_SEGMENTS_SHARE };
+        let least_idle =
+            LEAST_IDLE.max(reserved / if is_paged { IDLE_PAGES_SHARE } else { IDLE_SEGMENTS_SHARE });
         let may_move = request.place == Place::Shared
             && !self.settings.is_fixed()
             && self.planner.limit().is_none()
@@ -41,7 +45,7 @@ impl State {
             && self.streams[request.stream].is_cheap_to_wait_for();
         if !may_move
             || arena.hole_bytes() <= least_idle
-            || !self.allowance.is_left(self.stats.peak_live_bytes, reserved)
+            || !self.allowance.is_left(self.stats.peak_live_bytes)
         {
             return false;
         }
@@ -84,8 +88,7 @@ impl Locked<'_> {
         if !self.is_worth_moving_for(request) {
             return Ok(false);
         }
-        let reserved = self.footprint.reserved;
-        self.allowance.spend(request.size, reserved);
+        self.allowance.spend();
         let timeline = &mut self.streams[request.stream];
         timeline.poll()?;
         if let Some(marked) = timeline.marker_after(usize::MAX) {

@@ -1,6 +1,7 @@
 //! Opening and closing pools, captures and workspaces.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use devheap_backend::{BackendError, Span};
 use devheap_core::Tag;
@@ -8,13 +9,29 @@ use devheap_core::Tag;
 use super::request::round_up;
 use super::resizer::Resizer;
 use super::waits::Deadline;
-use super::{Locked, State, Wanted};
+use super::{Locked, Shared, State, Wanted};
 use crate::blocks::LiveBlock;
 use crate::pools::{ClosedWorkspace, PartKey, Tenant, WorkspaceKey};
 use crate::report::Failure;
 use crate::space::{ArenaId, ArenaKind, IDLE, free_list, plain, sealed_list};
 use crate::streams::StreamIndex;
 use crate::types::{CaptureId, Cause, PoolId, Result, Usage};
+
+impl Shared {
+    /// Blocks until no wait for the whole device is under way, not even one that was given up, and lets none begin.
+    fn hold_off_device_waits(&self) -> Result<impl Sized> {
+        let deadline = Deadline::after(self.settings().wait_limit);
+        // Others must keep their deadlines meanwhile, so this waits before it locks them out.
+        while self.device().wait_for_abandoned_wait(deadline.left().unwrap_or(Duration::MAX)) {
+            let guard = self.device_waits.write();
+            if self.device().wait_for_abandoned_wait(Duration::ZERO) {
+                return Ok(guard);
+            }
+        }
+        let reason = "an earlier wait for the whole device has not ended: see what stalls it".into();
+        Err(BackendError::Failed { call: "beginning a capture", reason }.into())
+    }
+}
 
 impl Locked<'_> {
     /// Takes the heap's initial reservation from the driver.
@@ -78,11 +95,7 @@ impl Locked<'_> {
         }
         // Neither a wait for the device nor a release may be under way once the driver's capture begins.
         let shared = self.shared();
-        let _no_device_wait = self.unlocked(|| shared.device_waits.write())?;
-        if !self.unlocked(|| shared.device().wait_for_abandoned_wait(shared.settings().wait_limit))? {
-            let reason = "an earlier wait for the whole device has not ended: see what stalls it".into();
-            return Err(BackendError::Failed { call: "beginning a capture", reason }.into());
-        }
+        let _no_device_wait = self.unlocked(|| shared.hold_off_device_waits())??;
         let heap = &mut Resizer::new(self)?;
         heap.drain()?;
 

@@ -53,6 +53,10 @@ impl State {
             self.streams[stream].usage().live_bytes,
             self.space[ArenaId::LARGE].fit().holes(free_list(stream), 0),
         );
-        Ok(live == 0 || live <= holes.take(HOLE_PROBES).map(|hole| hole.size).sum())
+        let keeps_little = live == 0 || live <= holes.take(HOLE_PROBES).map(|hole| hole.size).sum();
+        if !keeps_little {
+            self.streams[stream].stop_taking_turns();
+        }
+        Ok(keeps_little)
     }
 }

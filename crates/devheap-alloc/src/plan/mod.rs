@@ -36,7 +36,7 @@ const BAD_STEPS: u32 = 3;
 const GOOD_STEPS: u32 = 32;
 
 /// A plan may make the heap larger by this fraction, or by this many pages for each region.
-const SLACK_SHARE: u64 = 256;
+const SLACK_SHARE: u64 = 128;
 const SLACK_PAGES: u64 = 4;
 
 #[derive(Debug)]

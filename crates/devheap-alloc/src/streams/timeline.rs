@@ -108,6 +108,11 @@ impl Timeline {
         self.takes_turns
     }
 
+    pub fn stop_taking_turns(&mut self) {
+        self.takes_turns = false;
+        self.refresh_absorb_limit();
+    }
+
     /// The live buffers that were allocated on it.
     pub fn usage(&self) -> Usage {
         self.usage

@@ -2,7 +2,7 @@
 
 use devheap::backend::DeviceBackend;
 use devheap::sim::{Call, SimDevice};
-use devheap::{Buffer, Cause, Heap, Stream, StreamOptions};
+use devheap::{AllocOptions, Buffer, Cause, Heap, PoolOptions, Stream, StreamOptions};
 
 use crate::rig::*;
 
@@ -97,4 +97,37 @@ fn a_driver_that_has_more_than_it_said_is_not_taken_at_its_word() {
     // As a file cache does, it gives way only once the memory is asked for.
     rig.device.intercept(Call::AllocatePage, 0, move || drop(cache));
     stream.alloc(2 * GIB).unwrap();
+}
+
+#[test]
+fn a_pool_keeps_its_reserve_of_segments_in_the_margin() {
+    let rig = Rig::new(SimDevice::builder().capacity(512 * MIB).virtual_memory(false));
+    let [stream] = rig.streams();
+    let pool = rig.pool(PoolOptions::new("kept").reserve(40 * MIB)).unwrap();
+    let in_pool = |mib| stream.alloc_with(mib * MIB, &AllocOptions::new().pool(&pool));
+    drop([40, 40].map(|mib| in_pool(mib).unwrap()));
+    let _filler = stream.alloc(400 * MIB).unwrap();
+    rig.synchronize().unwrap();
+    let before = rig.stats().reserved_bytes;
+    drop(in_pool(42).unwrap());
+    assert!(rig.stats().reserved_bytes >= before, "{} of {before}", rig.stats().reserved_bytes);
+}
+
+#[test]
+fn no_page_is_released_in_a_capture_when_the_driver_has_more_than_it_said() {
+    let rig = Rig::with(SimDevice::builder().capacity(4 * GIB), |heap| heap.budget(4 * GIB));
+    let (cache, [stream]) = (take_outside(&rig, 3 * GIB).unwrap(), rig.streams());
+    let device = rig.device.clone();
+    let pool = rig.graph_pool().unwrap();
+    // SAFETY: nothing is queued, and the driver's capture begins inside the next call for a page.
+    let declared = unsafe { stream.begin_capture(&pool) }.unwrap();
+    let handle = stream.handle();
+    rig.device.intercept(Call::AllocatePage, 0, move || {
+        drop(cache);
+        device.begin_capture(handle).unwrap();
+    });
+    let buffer = stream.alloc(2 * GIB);
+    assert_eq!(rig.device.hazards(), []);
+    rig.device.end_capture(handle).unwrap();
+    drop((buffer.unwrap(), declared.end()));
 }

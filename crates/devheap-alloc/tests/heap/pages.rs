@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use devheap::backend::{BackendError, DeviceBackend};
 use devheap::sim::{Call, SimDevice};
-use devheap::{Buffer, Cause, DriverEvent, HeapBuilder, Release, Stream, StreamOptions};
+use devheap::{
+    AllocOptions, Buffer, Cause, DriverEvent, HeapBuilder, PoolOptions, Release, Stream, StreamOptions,
+};
 
 use crate::rig::*;
 
@@ -158,7 +160,58 @@ fn any_step_that_repeats_ends_up_with_no_driver_call() {
             }
             rig.device.usage().driver_calls - before
         };
-        let calls: Vec<_> = (0..80).map(|_| calls_in_a_step()).collect();
-        assert_eq!(calls[70..], [0; 10], "seed {seed}: {calls:?}");
+        let calls: Vec<_> = (0..40).map(|_| calls_in_a_step()).collect();
+        assert_eq!(calls[30..], [0; 10], "seed {seed}: {calls:?}");
     }
+}
+
+#[test]
+fn a_request_that_would_end_inside_a_large_idle_page_still_fits() {
+    let rig = Rig::new(SimDevice::builder().capacity(80 * GIB));
+    let stream = rig.stream_with(like_pytorch()).unwrap();
+    let [first, second, third] = [(); 3].map(|()| stream.alloc(30 * MIB).unwrap());
+    drop(second);
+    rig.synchronize().unwrap();
+    rig.trim().unwrap();
+    drop((first, third));
+    rig.set_budget(70 * MIB).unwrap();
+    stream.alloc(70 * MIB).unwrap();
+}
+
+#[test]
+fn no_error_shows_enough_free_memory_for_its_request() {
+    let mut wrong = Vec::new();
+    for seed in 0..8 {
+        let rig = Rig::new(SimDevice::builder().capacity(16 * GIB));
+        let options = if seed % 2 == 0 { like_pytorch() } else { StreamOptions::new() };
+        let (stream, mut rng) = (rig.stream_with(options).unwrap(), fastrand::Rng::with_seed(seed));
+        let mut live = [const { None }; 48];
+        for _ in 0..20 {
+            for _ in 0..30 {
+                live[rng.usize(..48)] = stream.alloc(rng.u64(MIB..2 * GIB) >> rng.u32(..4)).ok();
+            }
+            live.iter_mut().filter(|_| rng.bool()).for_each(|it| *it = None);
+            rig.synchronize().unwrap();
+            let free = figures(stream.alloc(17 * GIB)).free_bytes;
+            if let error @ Err(_) = stream.alloc(free) {
+                wrong.push((seed, free / MIB, figures(error).cause));
+            }
+        }
+    }
+    assert_eq!(wrong, []);
+}
+
+#[test]
+fn a_pool_keeps_its_reserve_when_its_pages_move() {
+    let rig = Rig::new(SimDevice::builder().capacity(80 * GIB));
+    let [stream] = rig.streams();
+    let pool = rig.pool(PoolOptions::new("kept").reserve(78 * MIB)).unwrap();
+    let in_pool = |mib| stream.alloc_with(mib * MIB, &AllocOptions::new().pool(&pool));
+    rig.set_budget(78 * MIB).unwrap();
+    let (freed, kept) = (in_pool(40).unwrap(), in_pool(2).unwrap());
+    drop(freed);
+    rig.synchronize().unwrap();
+    drop((in_pool(42).unwrap(), kept));
+    let outside = stream.alloc(30 * MIB);
+    assert!(outside.is_err(), "the pool has lost memory: {:?}", in_pool(78).map(drop));
 }

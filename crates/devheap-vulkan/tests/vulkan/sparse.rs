@@ -143,6 +143,27 @@ fn a_large_page_keeps_to_the_budget_and_holds_it_until_its_unbinding_has_run() {
 }
 
 #[test]
+fn a_refused_page_waits_for_the_unbinding_of_one_that_was_released() {
+    let rig = card_with_few_addresses();
+    let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());
+    rig.gpu.spy.held_by_others.store(200 * MIB, SeqCst);
+    let gate = rig.hold(&stream);
+    unsafe {
+        let range = paging.reserve_range(40 * MIB).unwrap();
+        let pages = [paging.allocate_large_page(40 * MIB).unwrap()];
+        paging.map(range.span(0, 40 * MIB), &pages).unwrap();
+        paging.unmap(range.span(0, 40 * MIB), &pages).unwrap();
+        paging.release_page(pages[0]).unwrap();
+    }
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| unsafe { paging.allocate_large_page(40 * MIB) });
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        drop(gate);
+        waiting.join().unwrap().unwrap();
+    });
+}
+
+#[test]
 fn a_released_range_keeps_its_addresses_until_its_binds_have_run() {
     let rig = card_with_few_addresses();
     let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());
