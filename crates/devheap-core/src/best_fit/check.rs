@@ -105,7 +105,7 @@ mod tests {
 
         let (mut fit, hole) = sample();
         let next = fit.nodes[hole].after;
-        fit.nodes.set_state(next, State::hole(Class::default()));
+        fit.nodes[next].state = State::hole(Class::default());
         assert!(matches!(fit.check(), Err(Inconsistency::Unmerged(..))));
 
         let (mut fit, hole) = sample();

@@ -127,8 +127,8 @@ pub struct Extent {
 }
 
 impl Extent {
-    pub(super) fn new(link: Link, node: &Node, state: State) -> Option<Self> {
-        let Node { range, offset, size, stamp, .. } = *node;
+    pub(super) fn new(link: Link, node: &Node) -> Option<Self> {
+        let Node { range, offset, size, stamp, state, .. } = *node;
         (state != State::SPARE).then(|| Self {
             id: ExtentId::of(link),
             range,

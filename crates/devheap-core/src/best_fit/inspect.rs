@@ -107,6 +107,6 @@ impl BestFit {
     }
 
     pub(super) fn view(&self, link: Link) -> Option<Extent> {
-        Extent::new(link, self.nodes.get(link.0 as usize)?, self.nodes.state(link))
+        Extent::new(link, self.nodes.get(link.0 as usize)?)
     }
 }

@@ -30,7 +30,7 @@ use size_index::SizeIndex;
 /// ```
 ///
 /// Allocating and freeing take constant time, whatever the number of blocks and holes. Each block or
-/// hole costs 58 bytes. Of holes with one size, the one freed last is taken first, so the same calls
+/// hole costs 56 bytes. Of holes with one size, the one freed last is taken first, so the same calls
 /// always give the same offsets.
 ///
 /// ```
@@ -70,6 +70,19 @@ impl Indexes {
     #[inline(always)]
     fn get_mut(&mut self, class: Class) -> Option<&mut SizeIndex> {
         self.0.get_mut(usize::from(class.number()))
+    }
+
+    #[inline(always)]
+    fn has_holes(&self, class: Class) -> bool {
+        self.get(class).is_some_and(|index| !index.is_empty())
+    }
+
+    /// The head of the chain of a class's smallest holes that hold `size`.
+    #[inline(always)]
+    fn best_fit(&mut self, nodes: &mut [Node], class: Class, size: u64) -> Link {
+        let Some(index) = self.get_mut(class).filter(|index| !index.is_empty()) else { return NONE };
+        index.settle(nodes);
+        index.smallest_holding(nodes, size)
     }
 
     #[inline(always)]
@@ -113,7 +126,8 @@ impl BestFit {
         if size == 0 {
             return Err(FitError::Empty);
         }
-        self.allocate_in(Class::default(), None, size).ok_or_else(|| self.no_hole(size))
+        let class = Class::default();
+        self.allocate_in([class; 2], None, size).ok_or_else(|| self.no_hole(size))
     }
 
     /// Takes the front of the smallest hole that holds `size` in either class, the first on a tie. `None`
@@ -124,68 +138,48 @@ impl BestFit {
     #[inline(always)]
     #[doc(hidden)]
     pub fn allocate_from(&mut self, classes: [Class; 2], growth: Class, size: u64) -> Option<Block> {
+        self.allocate_in(classes, Some(State::hole(growth)), size)
+    }
+
+    #[inline(always)]
+    fn allocate_in(&mut self, classes: [Class; 2], growth: Option<State>, size: u64) -> Option<Block> {
         if size == 0 {
             return None;
         }
-        let class =
-            if self.has_holes(classes[1]) { self.class_with_best_fit(classes, size) } else { classes[0] };
-        self.allocate_in(class, Some(growth), size)
-    }
-
-    #[inline(always)]
-    fn has_holes(&self, class: Class) -> bool {
-        self.indexes.get(class).is_some_and(|index| !index.is_empty())
-    }
-
-    #[cold]
-    fn class_with_best_fit(&self, classes: [Class; 2], size: u64) -> Class {
-        let [first, second] = classes.map(|class| {
-            let head =
-                self.indexes.get(class).map_or(NONE, |index| index.smallest_holding(&self.nodes, size));
-            (head == NONE, self.nodes[head].size)
-        });
-        if second < first { classes[1] } else { classes[0] }
-    }
-
-    #[inline(always)]
-    fn allocate_in(&mut self, class: Class, growth: Option<Class>, size: u64) -> Option<Block> {
-        let index = self.indexes.get_mut(class)?;
-        let mut all = self.nodes.open();
-        let mut link = index.smallest_holding(all.nodes, size);
-        if link == NONE {
-            return None;
-        }
-        let Node { after, by_size, .. } = all.nodes[link];
-        if by_size.next != NONE {
-            // The hole behind the head was freed last, and taking it leaves the trie as it is.
-            link = by_size.next;
-        } else if Some(*all.state(after)) == growth.map(State::hole) {
-            let larger = index.next_larger(all.nodes, link);
-            link = if larger == NONE { link } else { larger };
-        }
-        index.remove(all.nodes, link);
-        *all.state(link) = State::BLOCK;
-        let node = &mut all.nodes[link];
-        let Node { offset, size: whole, stamp, range, after, .. } = *node;
-        if whole > size {
-            node.size = size;
-            let rest = Node {
-                offset: offset + size,
-                size: whole - size,
-                stamp,
-                range,
-                before: link,
-                after,
-                ..Node::SPARE
-            };
-            let rest = all.take_spare(rest, State::hole(class));
-            all.nodes[link].after = rest;
-            all.nodes[after].before = rest;
-            index.insert(all.nodes, rest, whole - size);
+        if (classes[0] == classes[1] || !self.indexes.has_holes(classes[1]))
+            && let Some(index) = self.indexes.get_mut(classes[0])
+            && let mut all = self.nodes.open()
+            && let Some(link) = index.take_quickly(all.nodes, size, growth)
+        {
+            let offset = carve(&mut all, index, link, size);
             self.nodes.restock();
+            self.count_used(size);
+            return Some(Block { offset, id: ExtentId::of(link) });
         }
+        let id = self.search_and_allocate(classes, growth, size)?;
+        Some(Block { offset: self.nodes[id.link()].offset, id })
+    }
+
+    /// Serves any request. It is marked cold only so that its call costs the quick way no registers.
+    #[cold]
+    #[inline(never)]
+    fn search_and_allocate(
+        &mut self,
+        classes: [Class; 2],
+        growth: Option<State>,
+        size: u64,
+    ) -> Option<ExtentId> {
+        let mut all = self.nodes.open();
+        let first = self.indexes.best_fit(all.nodes, classes[0], size);
+        let second = self.indexes.best_fit(all.nodes, classes[1], size);
+        let is_second = first == NONE || second != NONE && all.nodes[second].size < all.nodes[first].size;
+        let (class, head) = if is_second { (classes[1], second) } else { (classes[0], first) };
+        let index = self.indexes.get_mut(class).filter(|_| head != NONE)?;
+        let link = index.take(all.nodes, head, growth);
+        carve(&mut all, index, link, size);
+        self.nodes.restock();
         self.count_used(size);
-        Some(Block { offset, id: ExtentId::of(link) })
+        Some(ExtentId::of(link))
     }
 
     /// As [`Self::allocate`], at a multiple of `alignment`.
@@ -256,50 +250,34 @@ impl BestFit {
         absorbed: Class,
         limit: u64,
     ) -> Result<(), FitError> {
-        match self.is_indexed {
-            true => self.free_and_merge::<true>(block, tag, absorbed, limit),
-            false => self.free_and_merge::<false>(block, tag, absorbed, limit),
-        }
-    }
-
-    #[inline(always)]
-    fn free_and_merge<const IS_INDEXED: bool>(
-        &mut self,
-        block: Block,
-        tag: Tag,
-        absorbed: Class,
-        limit: u64,
-    ) -> Result<(), FitError> {
-        let may_absorb =
-            if IS_INDEXED { self.has_holes(absorbed) } else { self.touches(block.id().link(), absorbed) };
-        if may_absorb && absorbed != tag.class {
-            self.absorb_neighbours(self.link_of(&block)?, tag.class, absorbed, limit);
-        }
-        let index = IS_INDEXED.then(|| self.indexes.get_or_make(tag.class));
-        let (mut all, link) = (self.nodes.open(), block.id().link());
-        match all.nodes.get(link.0 as usize).map(|node| (node.offset, node.size)) {
-            Some((offset, size)) if offset == block.offset() && *all.state(link) == State::BLOCK => {
-                self.used -= size
+        let link = self.link_of(&block)?;
+        let all = self.nodes.open();
+        self.used -= all.nodes[link].size;
+        let Node { before, after, .. } = all.nodes[link];
+        let absorbs = |node: &Node| node.state == State::hole(absorbed) && node.size <= limit;
+        if !absorbs(&all.nodes[before]) && !absorbs(&all.nodes[after]) {
+            if let Some(index) = self.indexes.get_mut(tag.class) {
+                merge_and_index(all, Some(index), link, tag);
+                return Ok(());
+            } else if !self.is_indexed {
+                merge_and_index(all, None, link, tag);
+                return Ok(());
             }
-            _ => return Err(FitError::Unknown),
         }
-        merge_and_index(all, index, link, tag);
+        self.absorb_and_free(link, tag, absorbed, limit);
         Ok(())
     }
 
-    #[inline(always)]
-    fn touches(&self, link: Link, class: Class) -> bool {
-        let is_such = |neighbour| self.nodes.state(neighbour) == State::hole(class);
-        self.nodes.get(link.0 as usize).is_some_and(|node| is_such(node.before) || is_such(node.after))
-    }
-
     #[cold]
-    fn absorb_neighbours(&mut self, link: Link, class: Class, absorbed: Class, limit: u64) {
+    #[inline(never)]
+    fn absorb_and_free(&mut self, link: Link, tag: Tag, absorbed: Class, limit: u64) {
         for neighbour in [self.nodes[link].before, self.nodes[link].after] {
-            if self.nodes.state(neighbour) == State::hole(absorbed) && self.nodes[neighbour].size <= limit {
-                self.move_hole(neighbour, Tag { class, stamp: self.nodes[neighbour].stamp });
+            let Node { state, size, stamp, .. } = self.nodes[neighbour];
+            if state == State::hole(absorbed) && size <= limit {
+                self.move_hole(neighbour, Tag { class: tag.class, stamp });
             }
         }
+        self.make_hole(link, tag);
     }
 
     /// Another allocator's block is noticed unless this one has a block at the same place in its books.
@@ -332,33 +310,91 @@ impl BestFit {
     }
 }
 
+/// Makes a block of the front of a hole that has left this index, puts the rest back, and returns the block's offset.
+#[inline(always)]
+fn carve(all: &mut OpenNodes<'_>, index: &mut SizeIndex, link: Link, size: u64) -> u64 {
+    if all.nodes[link].size > size {
+        let rest = all.split_back(link, size);
+        index.insert(all.nodes, rest);
+    }
+    all.nodes[link].state = State::BLOCK;
+    all.nodes[link].offset
+}
+
 #[inline(always)]
 fn merge_and_index(mut all: OpenNodes<'_>, mut index: Option<&mut SizeIndex>, link: Link, tag: Tag) {
-    let (state, mut stamp) = (State::hole(tag.class), tag.stamp);
-    *all.state(link) = state;
-    let Node { mut size, before, after, .. } = all.nodes[link];
-    if *all.state(before) == state {
+    let state = State::hole(tag.class);
+    let Node { before, after, .. } = all.nodes[link];
+    let (joins_before, joins_after) = (all.nodes[before].state == state, all.nodes[after].state == state);
+    (all.nodes[link].state, all.nodes[link].stamp) = (state, tag.stamp);
+    if joins_before {
         let hole = all.nodes[before];
-        (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
-        (all.nodes[link].offset, all.nodes[link].before) = (hole.offset, hole.before);
+        let node = &mut all.nodes[link];
+        node.size += hole.size;
+        (node.offset, node.before, node.stamp) = (hole.offset, hole.before, node.stamp.max(hole.stamp));
         all.nodes[hole.before].after = link;
+        all.make_spare(before);
         if let Some(index) = &mut index {
             index.remove(all.nodes, before);
         }
-        all.make_spare(before);
     }
-    if *all.state(after) == state {
+    if joins_after {
         let hole = all.nodes[after];
-        (size, stamp) = (size + hole.size, stamp.max(hole.stamp));
-        all.nodes[link].after = hole.after;
+        let node = &mut all.nodes[link];
+        node.size += hole.size;
+        (node.after, node.stamp) = (hole.after, node.stamp.max(hole.stamp));
         all.nodes[hole.after].before = link;
+        all.make_spare(after);
         if let Some(index) = &mut index {
             index.remove(all.nodes, after);
         }
-        all.make_spare(after);
     }
-    (all.nodes[link].size, all.nodes[link].stamp) = (size, stamp);
     if let Some(index) = index {
-        index.insert(all.nodes, link, size);
+        index.insert(all.nodes, link);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// The twin has every hole in its bin between calls, and always makes the full search.
+    #[test]
+    fn shortcuts_change_no_answer() {
+        let [own, shared, growth] = [0, 1, 2].map(|number| Class::new(number).unwrap());
+        for seed in 0..200 {
+            let rng = &mut Rng::with_seed(seed);
+            let unit = [1, 100, 1 << 12][seed as usize % 3];
+            let size = |rng: &mut Rng| unit * rng.u64(1..6) + rng.u64(..=seed % 2);
+            let (mut fit, mut twin, mut blocks) = (BestFit::new(), BestFit::new(), Vec::new());
+            for _ in 0..600 {
+                if rng.u32(..20) == 0 {
+                    let size = size(rng) * rng.u64(1..8);
+                    assert_eq!(fit.add_range(0, size), twin.add_range(0, size));
+                } else if rng.bool() {
+                    let size = size(rng);
+                    let block = fit.allocate_from([own, shared], growth, size);
+                    let id = twin.search_and_allocate([own, shared], Some(State::hole(growth)), size);
+                    assert_eq!(block.as_ref().map(Block::id), id, "seed {seed}");
+                    blocks.extend(block);
+                } else if !blocks.is_empty() {
+                    let Block { offset, id } = blocks.swap_remove(rng.usize(..blocks.len()));
+                    let class = match rng.u32(..40) {
+                        0 => shared,
+                        1..6 => growth,
+                        _ => own,
+                    };
+                    for fit in [&mut fit, &mut twin] {
+                        fit.free_as(Block { offset, id }, Tag { class, stamp: 0 }).unwrap();
+                    }
+                }
+                twin.indexes.0.iter_mut().for_each(|index| index.settle(&mut twin.nodes));
+                let least = size(rng);
+                assert!(fit.holes(own, least).eq(twin.holes(own, least)), "seed {seed}");
+                assert_eq!(fit.largest_hole(own), twin.largest_hole(own), "seed {seed}");
+            }
+        }
     }
 }

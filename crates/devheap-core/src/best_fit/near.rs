@@ -43,21 +43,22 @@ impl BestFit {
         if self.is_indexed {
             return self.allocate_at(ExtentId::of(link), offset, size, self.nodes[link].stamp).ok();
         }
-        let mut all = self.nodes.open();
-        *all.state(link) = State::BLOCK;
-        let node = &mut all.nodes[link];
+        let node = &mut self.nodes[link];
         let Node { offset: start, stamp, before, after, .. } = *node;
-        (node.offset, node.size) = (offset, size);
-        let part = Node { stamp, range, ..Node::SPARE };
+        (node.offset, node.size, node.state) = (offset, size, State::BLOCK);
+        let part = Node { stamp, range, state, ..Node::SPARE };
         if offset + size < end {
             let back = Node { offset: offset + size, size: end - offset - size, before: link, after, ..part };
-            self.nodes.insert_between(back, state);
+            self.nodes.insert_between(back);
         }
         if start < offset {
-            self.nodes.insert_between(
-                Node { offset: start, size: offset - start, before, after: link, ..part },
-                state,
-            );
+            self.nodes.insert_between(Node {
+                offset: start,
+                size: offset - start,
+                before,
+                after: link,
+                ..part
+            });
         }
         self.count_used(size);
         Some(Block { offset, id: ExtentId::of(link) })

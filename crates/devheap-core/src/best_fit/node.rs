@@ -36,8 +36,9 @@ pub(super) struct Node {
     pub size: u64,
     pub stamp: u64,
     pub range: RangeId,
+    pub state: State,
     /// A hole's size bin.
-    pub bin: u32,
+    pub bin: u16,
     /// The neighbours by offset. A spare node's `after` is the next spare one.
     pub before: Link,
     pub after: Link,
@@ -46,6 +47,7 @@ pub(super) struct Node {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub(super) struct SizeLinks {
     /// The chain of holes with this very size. Only its head, which has no `previous`, is in the trie.
     pub previous: Link,
@@ -56,14 +58,20 @@ pub(super) struct SizeLinks {
 impl SizeLinks {
     #[inline(always)]
     pub fn is_leaf(&self) -> bool {
-        self.children[0].0 | self.children[1].0 == NONE.0
+        both(self.children[0], self.children[1]) == 0
     }
 
     /// Whether the hole has neither holes of its size nor others below it.
     #[inline(always)]
     pub fn is_alone(&self) -> bool {
-        self.children[0].0 | self.children[1].0 | self.next.0 | self.previous.0 == NONE.0
+        both(self.previous, self.next) | both(self.children[0], self.children[1]) == 0
     }
+}
+
+/// Two links that lie side by side, in one load.
+#[inline(always)]
+fn both(first: Link, second: Link) -> u64 {
+    u64::from(first.0) | u64::from(second.0) << 32
 }
 
 impl Node {
@@ -72,6 +80,7 @@ impl Node {
         size: 0,
         stamp: 0,
         range: RangeId(0),
+        state: State::SPARE,
         bin: 0,
         before: NONE,
         after: NONE,
@@ -102,22 +111,19 @@ impl IndexMut<Link> for [Node] {
 #[derive(Debug)]
 pub(super) struct Nodes {
     all: Vec<Node>,
-    /// Each node's state. Most looks at a neighbour end here, and apart they fit the cache.
-    states: Vec<State>,
-    /// Never `NONE` between calls, so that a split need not grow the vectors halfway.
+    /// Never `NONE` between calls, so that a split need not grow the vector halfway.
     first_spare: Link,
 }
 
 impl Nodes {
     pub fn new() -> Self {
-        Self { all: vec![Node::SPARE; 2], states: vec![State::SPARE; 2], first_spare: Link(1) }
+        Self { all: vec![Node::SPARE; 2], first_spare: Link(1) }
     }
 
     /// Call [`Self::restock`] after taking a spare node from this.
     #[inline(always)]
     pub fn open(&mut self) -> OpenNodes<'_> {
-        let states = &mut self.states[..self.all.len()];
-        OpenNodes { nodes: &mut self.all, states, first_spare: &mut self.first_spare }
+        OpenNodes { nodes: &mut self.all, first_spare: &mut self.first_spare }
     }
 
     #[inline(always)]
@@ -131,37 +137,32 @@ impl Nodes {
     fn add_spare(&mut self) {
         // Doubling would leave up to half of all bookkeeping unused.
         if self.all.len() == self.all.capacity() {
-            let more = self.all.len() / 16 + 16;
-            self.all.reserve_exact(more);
-            self.states.reserve_exact(more);
+            self.all.reserve_exact(self.all.len() / 16 + 16);
         }
         self.first_spare =
             Link(self.all.len().try_into().expect("2^32 nodes take more memory than a host has"));
         self.all.push(Node::SPARE);
-        self.states.push(State::SPARE);
     }
 
     /// A link that names no node reads as spare.
     #[inline(always)]
     pub fn state(&self, link: Link) -> State {
-        self.states.get(link.0 as usize).copied().unwrap_or(State::SPARE)
+        self.all.get(link.0 as usize).map_or(State::SPARE, |node| node.state)
     }
 
-    pub fn set_state(&mut self, link: Link, state: State) {
-        self.states[link.0 as usize] = state;
-    }
-
-    pub fn insert(&mut self, node: Node, state: State) -> Link {
-        let link = self.open().take_spare(node, state);
+    pub fn insert(&mut self, node: Node) -> Link {
+        let link = self.open().take_spare();
+        self[link] = node;
         self.restock();
         link
     }
 
     /// Puts a node between the neighbours that it names.
     #[inline(always)]
-    pub fn insert_between(&mut self, node: Node, state: State) -> Link {
+    pub fn insert_between(&mut self, node: Node) -> Link {
         let mut all = self.open();
-        let link = all.take_spare(node, state);
+        let link = all.take_spare();
+        all.nodes[link] = node;
         all.nodes[node.before].after = link;
         all.nodes[node.after].before = link;
         self.restock();
@@ -179,7 +180,7 @@ impl Nodes {
     /// Cuts the first `size` bytes off a node, into a new node with the same state and stamp.
     pub fn split_front(&mut self, link: Link, size: u64) -> Link {
         let whole = self[link];
-        let front = self.insert_between(Node { size, after: link, ..whole }, self.state(link));
+        let front = self.insert_between(Node { size, after: link, ..whole });
         let rest = &mut self[link];
         (rest.offset, rest.size) = (whole.offset + size, whole.size - size);
         front
@@ -187,10 +188,9 @@ impl Nodes {
 
     /// Cuts all but the first `size` bytes off a node, into a new node with the same state and stamp.
     pub fn split_back(&mut self, link: Link, size: u64) -> Link {
-        let whole = self[link];
-        let back = Node { offset: whole.offset + size, size: whole.size - size, before: link, ..whole };
-        self[link].size = size;
-        self.insert_between(back, self.state(link))
+        let back = self.open().split_back(link, size);
+        self.restock();
+        back
     }
 
     /// Every node that is part of a range.
@@ -199,7 +199,7 @@ impl Nodes {
     }
 
     pub fn allocated_bytes(&self) -> usize {
-        self.all.capacity() * size_of::<Node>() + self.states.capacity() * size_of::<State>()
+        self.all.capacity() * size_of::<Node>()
     }
 }
 
@@ -219,30 +219,39 @@ impl DerefMut for Nodes {
     }
 }
 
-/// The nodes as slices of one length, which stay in registers and share their bounds checks.
+/// The nodes as a slice, whose address and length stay in registers.
 pub(super) struct OpenNodes<'a> {
     pub nodes: &'a mut [Node],
-    states: &'a mut [State],
     first_spare: &'a mut Link,
 }
 
 impl OpenNodes<'_> {
     #[inline(always)]
-    pub fn state(&mut self, link: Link) -> &mut State {
-        &mut self.states[link.0 as usize]
+    fn take_spare(&mut self) -> Link {
+        let link = *self.first_spare;
+        *self.first_spare = self.nodes[link].after;
+        link
     }
 
+    /// See [`Nodes::split_back`]. Copying one field at a time needs few registers.
     #[inline(always)]
-    pub fn take_spare(&mut self, node: Node, state: State) -> Link {
-        let link = *self.first_spare;
-        *self.first_spare = std::mem::replace(&mut self.nodes[link], node).after;
-        *self.state(link) = state;
-        link
+    pub fn split_back(&mut self, link: Link, size: u64) -> Link {
+        let back = self.take_spare();
+        let nodes = &mut *self.nodes;
+        nodes[back].size = std::mem::replace(&mut nodes[link].size, size) - size;
+        nodes[back].offset = nodes[link].offset + size;
+        nodes[back].stamp = nodes[link].stamp;
+        nodes[back].range = nodes[link].range;
+        nodes[back].state = nodes[link].state;
+        let after = std::mem::replace(&mut nodes[link].after, back);
+        (nodes[back].before, nodes[back].after) = (link, after);
+        nodes[after].before = back;
+        back
     }
 
     #[inline(always)]
     pub fn make_spare(&mut self, link: Link) {
-        self.nodes[link].after = std::mem::replace(self.first_spare, link);
-        *self.state(link) = State::SPARE;
+        let node = &mut self.nodes[link];
+        (node.state, node.after) = (State::SPARE, std::mem::replace(self.first_spare, link));
     }
 }

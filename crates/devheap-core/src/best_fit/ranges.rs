@@ -37,7 +37,7 @@ impl BestFit {
             RangeId(ranges.bounds.len() as u32 - 1)
         });
         ranges.bounds[range.index()] = Some(Bounds { start, size });
-        let link = self.nodes.insert(Node { offset: start, size, range, ..Node::SPARE }, State::BLOCK);
+        let link = self.nodes.insert(Node { offset: start, size, range, state: State::BLOCK, ..Node::SPARE });
         self.make_hole(link, tag);
         Ok((range, ExtentId::of(link)))
     }

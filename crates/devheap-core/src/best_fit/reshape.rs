@@ -42,7 +42,7 @@ impl BestFit {
             self.nodes.remove(next);
         }
         self.nodes[first].stamp = stamp;
-        self.nodes.set_state(first, State::BLOCK);
+        self.nodes[first].state = State::BLOCK;
         self.count_used(size);
         Ok(Block { offset, id: ExtentId::of(first) })
     }
@@ -115,8 +115,7 @@ impl BestFit {
         if self.is_indexed
             && let Some(class) = self.nodes.state(hole).class()
         {
-            let size = self.nodes[hole].size;
-            self.indexes.get_or_make(class).insert(&mut self.nodes, hole, size);
+            self.indexes.get_or_make(class).insert(&mut self.nodes, hole);
         }
     }
 }
