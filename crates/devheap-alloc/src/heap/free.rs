@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::State;
 use crate::blocks::{Access, BlockState, EntryKey, FreedBlock, FreedKey, LiveBlock};
 use crate::plan::BlockEvent;
-use crate::space::{Allocation, ArenaKind, PackedAllocation, behind, freed_at};
+use crate::space::{Allocation, ArenaKind, PackedAllocation, Stamp, behind, freed_at};
 use crate::streams::{Fence, StreamIndex};
 use crate::types::Event;
 
@@ -14,18 +14,21 @@ impl State {
     /// [`Locked::follow_up`](super::Locked::follow_up).
     #[inline(always)]
     pub(super) fn free(&mut self, allocation: Allocation, len: u64) -> bool {
-        let has_entry = self.find_entry(&allocation).is_some();
         let home = &mut self.streams[allocation.home];
-        let live_bytes = self.stats.live_bytes.wrapping_sub(len);
-        if !home.has_fast_path() || has_entry || live_bytes < self.release_threshold {
-            return self.free_slowly(allocation.pack(), len);
+        if home.has_fast_path() && self.stats.live_bytes.wrapping_sub(len) >= self.release_threshold {
+            // Nothing is written between the look at the block and its free, so the two share their loads.
+            let tick = home.now();
+            if let Some(Stamp::Inherited(_)) = self.space[allocation.arena].stamp(allocation.block.id()) {
+                self.space.free(allocation, tick, home.absorb_limit());
+                home.usage_mut().remove(len);
+                self.stats.live_bytes -= len;
+                return false;
+            }
         }
-        home.usage_mut().remove(len);
-        self.stats.live_bytes = live_bytes;
-        self.space.free(allocation, home.now(), home.absorb_limit());
-        false
+        self.free_slowly(allocation.pack(), len)
     }
 
+    #[cold]
     #[inline(never)]
     fn free_slowly(&mut self, allocation: PackedAllocation, len: u64) -> bool {
         if self.is_poisoned {

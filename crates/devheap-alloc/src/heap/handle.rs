@@ -6,6 +6,7 @@
 //! The warm path's two calls take and return small values, which travel in registers. The handle is put
 //! together and taken apart in the caller's code.
 
+use std::mem::{MaybeUninit, transmute, transmute_copy};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -106,16 +107,24 @@ fn take_counted(heap: &Arc<Shared>, stream: StreamIndex, len: u64) -> Option<Pac
 impl Drop for Handle {
     #[inline(always)]
     fn drop(&mut self) {
+        // SAFETY: any bytes are valid words.
+        let Words([low, high]) = unsafe { transmute_copy(&self.allocation) };
         // SAFETY: the handle is counted, and is never used again.
-        unsafe { free_counted(self.heap, self.allocation.take().map(Allocation::pack), self.len) }
+        unsafe { free_counted(self.heap, low, high, self.len) }
     }
 }
 
+/// The bytes of a handle's allocation. Packing it instead would make the drop too long to be inlined where a caller
+/// unwinds, and the caller would then keep every buffer on its stack and copy it from there.
+struct Words([MaybeUninit<u64>; 2]);
+
 /// # Safety
 ///
-/// The arguments are those of a counted handle, which this ends.
+/// The arguments are those of a counted handle, which this ends. `low` and `high` are its [`Words`].
 #[inline(never)]
-unsafe fn free_counted(heap: NonNull<Shared>, allocation: Option<PackedAllocation>, len: u64) {
+unsafe fn free_counted(heap: NonNull<Shared>, low: MaybeUninit<u64>, high: MaybeUninit<u64>, len: u64) {
+    // SAFETY: the words are the bytes of such a value.
+    let allocation: Option<Allocation> = unsafe { transmute(Words([low, high])) };
     // SAFETY: the handle is counted until the count falls below, under the lock. Whoever ends the last handle takes the
     // lock after this guard's unlock, which is this function's last access unless it ends the last one itself.
     let shared = unsafe { heap.as_ref() };
@@ -127,7 +136,7 @@ unsafe fn free_counted(heap: NonNull<Shared>, allocation: Option<PackedAllocatio
         && poisoning_on_panic(
             &mut state,
             #[inline(always)]
-            |state| state.free(allocation.unpack(), len),
+            |state| state.free(allocation, len),
         )
     {
         state = follow_up(shared, state);
