@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use devheap_alloc::{Buffer, Stream};
 use devheap_backend::internal::ForkSafeLock;
-use rustc_hash::FxHashMap;
+
+use super::address_map::AddressMap;
 
 /// Owns buffers on behalf of callers who know only their addresses. A forked child finds it whole.
 #[derive(Debug)]
@@ -12,7 +13,7 @@ pub struct BufferTable(ForkSafeLock<Table>);
 
 #[derive(Default)]
 struct Table {
-    buffers: FxHashMap<u64, Buffer>,
+    buffers: AddressMap,
     /// Kept only while interior addresses are being asked for, since it doubles the cost of every call.
     starts: Option<BTreeSet<u64>>,
     /// Insertions and removals since the last such address.
@@ -38,7 +39,7 @@ impl Default for BufferTable {
 
 impl BufferTable {
     /// Keeps a buffer, and returns its address. An empty buffer has the address 0, and is not kept.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, buffer: Buffer) -> u64 {
         let address = buffer.address();
         if !buffer.is_empty() {
@@ -46,24 +47,24 @@ impl BufferTable {
             if table.starts.is_some() {
                 table.change_starts(|starts| starts.insert(address));
             }
-            table.buffers.insert(address, buffer);
+            table.buffers.insert(buffer);
         }
         address
     }
 
     /// Takes out the buffer that starts at `address`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&self, address: u64) -> Option<Buffer> {
         let mut table = self.0.lock();
         if table.starts.is_some() {
             table.change_starts(|starts| starts.remove(&address));
         }
-        table.buffers.remove(&address)
+        table.buffers.remove(address)
     }
 
     /// The length of the buffer that starts at `address`.
     pub fn len_of(&self, address: u64) -> Option<u64> {
-        self.0.lock().buffers.get(&address).map(Buffer::len)
+        self.0.lock().buffers.get(address).map(Buffer::len)
     }
 
     /// As [`Buffer::record_use`], for the buffer that holds `address`.
@@ -84,11 +85,11 @@ impl Table {
     }
 
     fn holder_of(&mut self, address: u64) -> Option<&Buffer> {
-        self.buffers.get(&address).or_else(|| {
+        self.buffers.get(address).or_else(|| {
             self.idle_changes = 0;
-            let starts = self.starts.get_or_insert_with(|| self.buffers.keys().copied().collect());
+            let starts = self.starts.get_or_insert_with(|| self.buffers.addresses().collect());
             let start = starts.range(..address).next_back()?;
-            self.buffers.get(start).filter(|buffer| address - start < buffer.len())
+            self.buffers.get(*start).filter(|buffer| address - start < buffer.len())
         })
     }
 }

@@ -1,5 +1,6 @@
 //! What [`Registry`](crate::Registry), the bindings and the command share. It is no part of the API, and may change.
 
+mod address_map;
 mod buffer_table;
 pub mod pytorch;
 mod stream_table;
