@@ -5,6 +5,7 @@ use std::thread;
 
 use devheap_backend::BackendError;
 use devheap_core::{Class, Extent};
+use smallvec::SmallVec;
 
 use super::{Shared, State};
 use crate::space::ArenaId;
@@ -96,8 +97,12 @@ impl<'a> Locked<'a> {
     ) -> Result<bool> {
         let fit = self.space[arena].fit();
         if fit.is_indexed() {
-            let few: Vec<_> =
-                classes.iter().flat_map(|&class| fit.holes(class, 0)).take(STEPS_PER_HOLD).collect();
+            let mut few = SmallVec::<[Extent; 16]>::new();
+            for &class in classes {
+                for hole in fit.holes(class, 0).take(STEPS_PER_HOLD - few.len()) {
+                    few.push(hole);
+                }
+            }
             if few.len() < STEPS_PER_HOLD {
                 few.iter().for_each(|&hole| visit(self, hole));
                 return self.pace(2 * few.len());

@@ -127,6 +127,7 @@ pub struct Extent {
 }
 
 impl Extent {
+    #[inline]
     pub(super) fn new(link: Link, node: &Node) -> Option<Self> {
         let Node { range, offset, size, stamp, state, .. } = *node;
         (state != State::SPARE).then(|| Self {

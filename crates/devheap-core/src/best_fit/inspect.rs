@@ -75,13 +75,23 @@ impl BestFit {
     }
 
     /// The holes of a class that have at least `size` bytes, smallest first.
+    #[inline]
     pub fn holes(&self, class: Class, size: u64) -> impl Iterator<Item = Extent> + '_ {
-        let links =
-            self.indexes.get(class).into_iter().flat_map(move |index| index.ascending(&self.nodes, size));
-        let mut scanned: Vec<_> =
+        let index = self.indexes.get(class).filter(|index| !index.is_empty());
+        let mut indexed = index.map(|index| index.ascending(&self.nodes, size));
+        let mut scanned = if self.is_indexed { Vec::new() } else { self.scan_holes(class, size) }.into_iter();
+        // Chained adapters would cost more than the few steps that most callers take.
+        std::iter::from_fn(move || match &mut indexed {
+            Some(links) => self.view(links.next()?),
+            None => scanned.next(),
+        })
+    }
+
+    fn scan_holes(&self, class: Class, size: u64) -> Vec<Extent> {
+        let mut holes: Vec<_> =
             self.unindexed_holes().filter(|hole| hole.class == Some(class) && hole.size >= size).collect();
-        scanned.sort_by_key(|hole| hole.size);
-        links.filter_map(|link| self.view(link)).chain(scanned)
+        holes.sort_by_key(|hole| hole.size);
+        holes
     }
 
     /// The largest hole of a class.
@@ -106,6 +116,7 @@ impl BestFit {
         (!self.is_indexed).then(|| self.extents().filter(|it| it.class.is_some())).into_iter().flatten()
     }
 
+    #[inline]
     pub(super) fn view(&self, link: Link) -> Option<Extent> {
         Extent::new(link, self.nodes.get(link.0 as usize)?)
     }

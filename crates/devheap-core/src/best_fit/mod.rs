@@ -77,6 +77,18 @@ impl Indexes {
         self.get(class).is_some_and(|index| !index.is_empty())
     }
 
+    /// The index of one of these classes, if the other has no holes.
+    #[inline(always)]
+    fn only_choice(&mut self, [first, second]: [Class; 2]) -> Option<&mut SizeIndex> {
+        if first == second || !self.has_holes(second) {
+            self.get_mut(first)
+        } else if self.has_holes(first) {
+            None
+        } else {
+            self.get_mut(second)
+        }
+    }
+
     /// The head of the chain of a class's smallest holes that hold `size`.
     #[inline(always)]
     fn best_fit(&mut self, nodes: &mut [Node], class: Class, size: u64) -> Link {
@@ -146,8 +158,7 @@ impl BestFit {
         if size == 0 {
             return None;
         }
-        if (classes[0] == classes[1] || !self.indexes.has_holes(classes[1]))
-            && let Some(index) = self.indexes.get_mut(classes[0])
+        if let Some(index) = self.indexes.only_choice(classes)
             && let mut all = self.nodes.open()
             && let Some(link) = index.take_quickly(all.nodes, size, growth)
         {
@@ -255,7 +266,7 @@ impl BestFit {
         self.used -= all.nodes[link].size;
         let Node { before, after, .. } = all.nodes[link];
         let absorbs = |node: &Node| node.state == State::hole(absorbed) && node.size <= limit;
-        if !absorbs(&all.nodes[before]) && !absorbs(&all.nodes[after]) {
+        if limit == 0 || !absorbs(&all.nodes[before]) && !absorbs(&all.nodes[after]) {
             if let Some(index) = self.indexes.get_mut(tag.class) {
                 merge_and_index(all, Some(index), link, tag);
                 return Ok(());

@@ -25,6 +25,7 @@ impl State {
         Self(class.number())
     }
 
+    #[inline]
     pub fn class(self) -> Option<Class> {
         Class::new(self.0)
     }

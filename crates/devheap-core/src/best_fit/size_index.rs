@@ -234,6 +234,7 @@ impl SizeIndex {
     }
 
     /// The holes that hold `size`, smallest first.
+    #[inline]
     pub fn ascending<'a>(&'a self, nodes: &'a [Node], size: u64) -> impl Iterator<Item = Link> + 'a {
         let some = |link| (link != NONE).then_some(link);
         let mut in_bins = self.smallest_holding(nodes, size);
