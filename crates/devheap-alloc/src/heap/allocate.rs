@@ -178,7 +178,7 @@ impl Recovery {
         loop {
             self.frees_seen = frees(heap);
             if found.is_none() && self.is_allowed(heap)? {
-                found = self.try_without_waiting(heap)?;
+                found = self.try_quick_steps(heap)?;
             }
             if let Some(allocation) = found.take() {
                 // The lock was let go on the way, so another thread may have filled the pool or ended the capture.
@@ -228,8 +228,8 @@ impl Recovery {
         Ok(is_within_limit)
     }
 
-    /// The steps that do not wait for the device, cheapest first, each with a fresh search.
-    fn try_without_waiting(&mut self, heap: &mut Locked<'_>) -> Result<Option<Allocation>> {
+    /// The steps that block for no more than a moment, cheapest first, each with a fresh search.
+    fn try_quick_steps(&mut self, heap: &mut Locked<'_>) -> Result<Option<Allocation>> {
         let request = &{ self.request };
         if let found @ Some(_) = heap.take_hole(request) {
             return Ok(found);

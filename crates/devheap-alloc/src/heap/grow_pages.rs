@@ -38,52 +38,80 @@ pub(super) enum Siting {
     UnderPressure,
 }
 
+/// What stands between a site and its pages.
+enum Obstacle {
+    /// The limit leaves no room for them, even with all that can move.
+    Limit,
+    /// The driver says that it lacks these bytes.
+    Driver(u64),
+    /// This many bytes of these pages have to be unmapped first.
+    MappedElsewhere(Vec<Pages>, u64),
+}
+
 impl Resizer<'_, '_> {
-    /// Finds a site, unmaps the idle pages that have to move there, and builds on it. Other threads may change the site
-    /// meanwhile, but cannot take spare pages, so this ends.
+    /// Finds a site, clears the way for its pages, and builds on it. Other threads may change the site meanwhile, but
+    /// cannot take spare pages, so this ends.
     pub fn grow_by_pages(&mut self, request: &Request, siting: Siting, mut limit: u64) -> Result<Grown> {
         let (may_move, mut was_refused) = (siting == Siting::UnderPressure, false);
         // Asking may end with a page to release, which a capture forbids.
-        let mut has_asked_driver = self.streams.is_capturing();
+        let mut may_ask_driver = !self.streams.is_capturing();
         loop {
             let Some(mut site) = self.find_site(request, siting)? else {
                 return Ok(Err(Cause::OutOfAddresses));
             };
-            let missing = site.missing_bytes().saturating_sub(self.footprint.spare);
-            let short = |limit| missing.saturating_sub(self.headroom(limit));
-            let to_move = if may_move { short(limit.min(self.footprint.soft_limit())) } else { 0 };
-            let destination = site.destination(request.size);
-            let movable =
-                if to_move > 0 { self.idle_pages(Scope::All, Some(&destination)) } else { Vec::new() };
-            let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
-
-            let is_short = may_move && short(limit.min(self.footprint.obtainable)) > movable_bytes;
-            if let Some(page) = is_short.then(|| self.overhanging_page(&destination)).flatten() {
-                if self.unmap_up_to(vec![page], page.size)?.is_none() {
-                    return Ok(Err(Cause::DriverRefused));
+            let is_refused = match self.obstacle(&site, request, limit, may_move, may_ask_driver) {
+                Some(Obstacle::Limit) if !was_refused => return Ok(Err(Cause::Full)),
+                Some(Obstacle::Limit) => true,
+                Some(Obstacle::Driver(size)) => {
+                    may_ask_driver = false;
+                    self.call(|backing| backing.would_refuse(size))??
                 }
-            } else if short(limit) > movable_bytes {
-                return Ok(Err(if was_refused { Cause::DriverRefused } else { Cause::Full }));
-            } else if short(self.footprint.obtainable) > movable_bytes && !has_asked_driver {
-                has_asked_driver = true;
-                if self.call(|backing| backing.would_refuse(missing - movable_bytes))?? {
-                    return Ok(Err(Cause::DriverRefused));
-                }
-            } else if movable_bytes > 0 {
-                if self.unmap_up_to(movable, to_move)?.is_none() {
-                    return Ok(Err(Cause::DriverRefused));
-                }
-            } else {
-                let extra =
-                    if siting == Siting::OwnRange { self.widen(&mut site, request, limit) } else { 0 };
-                match self.build_on(site, request, extra, limit)? {
-                    // The driver has no more, so the rest must move.
-                    Err(_) if may_move && !was_refused => {
-                        (was_refused, limit) = (true, self.footprint.reserved)
+                Some(Obstacle::MappedElsewhere(pages, size)) => self.unmap_up_to(pages, size)?.is_none(),
+                None => {
+                    let extra =
+                        if siting == Siting::OwnRange { self.widen(&mut site, request, limit) } else { 0 };
+                    let grown = self.build_on(site, request, extra, limit)?;
+                    if grown.is_ok() || !may_move || was_refused {
+                        return Ok(grown);
                     }
-                    grown => return Ok(grown),
+                    // The driver has no more, so the rest must move.
+                    (was_refused, limit) = (true, self.footprint.reserved);
+                    false
                 }
+            };
+            if is_refused {
+                return Ok(Err(Cause::DriverRefused));
             }
+        }
+    }
+
+    fn obstacle(
+        &self,
+        site: &Site,
+        request: &Request,
+        limit: u64,
+        may_move: bool,
+        may_ask_driver: bool,
+    ) -> Option<Obstacle> {
+        let missing = site.missing_bytes().saturating_sub(self.footprint.spare);
+        let short = |limit| missing.saturating_sub(self.headroom(limit));
+        let to_move = if may_move { short(limit.min(self.footprint.soft_limit())) } else { 0 };
+        let destination = site.destination(request.size);
+        let movable = if to_move > 0 { self.idle_pages(Scope::All, Some(&destination)) } else { Vec::new() };
+        let movable_bytes: u64 = movable.iter().map(|pages| pages.size).sum();
+        let is_short_of = |limit| short(limit) > movable_bytes;
+
+        if may_move
+            && is_short_of(limit.min(self.footprint.obtainable))
+            && let Some(page) = self.overhanging_page(&destination)
+        {
+            Some(Obstacle::MappedElsewhere(vec![page], page.size))
+        } else if is_short_of(limit) {
+            Some(Obstacle::Limit)
+        } else if may_ask_driver && is_short_of(self.footprint.obtainable) {
+            Some(Obstacle::Driver(missing - movable_bytes))
+        } else {
+            (movable_bytes > 0).then_some(Obstacle::MappedElsewhere(movable, to_move))
         }
     }
 
@@ -131,24 +159,24 @@ impl Resizer<'_, '_> {
                 let empty = self.space[arena].empty_ranges().find(|gap| gap.size >= size);
                 if empty.is_some() { empty } else { self.reserve_addresses(arena, request.stream, size)? }
             }
-            _ => {
-                let (size, search) =
-                    (request.region_size(&self.settings), self.search(arena, request, Reach::OwnArena));
-                let top =
-                    (siting == Siting::AtTheTop).then(|| search.top_site(page, request.stream)).flatten();
-                let stream = Some(request.stream)
-                    .filter(|&it| siting != Siting::UnderPressure && !self.streams[it].takes_turns());
-                if let site @ Some(_) = top.or_else(|| search.best_site(page, size, stream)) {
-                    return Ok(site);
-                }
-                drop(search);
-                self.reserve_addresses(arena, request.stream, size)?
-            }
+            _ => match self.site_in_a_range(request, siting) {
+                None => self.reserve_addresses(arena, request.stream, request.region_size(&self.settings))?,
+                site => return Ok(site),
+            },
         };
         Ok(gap.and_then(|gap| self.search(arena, request, Reach::OwnArena).site_at(gap, page)))
     }
 
-    /// Maps spare pages over the site's gaps, and lends it out. Its other parts are set aside meanwhile.
+    fn site_in_a_range(&self, request: &Request, siting: Siting) -> Option<Site> {
+        let (page, search) =
+            (self.settings.granularity, self.search(request.arena(), request, Reach::OwnArena));
+        let top = (siting == Siting::AtTheTop).then(|| search.top_site(page, request.stream)).flatten();
+        let takes_any_range = siting == Siting::UnderPressure || self.streams[request.stream].takes_turns();
+        let stream = (!takes_any_range).then_some(request.stream);
+        top.or_else(|| search.best_site(page, request.region_size(&self.settings), stream))
+    }
+
+    /// Maps pages over the site's gaps, and lends it out. Its other parts are set aside meanwhile.
     ///
     /// The stream is ordered after their work beforehand. Afterwards they may merge with holes that were freed in the
     /// meantime, whose later ticks are none of this block's business.
