@@ -119,15 +119,14 @@ impl Resizer<'_, '_> {
     /// exchanged for smaller ones.
     fn overhanging_page(&self, to: &Destination) -> Option<Pages> {
         let page = self.space[to.arena].unit_at(to.range, to.addresses.end - 1);
+        if page.end - to.addresses.end < self.settings.granularity {
+            return None;
+        }
         let idle = self.idle_pages(Scope::All, None).into_iter();
         let hole = idle
             .filter(|it| (it.arena, it.range) == (to.arena, to.range))
             .find(|it| it.address <= page.start && page.end <= it.address + it.size)?;
-        (page.end - to.addresses.end >= self.settings.granularity).then_some(Pages {
-            address: page.start,
-            size: page.end - page.start,
-            ..hole
-        })
+        Some(Pages { address: page.start, size: page.end - page.start, ..hole })
     }
 
     /// Adds pages to the end of a site, so that the requests after it need no driver call. Returns their bytes.

@@ -11,6 +11,7 @@ use super::request::{Place, Request};
 use super::resizer::Resizer;
 use super::search::Reach;
 use super::shrink::Scope;
+use super::waits::Deadline;
 use super::{Locked, State};
 use crate::space::{ArenaId, IDLE, Pages, free_list};
 use crate::types::Result;
@@ -89,13 +90,8 @@ impl Locked<'_> {
             return Ok(false);
         }
         self.allowance.spend();
-        let timeline = &mut self.streams[request.stream];
-        timeline.poll()?;
-        if let Some(marked) = timeline.marker_after(usize::MAX) {
-            self.stats.host_waits += 1;
-            let limit = STREAM_WAIT.min(self.settings.wait_limit);
-            self.wait_for_marker(request.stream, marked, Some(limit))?;
-        }
+        let deadline = Deadline::after(STREAM_WAIT.min(self.settings.wait_limit));
+        self.wait_for_outstanding(request.stream, deadline)?;
         self.advance_pending()?;
         self.sweep(request.stream).map(|()| true)
     }

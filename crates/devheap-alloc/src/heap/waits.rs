@@ -45,6 +45,14 @@ impl Locked<'_> {
         Ok(has_passed)
     }
 
+    /// Blocks until the work that a stream's freed memory waits for has ended, and says whether that was in time.
+    pub(super) fn wait_for_outstanding(&mut self, stream: StreamIndex, deadline: Deadline) -> Result<bool> {
+        self.streams[stream].poll()?;
+        let Some(marked) = self.streams[stream].marker_after(usize::MAX) else { return Ok(true) };
+        self.stats.host_waits += 1;
+        self.wait_for_marker(stream, marked, deadline.left())
+    }
+
     /// Blocks until a fence has passed, for a caller who has asked for that.
     pub fn wait_for(&mut self, fence: Fence) -> Result<()> {
         let marked = self.streams[fence.stream].marker_for(fence.tick)?;
@@ -97,12 +105,8 @@ impl Locked<'_> {
             if self.streams.is_capturing() {
                 return Ok(false);
             }
-            self.streams[stream].poll()?;
-            if let Some(marked) = self.streams[stream].marker_after(usize::MAX) {
-                self.stats.host_waits += 1;
-                if !self.wait_for_marker(stream, marked, deadline.left())? {
-                    return Ok(false);
-                }
+            if !self.wait_for_outstanding(stream, deadline)? {
+                return Ok(false);
             }
         }
         self.poll_all()?;

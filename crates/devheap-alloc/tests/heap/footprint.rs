@@ -6,10 +6,6 @@ use devheap::{Buffer, Cause, RecoveryStep, Stream};
 
 use crate::rig::*;
 
-fn allocate(stream: &Stream, count: usize, len: u64) -> Vec<Buffer> {
-    (0..count).map(|_| stream.alloc(len).unwrap()).collect()
-}
-
 /// Four blocks of 16 MiB, of which the second and fourth survive, holding 1 and 3.
 fn two_stranded_holes(stream: &Stream) -> [Buffer; 2] {
     let [_, second, _, fourth] = [0, 1, 2, 3].map(|byte| filled(stream, 16 * MIB, byte));

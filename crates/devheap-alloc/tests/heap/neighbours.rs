@@ -13,9 +13,9 @@ fn take_outside(rig: &Rig, len: u64) -> devheap::Result<Buffer> {
 
 /// Ends with 1.9 GiB live, after 2.8 GiB were.
 fn fragment_and_grow(stream: &Stream) -> Vec<Buffer> {
-    let all: Vec<_> = (0..28).map(|_| stream.alloc(100 * MIB).unwrap()).collect();
+    let all = allocate(stream, 28, 100 * MIB);
     let mut kept: Vec<_> = all.into_iter().skip(3).step_by(4).collect();
-    kept.extend((0..3).map(|_| stream.alloc(400 * MIB).unwrap()));
+    kept.extend(allocate(stream, 3, 400 * MIB));
     kept
 }
 

@@ -24,10 +24,6 @@ fn pages_for(len: u64, settings: fn(HeapBuilder) -> HeapBuilder) -> Vec<u64> {
     sizes.lock().unwrap().clone()
 }
 
-fn allocate(stream: &Stream, count: u64, len: u64) -> Vec<Buffer> {
-    (0..count).map(|_| stream.alloc(len).unwrap()).collect()
-}
-
 /// Leaves `count` holes of 256 MiB, and returns what keeps them apart.
 fn holes(stream: &Stream, count: u64) -> Vec<Buffer> {
     let pairs: Vec<_> = (0..count).map(|_| [256, 4].map(|mib| stream.alloc(mib * MIB).unwrap())).collect();

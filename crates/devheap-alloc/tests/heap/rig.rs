@@ -119,6 +119,10 @@ pub fn returns_despite<T>(stall: Stall, work: impl FnOnce() -> T) -> T {
     result
 }
 
+pub fn allocate(stream: &Stream, count: u64, len: u64) -> Vec<Buffer> {
+    (0..count).map(|_| stream.alloc(len).unwrap()).collect()
+}
+
 pub fn filled(stream: &Stream, len: u64, byte: u8) -> Buffer {
     let mut buffer = stream.alloc(len).unwrap();
     stream.fill(&mut buffer, byte).unwrap();

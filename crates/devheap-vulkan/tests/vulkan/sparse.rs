@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use devheap::backend::{BackendError, DeviceBackend};
+use devheap::backend::{BackendError, DeviceBackend, VirtualMemory};
 use devheap::vulkan::{VulkanDevice, VulkanHeapExt};
 use devheap::{Cause, Error, Heap, StreamOptions};
 
@@ -122,6 +122,16 @@ fn the_largest_page_is_one_allocation_in_one_range() {
     assert_eq!(card_with_few_addresses().virtual_memory().unwrap().max_page_size(), 62 * MIB);
 }
 
+fn map_and_release_a_page(paging: &dyn VirtualMemory, size: u64) {
+    unsafe {
+        let range = paging.reserve_range(size).unwrap();
+        let pages = [paging.allocate_large_page(size).unwrap()];
+        paging.map(range.span(0, size), &pages).unwrap();
+        paging.unmap(range.span(0, size), &pages).unwrap();
+        paging.release_page(pages[0]).unwrap();
+    }
+}
+
 #[test]
 fn a_large_page_keeps_to_the_budget_and_holds_it_until_its_unbinding_has_run() {
     let rig = card_with_few_addresses();
@@ -130,11 +140,7 @@ fn a_large_page_keeps_to_the_budget_and_holds_it_until_its_unbinding_has_run() {
     let gate = rig.hold(&stream);
     unsafe {
         assert_eq!(paging.allocate_large_page(58 * MIB), Err(BackendError::OutOfMemory));
-        let range = paging.reserve_range(40 * MIB).unwrap();
-        let pages = [paging.allocate_large_page(40 * MIB).unwrap()];
-        paging.map(range.span(0, 40 * MIB), &pages).unwrap();
-        paging.unmap(range.span(0, 40 * MIB), &pages).unwrap();
-        paging.release_page(pages[0]).unwrap();
+        map_and_release_a_page(paging, 40 * MIB);
         assert_eq!(rig.usage().reserved_bytes, 0);
         assert_eq!(paging.allocate_large_page(40 * MIB), Err(BackendError::OutOfMemory));
         drop(gate);
@@ -148,13 +154,7 @@ fn a_refused_page_waits_for_the_unbinding_of_one_that_was_released() {
     let (paging, stream) = (rig.virtual_memory().unwrap(), rig.heap().stream().unwrap());
     rig.gpu.spy.held_by_others.store(200 * MIB, SeqCst);
     let gate = rig.hold(&stream);
-    unsafe {
-        let range = paging.reserve_range(40 * MIB).unwrap();
-        let pages = [paging.allocate_large_page(40 * MIB).unwrap()];
-        paging.map(range.span(0, 40 * MIB), &pages).unwrap();
-        paging.unmap(range.span(0, 40 * MIB), &pages).unwrap();
-        paging.release_page(pages[0]).unwrap();
-    }
+    map_and_release_a_page(paging, 40 * MIB);
     std::thread::scope(|scope| {
         let waiting = scope.spawn(|| unsafe { paging.allocate_large_page(40 * MIB) });
         std::thread::sleep(std::time::Duration::from_millis(100));
